@@ -1,0 +1,29 @@
+"""obsbuf carries observations from simulators to the learner: checked, stored once, and fast."""
+
+from obsbuf._arraydict.arraydict import ArrayDict
+from obsbuf._arraydict.pytree import register_with_torch as _register_with_torch
+from obsbuf._buffers.batch import Batch
+from obsbuf._buffers.replay import ReplayBuffer
+from obsbuf._contract.field import Field
+from obsbuf._contract.schema import Schema
+from obsbuf._errors import ContractError, DeviceError, DTypeError, ShapeError, StructureError
+from obsbuf._vector.env import VectorEnv
+from obsbuf._vector.final_obs import with_final_obs
+
+__version__ = "0.1.0"
+__all__ = [
+    "ArrayDict",
+    "Batch",
+    "ContractError",
+    "DTypeError",
+    "DeviceError",
+    "Field",
+    "ReplayBuffer",
+    "Schema",
+    "ShapeError",
+    "StructureError",
+    "VectorEnv",
+    "with_final_obs",
+]
+
+_register_with_torch()

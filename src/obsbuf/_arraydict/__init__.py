@@ -1,0 +1,1 @@
+"""Dict arrays over private or shared memory."""

@@ -1,0 +1,1 @@
+"""Buffers that store steps and hand out batches."""

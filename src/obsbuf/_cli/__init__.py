@@ -1,0 +1,17 @@
+"""The `obsbuf` command. Progress goes to stderr and results to stdout."""
+
+import typer
+
+from obsbuf._cli.collect import collect
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(collect)
+
+
+@app.callback()
+def _describe() -> None:
+    """Carry observations from simulators to the learner."""
+
+
+def main() -> None:
+    app(prog_name="obsbuf")

@@ -1,0 +1,95 @@
+"""`obsbuf collect`: the whole path, from envs in workers to batches on a device."""
+
+import functools
+import importlib.util
+import json
+import time
+from typing import Annotated, Any
+
+import gymnasium
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from obsbuf._buffers.replay import ReplayBuffer
+from obsbuf._cli.mistakes import reported
+from obsbuf._core import native
+from obsbuf._device.names import parse_device, resolve_device
+from obsbuf._errors import printable
+from obsbuf._vector.env import VectorEnv
+from obsbuf._vector.final_obs import with_final_obs
+
+_BATCH_SIZE = 32
+_STEPS_PER_BATCH = 32
+
+
+def collect(
+    env_id: Annotated[str, typer.Argument(help="A Gymnasium id, or module:id.", metavar="ENV_ID")],
+    envs: Annotated[int, typer.Option(min=1, max=65536, help="Envs to run.")] = 8,
+    steps: Annotated[int, typer.Option(min=1, help="Steps to store, over all envs.")] = 10_000,
+    device: Annotated[str, typer.Option(help="Where batches arrive.")] = "auto",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+) -> None:
+    """Run envs with random actions, store every step, and sample batches as a learner would."""
+    with reported(ImportError, ValueError):
+        parse_device(device)
+        vector = VectorEnv([functools.partial(_make_env, env_id)] * envs)
+    with vector, reported():
+        device = resolve_device(device)
+        action = vector.single_action_space
+        buffer = ReplayBuffer(steps, obs=vector.schema, action=action, num_envs=envs, device=device)
+        seconds, batches = _fill(buffer, vector)
+
+    results = {
+        "env": env_id,
+        "envs": envs,
+        "schema": json.loads(vector.schema.to_json()),
+        "steps": len(buffer),
+        "steps_per_second": len(buffer) / seconds,
+        "bytes_per_step": buffer.nbytes / len(buffer),
+        "batches": batches,
+        "device": device,
+        "kernel": native.KERNEL,
+    }
+    if as_json:
+        print(json.dumps(results))
+        return
+    for path, field in vector.schema.fields.items():
+        print(f"schema          {printable(path) + ': ' if path else ''}{field!r}")
+    print(f"steps           {len(buffer):,} from {envs} envs")
+    print(f"steps/s         {results['steps_per_second']:,.0f}")
+    print(f"bytes per step  {results['bytes_per_step']:,.0f}")
+    print(f"batches         {batches:,} of {_BATCH_SIZE}, on {device}")
+    print(f"kernel          {native.KERNEL}")
+
+
+def _make_env(env_id: str) -> Any:
+    if env_id not in gymnasium.registry and ":" not in env_id:
+        if importlib.util.find_spec("ale_py"):
+            ale = importlib.import_module("ale_py")  # registers the Atari games
+            ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+        elif env_id.startswith("ALE/"):
+            raise ImportError("Atari games need ale-py: pip install ale-py")
+    return gymnasium.make(env_id)
+
+
+def _fill(buffer: ReplayBuffer, vector: VectorEnv) -> tuple[float, int]:
+    """Step until the buffer is full. Returns the seconds taken and the batches drawn."""
+    import torch  # noqa: F401  (now, so that the time of its import is not counted)
+
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    obs, _ = vector.reset()
+    batches = 0
+    with Progress(*columns, console=Console(stderr=True)) as progress:
+        task = progress.add_task("collecting", total=buffer.capacity)
+        start = time.perf_counter()
+        while (stored := len(buffer)) < buffer.capacity:
+            actions = vector.action_space.sample()
+            new_obs, reward, terminated, truncated, info = vector.step(actions)
+            buffer.add(obs, actions, reward, with_final_obs(new_obs, info), terminated, truncated)
+            obs = new_obs
+            if stored >= batches * _STEPS_PER_BATCH:
+                buffer.sample(_BATCH_SIZE)
+                batches += 1
+            progress.advance(task, vector.num_envs)
+        return time.perf_counter() - start, batches

@@ -1,0 +1,20 @@
+"""Turns a user's mistake into one message and exit status 2."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+import gymnasium
+import typer
+
+from obsbuf._errors import ContractError, printable
+
+
+@contextlib.contextmanager
+def reported(*others: type[Exception]) -> Iterator[None]:
+    mistakes = (ContractError, MemoryError, gymnasium.error.Error, *others)
+    try:
+        yield
+    except mistakes as error:
+        print("obsbuf:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        raise typer.Exit(2) from None

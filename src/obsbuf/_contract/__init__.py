@@ -1,0 +1,1 @@
+"""Fields and schemas, and the plans that check and convert values against them."""

@@ -1,0 +1,101 @@
+"""Takes a value apart along a tree, and collects what is wrong with it.
+
+The C core does the same for the usual kinds of value, and comes here when it meets any other.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from obsbuf._contract.field import Field
+from obsbuf._contract.tree import Branch, Node, fields_of, join
+from obsbuf._contract.values import quick_array, read_array
+from obsbuf._errors import ContractError, ShapeError, StructureError, brief, together
+from obsbuf._memory.packing import Shape
+
+
+class Piece(NamedTuple):
+    """The part of one field that one array holds. A per-env list gives a piece for each env."""
+
+    path: str
+    field: Field
+    place: Shape  # among the leading batch axes
+    batch: Shape  # the batch axes that remain
+    array: Any
+    untyped: bool  # it was Python numbers, so its dtype says nothing
+
+
+def read(tree: Node, value: object, batch: Shape, visit: Callable[[Piece], None]) -> None:
+    """Call `visit` on every piece, then raise the first fault of each field, `visit`'s included."""
+    faults: dict[str, ContractError] = {}
+
+    def descend(node: Node, value: Any, path: str, index: Shape) -> None:
+        rest = batch[len(index) :]
+        try:
+            if rest and isinstance(value, list) and not _is_whole(node, value):
+                if len(value) != rest[0]:
+                    fix = "A list holds one item for each place in the batch."
+                    raise ShapeError(path, f"{rest[0]} items", f"a list of {len(value)}", fix)
+                for i, item in enumerate(value):
+                    descend(node, item, path, (*index, i))
+            elif isinstance(node, Field):
+                visit(Piece(path, node, index, rest, read_array(value, path), _is_untyped(value)))
+            else:
+                given = _children(node, value, path)
+                for key, child in node.children.items():
+                    if key in given:
+                        descend(child, given[key], join(path, key), index)
+                    else:
+                        note(_missing(join(path, key), child, given), index)
+                for key in () if node.ignores_unknown else given:
+                    if key not in node.children:
+                        note(_unknown(path, key, node), index)
+        except ContractError as error:
+            note(error, index)
+
+    def note(error: ContractError, index: Shape) -> None:
+        if index:
+            error.fix += f" (Item {', '.join(map(str, index))} of the list.)"
+        faults.setdefault(error.path, error.with_traceback(None))
+
+    descend(tree, value, "", ())
+    if faults:
+        raise together(list(faults.values()))
+
+
+def _is_whole(node: Node, items: list[Any]) -> bool:
+    return isinstance(node, Field) and quick_array(items) is not None
+
+
+def _is_untyped(value: object) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_untyped, value))
+    return type(value) in (bool, int, float)
+
+
+def _children(node: Branch, value: Any, path: str) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if node.is_tuple and isinstance(value, tuple | list):
+        return {str(i): item for i, item in enumerate(value)}
+    expected = f"a tuple of {len(node.children)}" if node.is_tuple else "a dict"
+    fix = f"Pass one with the parts {_keys(node.children)}."
+    raise StructureError(path, expected, f"a {type(value).__name__}", fix)
+
+
+def _missing(path: str, node: Node, given: Mapping[Any, Any]) -> StructureError:
+    expected = repr(node) if isinstance(node, Field) else f"the fields {_keys(fields_of(node))}"
+    fix = f"Add it beside {_keys(given)}, or remove it from the schema."
+    return StructureError(path, expected, "no such key", fix)
+
+
+def _unknown(path: str, key: object, node: Branch) -> StructureError:
+    fix = 'Declare it, remove it, or drop such keys with Schema(..., unknown="ignore").'
+    if node.is_tuple:
+        fix = "Declare it or remove it."
+    found = f"the key {brief(key)}"
+    return StructureError(join(path, str(key)), f"only {_keys(node.children)}", found, fix)
+
+
+def _keys(mapping: Mapping[Any, Any]) -> str:
+    return brief(list(itertools.islice(mapping, 30)))

@@ -1,0 +1,132 @@
+"""The declaration of a whole value."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, Literal, Union
+
+from obsbuf._contract import inference, serial
+from obsbuf._contract.field import Field, replaced
+from obsbuf._contract.plan import Plan, batch_shape
+from obsbuf._contract.tree import Node, grow, map_fields
+from obsbuf._device.names import parse_device, resolve_device
+from obsbuf._device.tensors import to_device
+from obsbuf._memory.packing import Shape
+
+Declaration = Union["Schema", Node, Mapping[str, Any], tuple[Any, ...]]
+
+
+class Schema:
+    """Fields, nested in dicts and tuples. A schema is immutable, and pickles.
+
+    Args:
+        fields: A `Field`, a `Schema`, or a dict or tuple of them, to any depth up to 32.
+        device: The device of every field that names none.
+        unknown: `"ignore"` drops keys that are not declared, in place of raising.
+    """
+
+    def __init__(
+        self,
+        fields: Declaration,
+        *,
+        device: Any = None,
+        unknown: Literal["error", "ignore"] = "error",
+    ) -> None:
+        if unknown not in ("error", "ignore"):
+            raise ValueError(f'unknown: expected "error" or "ignore", found {unknown!r}.')
+        default = None if device is None else parse_device(device)
+        self._tree = map_fields(
+            grow(fields, lambda part: part._tree if isinstance(part, Schema) else part),
+            lambda field: (
+                replaced(field, device=default) if default and not field.device else field
+            ),
+            ignore=unknown == "ignore" or None,
+        )
+
+    @classmethod
+    def of(cls, description: object, *, history: bool = False) -> "Schema":
+        """Read a schema from a TypedDict of jaxtyping annotations, a space or an example item.
+
+        With `history`, the first axis of each image is declared as a frame stack.
+        """
+
+        def expand(part: Any) -> object:
+            for extra in (part, *getattr(part, "__metadata__", ())):  # Annotated[..., schema]
+                if isinstance(extra, Schema | Field):
+                    return as_schema(extra)._tree
+            return inference.expand(part, history=history)
+
+        return cls(grow(description, expand))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Schema":
+        """Read what `to_json` wrote. Nothing in the text is evaluated."""
+        return cls(serial.loads(text))
+
+    def to_json(self) -> str:
+        return serial.dumps(self._tree)
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        """Every field by its path, such as `"agent/qpos"`. A lone field's path is empty."""
+        return MappingProxyType(self._plan.fields)
+
+    @cached_property
+    def stored(self) -> "Schema":
+        """The schema of values that are conformed already."""
+        return Schema(map_fields(self._tree, lambda field: field.stored))
+
+    def check(self, value: object, batch: int | Shape | None = None) -> None:
+        """Raise a `ContractError` unless `value` has the declared layout, dtype and device."""
+        plan_for(self, value).check(value, batch_shape(batch))
+
+    def conform(self, value: object, batch: int | Shape | None = None) -> Any:
+        """Return a copy of `value` in the declared layout, dtype and device, or raise.
+
+        Fields with a device come back as tensors, and the others as NumPy arrays.
+        """
+        plan = plan_for(self, value)
+        leaves = plan.conform(value, batch_shape(batch))
+        for i, (path, field) in enumerate(plan.fields.items()):
+            if field.device:
+                (leaves[i],) = to_device([leaves[i]], resolve_device(field.device, path))
+        return plan.nest(leaves)
+
+    @cached_property
+    def _plan(self) -> Plan:
+        return Plan(self._tree)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Schema | Field):
+            return NotImplemented
+        return self._tree == (other._tree if isinstance(other, Schema) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._tree)
+
+    def __repr__(self) -> str:
+        ignores = getattr(self._tree, "ignores_unknown", False)
+        options = ", unknown='ignore'" if ignores else ""
+        return f"Schema({self._plan.nest(list(self.fields.values()))!r}{options})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schema.from_json, (self.to_json(),)
+
+
+class Conformed:
+    """Marks containers whose arrays have been conformed, and so must not be transposed again."""
+
+
+def plan_for(schema: Schema, value: object) -> Plan:
+    return (schema.stored if isinstance(value, Conformed) else schema)._plan
+
+
+def as_schema(declaration: Any) -> Schema:
+    """What an argument such as `obs=` means: a schema, a field, a space or a TypedDict."""
+    if isinstance(declaration, Schema):
+        return declaration
+    if isinstance(declaration, Field):
+        return declaration._schema
+    if inference.is_space(declaration) or isinstance(declaration, type):
+        return Schema.of(declaration)
+    return Schema(declaration)

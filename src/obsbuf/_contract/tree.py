@@ -1,0 +1,105 @@
+"""The structure of a schema: fields, nested in dicts and tuples."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any
+
+from obsbuf._contract.field import Field
+from obsbuf._errors import ContractError, StructureError, brief
+
+MAX_DEPTH = 32
+MAX_FIELDS = 4096
+
+
+@dataclass(frozen=True)
+class Branch:
+    children: dict[str, "Node"]
+    is_tuple: bool = False
+    ignores_unknown: bool = False
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.children.items()))
+
+
+Node = Field | Branch
+
+
+def join(path: str, key: str) -> str:
+    return f"{path}/{key}" if path and key else path or key
+
+
+def grow(declaration: object, expand: Callable[[Any], object]) -> Node:
+    """Build a tree within the limits. `expand` turns a part into a node, a dict or a tuple."""
+    paths: set[str] = set()
+    fields = 0
+
+    def build(part: object, path: str, depth: int) -> Node:
+        nonlocal fields
+        try:
+            part = part if isinstance(part, Node) else expand(part)
+        except ContractError as error:
+            raise type(error)(path or error.path, error.expected, error.found, error.fix) from None
+        if path in paths:
+            raise StructureError(path, "one field at this path", "two", "Rename one of the keys.")
+        paths.add(path)
+        branch = None if isinstance(part, Field) else _as_branch(part, path)
+        fields += branch is None or not branch.children
+        if fields > MAX_FIELDS:
+            fix = "Stack fields of one shape into one array."
+            raise StructureError("", f"at most {MAX_FIELDS:,} fields", "more", fix)
+        if branch is None:
+            assert isinstance(part, Field)
+            return part
+        if depth == MAX_DEPTH:
+            raise StructureError(path, f"at most {MAX_DEPTH} levels", "more", "Flatten the schema.")
+        children = {}
+        for key, child in branch.children.items():
+            if not isinstance(key, str) or not key:
+                raise StructureError(path, "keys that are text", brief(key), "Rename that key.")
+            children[str.__str__(key)] = build(child, join(path, key), depth + 1)
+        return replace(branch, children=children)
+
+    return build(declaration, "", 0)
+
+
+def _as_branch(part: object, path: str) -> Branch:
+    if isinstance(part, Branch):
+        return part
+    if isinstance(part, Mapping):
+        return Branch(dict(part))
+    if isinstance(part, tuple):
+        return Branch({str(i): child for i, child in enumerate(part)}, is_tuple=True)
+    fix = "Write Field(shape, dtype), or use Schema.of for a space, a TypedDict or an example."
+    raise StructureError(path, "a Field, or a dict or tuple of them", brief(part), fix)
+
+
+def walk(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
+    """Every node with its path, parents first. Leaves are numbered in this order everywhere."""
+    yield path, node
+    if isinstance(node, Branch):
+        for key, child in node.children.items():
+            yield from walk(child, join(path, key))
+
+
+def fields_of(node: Node) -> dict[str, Field]:
+    return {path: part for path, part in walk(node) if isinstance(part, Field)}
+
+
+def map_fields(node: Node, change: Callable[[Field], Field], ignore: bool | None = None) -> Node:
+    """The tree with each field changed, and `ignores_unknown` set throughout unless None."""
+    if isinstance(node, Field):
+        return change(node)
+    children = {key: map_fields(child, change, ignore) for key, child in node.children.items()}
+    ignores = node.ignores_unknown if ignore is None else ignore and not node.is_tuple
+    return Branch(children, node.is_tuple, ignores)
+
+
+def nester(node: Node, numbers: Iterator[int]) -> Callable[[Sequence[Any]], Any]:
+    """A function that puts the leaves with the next `numbers` into plain dicts and tuples."""
+    if isinstance(node, Field):
+        return itemgetter(next(numbers))
+    parts = [(key, nester(child, numbers)) for key, child in node.children.items()]
+    if node.is_tuple:
+        return lambda leaves: tuple([part(leaves) for _, part in parts])
+    return lambda leaves: {key: part(leaves) for key, part in parts}

@@ -1,0 +1,76 @@
+"""Whatever users pass for one field, as an array or a tensor with exactly the same values."""
+
+from typing import Any
+
+import numpy as np
+
+from obsbuf._contract.axes import MAX_AXES
+from obsbuf._contract.field import DTYPES
+from obsbuf._core import native
+from obsbuf._device.tensors import dtype_name, from_dlpack, is_tensor, to_host
+from obsbuf._errors import DTypeError, ShapeError, StructureError, brief
+from obsbuf._memory.packing import Array
+
+_PLAIN_NUMBERS: dict[type, type] = {bool: np.bool_, int: np.int64, float: np.float64}
+
+
+def quick_array(value: Any) -> Array | None:
+    """For the C core: the common non-arrays as arrays. None sends it to `read_array`."""
+    try:
+        if is_tensor(value):
+            return to_host(value) if value.is_cpu else None
+        if isinstance(value, np.generic):
+            return np.asarray(value)
+        if type(value) is list and len(kinds := set(map(type, value))) == 1:
+            return np.array(value, _PLAIN_NUMBERS[kinds.pop()])
+    except (KeyError, OverflowError, TypeError, RuntimeError):
+        pass
+    return None
+
+
+def read_array(value: Any, path: str, depth: int = 0) -> Any:
+    """Return a numeric array, or a tensor on whichever device it is."""
+    if is_tensor(value):
+        if value.is_meta or value.is_nested or str(value.layout) != "torch.strided":
+            fix = "Pass a dense tensor that holds its values."
+            raise DTypeError(path, "a dense tensor", "a meta, nested or sparse one", fix)
+        array = value.detach()
+    elif isinstance(value, list):
+        array = quick_array(value)
+        if array is None:
+            array = _stack(value, path, depth)
+    elif np.ma.isMaskedArray(value) and np.ma.is_masked(value):
+        raise DTypeError(path, "a value in every place", "masked ones", "Pass value.filled(...).")
+    elif isinstance(value, np.ndarray | np.generic | int | float | complex):
+        array = np.asarray(value)
+    elif hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
+        array = from_dlpack(value)
+    elif hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        array = np.asarray(value)
+    else:
+        fix = "Pass an array, a tensor, a number or a list."
+        if isinstance(value, tuple):
+            fix = "A tuple is structure, never a row of values: pass list(value)."
+        found = "None" if value is None else f"a {type(value).__name__}"
+        raise StructureError(path, "an array", found, fix)
+
+    if dtype_name(array) not in DTYPES and not (is_tensor(array) and array.is_floating_point()):
+        found = brief(value) if isinstance(value, int) else dtype_name(array)
+        fix = "Convert it to bools, or to integers or floats of at most 64 bits."
+        raise DTypeError(path, "real numbers", found, fix)
+    return array
+
+
+def _stack(items: list[Any], path: str, depth: int) -> Array:
+    if depth > MAX_AXES:
+        raise ShapeError(path, f"at most {MAX_AXES} axes", "deeper lists", "Pass an array.")
+    rows = [to_host(read_array(item, path, depth + 1)) for item in items]
+    if len(shapes := {row.shape for row in rows}) > 1:
+        raise ShapeError(path, "rows of one shape", sorted(shapes), "Pad them to one shape.")
+    dtype = np.result_type(bool, *{row.dtype for row in rows})
+    stacked = np.empty((len(rows), *(shapes.pop() if rows else ())), dtype)
+    for i, row in enumerate(rows):
+        if not native.copy(stacked[i, ...], row, False):
+            fix = "Pass an array of the dtype that you mean."
+            raise DTypeError(path, "numbers that one dtype holds exactly", brief(items), fix)
+    return stacked

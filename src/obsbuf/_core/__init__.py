@@ -1,0 +1,1 @@
+"""The C core: the only code that moves bytes on the CPU."""

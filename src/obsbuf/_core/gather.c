@@ -1,0 +1,199 @@
+/* Draws a batch uniformly from the store and copies it out, one array for each field. */
+#include "store.h"
+
+/* After the plan's leaves, the targets hold these. */
+enum { DISCOUNT, INDEX, WEIGHT, DERIVED };
+
+enum {
+    TASK_BYTES = 1 << 15,        /* rows are copied a field at a time, in runs that stay in cache */
+    BYTES_PER_THREAD = 1 << 20,  /* less would not repay starting one */
+    STREAMED_BATCH = 1 << 23,    /* a larger batch leaves the cache before anyone reads it */
+    STREAMED_FIELD = 1 << 12,
+    MAX_ROUNDS = 1000,
+};
+
+typedef struct {
+    uint64_t oldest, end; /* `end`: live steps in this lane and all earlier ones */
+    ptrdiff_t oldest_slot;
+} Span;
+
+typedef struct {
+    const char *record, *obs;
+    ptrdiff_t lane;
+    uint64_t step;
+} Row;
+
+typedef struct {
+    Store *store;
+    Py_buffer *targets;
+    Span *spans;
+    Row *rows;
+    ptrdiff_t count, rows_per_task;
+    uint64_t total;
+    bool streamed;
+} Gather;
+
+static void find_live_steps(Gather *gather) {
+    const Store *store = gather->store;
+    gather->total = 0;
+    for (ptrdiff_t lane = 0; lane < store->lanes; lane++) {
+        uint64_t count = atomic_load_explicit(&lane_of(store, lane)->count, memory_order_acquire);
+        uint64_t live = MIN_OF(count, (uint64_t)store->capacity);
+        gather->spans[lane] = (Span){count - live, gather->total += live, slot_of(store, count - live)};
+    }
+}
+
+/* SplitMix64 (Steele, Lea and Flood, 2014). */
+INLINE uint64_t next_random(uint64_t *state) {
+    uint64_t z = *state += UINT64_C(0x9e3779b97f4a7c15);
+    z = (z ^ z >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+    z = (z ^ z >> 27) * UINT64_C(0x94d049bb133111eb);
+    return z ^ z >> 31;
+}
+
+/* The GIL guards the generator. Rejecting draws past the end leaves no bias. */
+static void draw(Gather *gather, Row *rows, ptrdiff_t count) {
+    Store *store = gather->store;
+    uint64_t mask = 0, state = store->random;
+    while (mask < gather->total - 1) mask = mask << 1 | 1;
+    for (ptrdiff_t i = 0; i < count; i += rows[i].step < gather->total) rows[i].step = next_random(&state) & mask;
+    store->random = state;
+
+    for (Row *row = rows; row < rows + count; row++) {
+        ptrdiff_t lane = 0;
+        for (ptrdiff_t n = store->lanes; n > 1; n -= n / 2)
+            lane += gather->spans[lane + n / 2 - 1].end <= row->step ? n / 2 : 0;
+        const Span *span = &gather->spans[lane];
+        uint64_t age = row->step - (lane ? span[-1].end : 0);
+        ptrdiff_t slot = span->oldest_slot + (ptrdiff_t)age;
+        if (slot >= slots_of(store)) slot -= slots_of(store);
+        *row = (Row){record_at(store, lane, slot), record_at(store, lane, slot_before(store, slot)), lane,
+                     span->oldest + age};
+    }
+}
+
+/* Two moves of a constant size, which may overlap, cost less than a call to memcpy. */
+#define COPY_ROWS(statement)                                                                       \
+    for (ptrdiff_t i = 0; i < count; i++, out += bytes) {                                          \
+        const char *in = (is_obs ? rows[i].obs : rows[i].record) + offset;                         \
+        statement;                                                                                 \
+    }
+#define ENDS(size) (memcpy(out, in, size), memcpy(out + bytes - size, in + bytes - size, size))
+
+static void copy_field(char *out, const Row *rows, ptrdiff_t count, bool is_obs, ptrdiff_t offset,
+                       ptrdiff_t bytes, bool streamed) {
+    if (streamed && bytes >= STREAMED_FIELD) COPY_ROWS(kernels.stream(out, in, (size_t)bytes))
+    else if (bytes > 128) COPY_ROWS(memcpy(out, in, (size_t)bytes))
+    else if (bytes > 64) COPY_ROWS(ENDS(64))
+    else if (bytes > 32) COPY_ROWS(ENDS(32))
+    else if (bytes > 16) COPY_ROWS(ENDS(16))
+    else if (bytes > 8) COPY_ROWS(ENDS(8))
+    else if (bytes > 4) COPY_ROWS(ENDS(4))
+    else if (bytes > 1) COPY_ROWS(ENDS(2))
+    else if (bytes) COPY_ROWS(*out = *in)
+}
+
+static void copy_rows(const Gather *gather, ptrdiff_t first, ptrdiff_t count) {
+    const Store *store = gather->store;
+    Row *rows = gather->rows + first;
+    ptrdiff_t ahead = MIN_OF(store->record_bytes, 256), leaves = store->plan->leaf_count;
+    for (ptrdiff_t i = 0; i < count; i++) { /* let the cache misses overlap */
+        for (ptrdiff_t at = 0; at < ahead; at += 64) PREFETCH(rows[i].obs + at), PREFETCH(rows[i].record + at);
+        PREFETCH(rows[i].record + store->record_bytes - 1);
+    }
+    for (ptrdiff_t i = 0; i < count; i++) {
+        Link link = link_in(store, rows[i].record);
+        if (link) rows[i].obs = entry_at(store, rows[i].lane, link);
+    }
+    for (ptrdiff_t leaf = 0; leaf < leaves; leaf++) {
+        ptrdiff_t bytes = store->plan->leaves[leaf].bytes;
+        copy_field((char *)gather->targets[leaf].buf + first * bytes, rows, count, leaf < store->obs_leaves,
+                   store->offsets[leaf], bytes, gather->streamed);
+    }
+    const char *terminated = gather->targets[terminated_leaf(store)].buf;
+    const Py_buffer *derived = gather->targets + leaves;
+    for (ptrdiff_t i = first; i < first + count; i++) {
+        const Row *row = &gather->rows[i];
+        ((float *)derived[DISCOUNT].buf)[i] = terminated[i] ? 0 : store->gamma;
+        ((uint64_t *)derived[INDEX].buf)[i] = row->step * (uint64_t)store->lanes + (uint64_t)row->lane;
+        ((float *)derived[WEIGHT].buf)[i] = 1;
+    }
+}
+
+static void copy_task(void *context, ptrdiff_t task) {
+    const Gather *gather = context;
+    ptrdiff_t first = task * gather->rows_per_task;
+    copy_rows(gather, first, MIN_OF(gather->rows_per_task, gather->count - first));
+}
+
+static bool still_live(const Store *store, const Row *row) {
+    atomic_thread_fence(memory_order_acquire); /* pairs with the release fence in add.c */
+    uint64_t count = atomic_load_explicit(&lane_of(store, row->lane)->count, memory_order_relaxed);
+    return row->step + (uint64_t)store->capacity >= count;
+}
+
+/* Replaces rows that were evicted while they were copied. This keeps the GIL, so no thread of this
+   process can begin another `add` meanwhile. */
+static bool redraw_evicted(Gather *gather) {
+    for (ptrdiff_t i = 0; i < gather->count; i++)
+        for (int round = 0; !still_live(gather->store, &gather->rows[i]); round++) {
+            if (round == MAX_ROUNDS) {
+                PyErr_SetString(PyExc_RuntimeError, "steps are overwritten faster than they can be read; raise the capacity");
+                return false;
+            }
+            find_live_steps(gather);
+            draw(gather, &gather->rows[i], 1);
+            copy_rows(gather, i, 1);
+        }
+    return true;
+}
+
+static PyObject *fill(Gather *gather) {
+    const Store *store = gather->store;
+    find_live_steps(gather);
+    if (!gather->total) Py_RETURN_FALSE;
+    draw(gather, gather->rows, gather->count);
+
+    ptrdiff_t row_bytes = store->record_bytes + store->link_offset, bytes = gather->count * row_bytes;
+    gather->rows_per_task = TASK_BYTES / row_bytes + 1;
+    gather->streamed = bytes >= STREAMED_BATCH;
+    PyThreadState *state = release_gil_for(bytes);
+    run_parallel(copy_task, gather, (gather->count - 1) / gather->rows_per_task + 1,
+                 (int)MIN_OF(store->threads, bytes / BYTES_PER_THREAD));
+    restore_gil(state);
+    return redraw_evicted(gather) ? Py_NewRef(Py_True) : NULL;
+}
+
+static bool targets_fit(const Gather *gather) {
+    const Plan *plan = gather->store->plan;
+    bool good = gather->count > 0;
+    for (Py_ssize_t i = 0; good && i < plan->leaf_count + DERIVED; i++) {
+        const Py_buffer *target = &gather->targets[i];
+        bool derived = i >= plan->leaf_count;
+        ptrdiff_t bytes = !derived ? plan->leaves[i].bytes : i - plan->leaf_count == INDEX ? 8 : 4;
+        good = target->len / gather->count == bytes && (!derived || (uintptr_t)target->buf % (uintptr_t)bytes == 0);
+    }
+    return require(good, "the targets do not hold one batch");
+}
+
+PyObject *store_sample(PyObject *self, PyObject *arrays) {
+    Gather gather = {.store = (Store *)self};
+    Py_ssize_t leaves = gather.store->plan->leaf_count, wanted = leaves + DERIVED, held = 0;
+    if (!require(PyList_Check(arrays) && PyList_Size(arrays) == wanted, "expected a list of targets")) return NULL;
+    if (!(gather.targets = PyMem_Malloc((size_t)wanted * sizeof(Py_buffer)))) return PyErr_NoMemory();
+    for (PyObject *array; held < wanted; held++)
+        if (!(array = PyList_GetItem(arrays, held)) || PyObject_GetBuffer(array, &gather.targets[held], PyBUF_WRITABLE))
+            break;
+
+    PyObject *result = NULL;
+    if (held == wanted && (gather.count = gather.targets[leaves + INDEX].len / 8, targets_fit(&gather))) {
+        gather.spans = PyMem_Malloc((size_t)gather.store->lanes * sizeof(Span));
+        gather.rows = PyMem_Malloc((size_t)gather.count * sizeof(Row));
+        result = gather.spans && gather.rows ? fill(&gather) : PyErr_NoMemory();
+    }
+    while (held) PyBuffer_Release(&gather.targets[--held]);
+    PyMem_Free(gather.targets);
+    PyMem_Free(gather.spans);
+    PyMem_Free(gather.rows);
+    return result;
+}

@@ -1,0 +1,88 @@
+/* The part of the core that moves bytes. Nothing declared here allocates or touches a Python
+   object, so all of it runs without the GIL. Callers have checked every length; no pointer needs
+   to be aligned, and input never overlaps output. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __GNUC__
+#define INLINE static inline __attribute__((always_inline))
+#define PREFETCH(address) __builtin_prefetch(address)
+#else
+#define INLINE static __forceinline
+#define PREFETCH(address) ((void)0)
+#endif
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <immintrin.h>
+#define AVX2 __attribute__((target("avx2,f16c")))
+#endif
+
+#define MIN_OF(a, b) ((a) < (b) ? (a) : (b))
+
+/* In the order of DTYPES in _contract/field.py. */
+typedef enum { BOOL8, U8, I8, U16, I16, U32, I32, U64, I64, F16, F32, F64, DTYPES } Dtype;
+
+INLINE ptrdiff_t size_of(Dtype dtype) {
+    return dtype <= I8 ? 1 : dtype <= I16 || dtype == F16 ? 2 : dtype <= I32 || dtype == F32 ? 4 : 8;
+}
+
+typedef struct {
+    Dtype from, to;
+    bool swapped; /* the input has the other byte order */
+    bool lossy;
+} Cast;
+
+bool cast_is_allowed(Cast cast); /* by the types alone */
+bool cast_can_fail(Cast cast);   /* for some value */
+
+/* Pixels of `group` elements of `size` bytes, of which the first `planes` are kept. */
+enum { MAX_GROUP = 16 };
+typedef struct {
+    ptrdiff_t size, group, planes, plane_stride;
+} Pixels;
+
+typedef struct {
+    const char *name;
+    /* `n` contiguous values in native byte order. False if one does not fit. */
+    bool (*cast)(char *out, const char *in, ptrdiff_t n, Cast cast);
+    void (*split)(char *planes, const char *pixels, ptrdiff_t n, Pixels format);
+    void (*join)(char *pixels, const char *planes, ptrdiff_t n, Pixels format);
+    /* memcpy past the cache. Its stores are fenced when it returns. */
+    void (*stream)(char *out, const char *in, size_t bytes);
+} Kernels;
+
+extern Kernels kernels;
+/* Sets `kernels`. False if `forced` cannot run here: a quiet fallback would let a test pass on a
+   path that it never ran. */
+bool choose_kernels(const char *forced);
+
+bool cast_portable(char *out, const char *in, ptrdiff_t n, Cast cast);
+#ifdef AVX2
+AVX2 bool cast_avx2(char *out, const char *in, ptrdiff_t n, Cast cast);
+#endif
+
+/* A copy between two strided arrays of one shape. Fill `cast`, `ndim` and `axes`, prepare it once,
+   then run it on any number of pointers. */
+enum { MAX_AXES = 32 };
+typedef struct {
+    ptrdiff_t size, in, out; /* the strides count bytes */
+} Axis;
+
+typedef struct {
+    Cast cast;
+    int ndim;
+    Axis axes[MAX_AXES + 1];
+    enum { EMPTY, CONTIGUOUS, STRIDED, SPLIT, JOIN } method;
+    Axis run, channels; /* what one kernel call covers; `axes` keeps the loops around it */
+    bool plain;         /* the whole copy is one memcpy */
+} Copy;
+
+void copy_prepare(Copy *copy);
+/* False if a value does not fit, with `out` partly written. A NULL `out` only checks. */
+bool copy_run(const Copy *copy, char *out, const char *in);
+
+/* Calls `task(context, i)` for each i below `count`, on up to `threads` threads with the caller's. */
+void run_parallel(void (*task)(void *, ptrdiff_t), void *context, ptrdiff_t count, int threads);

@@ -1,0 +1,49 @@
+/* The extension module. native.pyi documents what it exports. */
+#include "binding.h"
+
+bool require(bool condition, const char *message) {
+    if (!condition) PyErr_SetString(PyExc_ValueError, message);
+    return condition;
+}
+
+void free_object(PyObject *self) {
+    PyObject *type = (PyObject *)Py_TYPE(self);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+/* In C so that looking and taking are one step under the GIL, and no interpreter's borrowed or
+   temporary references enter the count. */
+static PyObject *lease(PyObject *module, PyObject *shelves) {
+    Py_ssize_t count = PyTuple_Size(shelves);
+    PyObject *leased = count < 0 ? NULL : PyList_New(count);
+    for (Py_ssize_t i = 0; leased && i < count; i++) {
+        PyObject *shelf = PyTuple_GetItem(shelves, i), *found = Py_None;
+        Py_ssize_t size = PyList_Size(shelf);
+        for (Py_ssize_t j = 0; found == Py_None && j < size; j++)
+            if (Py_REFCNT(PyList_GetItem(shelf, j)) == 1) found = PyList_GetItem(shelf, j);
+        PyList_SetItem(leased, i, Py_NewRef(found));
+        if (size < 0) Py_CLEAR(leased);
+    }
+    return leased;
+}
+
+static PyMethodDef functions[] = {{"copy", copy_array, METH_VARARGS, NULL}, {"lease", lease, METH_O, NULL}, {0}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "obsbuf._core.native", .m_size = -1,
+                                 .m_methods = functions};
+
+PyMODINIT_FUNC PyInit_native(void) {
+    const char *forced = getenv("OBSBUF_KERNEL");
+    if (!choose_kernels(forced && *forced ? forced : NULL))
+        return PyErr_Format(PyExc_ImportError,
+                            "OBSBUF_KERNEL=%s cannot run here. Unset it, or choose portable "
+                            "(any CPU) or avx2 (x86-64 with AVX2 and F16C).", forced);
+    PyObject *module = PyModule_Create(&definition), *store_type = NULL;
+    if (!module || !(plan_type = (PyTypeObject *)PyType_FromSpec(&plan_spec)) ||
+        !(store_type = PyType_FromSpec(&store_spec)) || PyModule_AddType(module, plan_type) ||
+        PyModule_AddType(module, (PyTypeObject *)store_type) || PyModule_AddFunctions(module, system_functions) ||
+        PyModule_AddStringConstant(module, "KERNEL", kernels.name))
+        Py_CLEAR(module);
+    Py_XDECREF(store_type);
+    return module;
+}

@@ -1,0 +1,81 @@
+from collections.abc import Callable
+from typing import Any, final
+
+from typing_extensions import Buffer
+
+KERNEL: str
+
+_Shape = tuple[int, ...]
+
+@final
+class Plan:
+    def __new__(
+        cls,
+        nodes: tuple[tuple[tuple[str, ...], bool, bool] | None, ...],
+        leaves: tuple[tuple[int, bool, _Shape, tuple[tuple[_Shape, _Shape], ...]], ...],
+        ndarray: type,
+        as_array: Callable[[object], object],
+        /,
+    ) -> Plan:
+        """Nodes come parents first: (keys, is_tuple, ignores_unknown), or None for the next leaf.
+
+        A leaf is (dtype number, lossy, shape, layouts). `as_array` converts whatever is neither an
+        `ndarray` nor a Python number, or returns None.
+        """
+
+    def write(self, value: object, targets: list[Any], row: int, careful: bool, /) -> bool:
+        """Conform `value` into one row of the targets, or into all of them if `row` is -1.
+
+        False if the value needs a closer look. Only with `careful` are the targets then unchanged,
+        and only with `careful` may the value share memory with them.
+        """
+
+@final
+class Store:
+    entries: int
+    granted: int
+    def __new__(
+        cls,
+        *,
+        plan: Plan,
+        obs_leaves: int,
+        offsets: tuple[int, ...],
+        link_offset: int,
+        entry_bytes: int,
+        record_bytes: int,
+        lanes: int,
+        capacity: int,
+        heads: Buffer,
+        ring: Buffer,
+        overflow: Buffer,
+        drops_reset_rows: bool,
+        threads: int,
+        gamma: float,
+        seed: int,
+    ) -> Store:
+        """See store.h."""
+
+    def __len__(self) -> int: ...
+    def add(self, step: object, /) -> int:
+        """Add a step to every lane. Calls must not overlap."""
+
+    def sample(self, targets: list[Any], /) -> bool:
+        """Fill an array for each leaf, then discount, index and weight. False if it is empty."""
+
+def copy(target: Any, source: Any, lossy: bool, /) -> bool:
+    """Cast an array into another of its shape. False if the types or a value do not allow it."""
+
+def lease(shelves: tuple[list[Any], ...], /) -> list[Any]:
+    """From each list, the first item that nothing else refers to, or None."""
+
+def post(counter: Buffer, value: int, /) -> None:
+    """Set a counter, publishing all earlier writes, and wake its waiter."""
+
+def wait(counter: Buffer, seen: int, spin: float, sleep: float, /) -> int:
+    """Spin, then sleep once, while the counter holds `seen`. Returns its value."""
+
+def exit_when_ready(handle: int, /) -> None:
+    """End this process when a descriptor turns readable, whatever its threads are doing."""
+
+def untouched_bytes(mapping: Buffer, /) -> int:
+    """How much of a mapping has no memory behind it yet (0 outside Linux)."""

@@ -1,0 +1,77 @@
+/* The replay store. docs/architecture.md draws it.
+
+   Each lane is a ring of `capacity + 2` slots and a count of published steps that never resets.
+   Step t fills slot t modulo that size with a record: its `next_obs` (the frame), a link, and the
+   other fields. Link 0 says that `obs` is the frame of step t - 1; any other link numbers the
+   lane's overflow entry that holds it. The two extra slots are the frame before the oldest step,
+   and the spare that the writer fills before it publishes.
+
+   A lane has one writer at a time. Readers take no lock and leave no trace: they copy a step, then
+   look at the count again and discard the copy if the step was evicted meanwhile. All state that a
+   reader needs is in the three buffers, and none of it is a pointer. */
+#pragma once
+#include <stdatomic.h>
+
+#include "binding.h"
+
+typedef uint32_t Link;
+
+typedef struct {
+    _Alignas(64) _Atomic uint64_t count;
+    /* The rest belongs to the writer. */
+    Link entries; /* overflow entries ever used */
+    Link free;    /* the first unused one; each links to the next */
+    bool ended;   /* the last row given was the end of an episode */
+    uint8_t breaks, reset_rows; /* evidence for the two warnings */
+} Lane;
+
+/* What an `add` has prepared for one lane. */
+typedef struct {
+    char *record, *previous;
+    bool shared;
+    Link link;
+} Pending;
+
+typedef struct {
+    PyObject_HEAD
+    /* Leaves: `obs_leaves` of obs, as many of next_obs, terminated, truncated, reward, the rest. */
+    Plan *plan;
+    Py_ssize_t obs_leaves, *offsets;
+    Py_ssize_t link_offset, entry_bytes, record_bytes, lanes, capacity;
+    Py_buffer heads, ring, overflow;
+    int drops_reset_rows, threads;
+    float gamma;
+    uint64_t random;
+    Py_ssize_t entries, granted; /* overflow entries in use over all lanes, and the most allowed */
+    Pending *pending;
+    char *scratch; /* one frame */
+} Store;
+
+INLINE Lane *lane_of(const Store *store, ptrdiff_t lane) { return (Lane *)store->heads.buf + lane; }
+INLINE ptrdiff_t slots_of(const Store *store) { return store->capacity + 2; }
+INLINE ptrdiff_t slot_of(const Store *store, uint64_t step) { return (ptrdiff_t)(step % (uint64_t)slots_of(store)); }
+INLINE ptrdiff_t slot_before(const Store *store, ptrdiff_t slot) { return (slot ? slot : slots_of(store)) - 1; }
+INLINE ptrdiff_t terminated_leaf(const Store *store) { return 2 * store->obs_leaves; }
+
+INLINE char *record_at(const Store *store, ptrdiff_t lane, ptrdiff_t slot) {
+    return (char *)store->ring.buf + (lane * slots_of(store) + slot) * store->record_bytes;
+}
+
+/* Lanes interleave, so the pages in use stay together at the start. A link that was read during an
+   overwrite can be anything, and is clamped. */
+INLINE char *entry_at(const Store *store, ptrdiff_t lane, Link link) {
+    ptrdiff_t entry = MIN_OF((ptrdiff_t)(link - 1), store->capacity);
+    return (char *)store->overflow.buf + (entry * store->lanes + lane) * store->entry_bytes;
+}
+
+INLINE Link link_in(const Store *store, const char *record_or_entry) {
+    Link link;
+    memcpy(&link, record_or_entry + store->link_offset, sizeof link);
+    return link;
+}
+
+/* The results of `add`, mirrored in _buffers/storage.py. Negative ones changed nothing. */
+enum { REFUSED = -2, NEEDS_MEMORY = -1, ADDED = 0, KEEPS_BREAKING = 1, LOOKS_NEXT_STEP = 2 };
+
+PyObject *store_add(PyObject *self, PyObject *step);
+PyObject *store_sample(PyObject *self, PyObject *targets);

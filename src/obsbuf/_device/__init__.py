@@ -1,0 +1,1 @@
+"""Device names, and moving arrays between devices. The only place that says `torch.cuda`."""

@@ -1,0 +1,47 @@
+"""Between NumPy arrays and torch tensors. torch is imported when a tensor is first made."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from obsbuf._memory.packing import Array
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def dtype_name(array: Any) -> str:
+    """NumPy's name for the dtype of an array or a tensor, whatever its byte order."""
+    dtype = array.dtype
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+
+
+def from_dlpack(producer: Any) -> Any:
+    """An array for a producer on the CPU, else a tensor, ordered after the producer's stream."""
+    if producer.__dlpack_device__()[0] == 1:
+        return np.from_dlpack(producer)
+    from torch.utils import dlpack
+
+    return dlpack.from_dlpack(producer)
+
+
+def to_host(value: Any) -> Array:
+    """An array's or a tensor's values as an array, which may share its memory."""
+    if isinstance(value, np.ndarray):
+        return value
+    if value.is_floating_point() and dtype_name(value) not in ("float16", "float32", "float64"):
+        value = value.float()  # exact; NumPy has no bfloat16 or float8
+    array: Array = value.numpy(force=True)
+    return array
+
+
+def to_device(arrays: Iterable[Array], device: str) -> list[Any]:
+    """Tensors on a resolved device. On the CPU they share the arrays' memory."""
+    import torch
+
+    tensors = list(map(torch.from_numpy, arrays))
+    return tensors if device == "cpu" else [tensor.to(device) for tensor in tensors]

@@ -1,0 +1,1 @@
+"""Blocks of memory, how arrays are laid out in them, and how much there is."""

@@ -1,0 +1,1 @@
+"""Envs in worker processes, behind the interface of a Gymnasium vector env."""

@@ -1,0 +1,102 @@
+"""Requests and replies between the parent and one worker, in shared memory.
+
+The two sides take turns: the parent posts a request counter and the worker answers with the same
+number. A message of any size goes through as pieces, one for each turn, so that no side ever
+blocks anywhere but in a wait with a deadline.
+"""
+
+import struct
+from collections.abc import Callable
+
+from obsbuf._core import native
+
+CHANNEL_BYTES = 1 << 18
+SPIN_SECONDS = 200e-6
+_POLL_SECONDS = 0.05  # how soon the parent notices a dead worker
+_HEADER = struct.Struct("QQ")  # a message's length, and where in it this piece starts
+_DATA = 256
+_PIECE_BYTES = CHANNEL_BYTES - _DATA
+_WORD = 0xFFFFFFFF
+
+
+class _End:
+    def __init__(self, memory: memoryview) -> None:
+        self._memory = memory
+        # A cache line apart, as each has another writer.
+        self._requests, self._replies = memory[0:8], memory[64:72]
+        self._closing = memory[8:9]
+        self.current_env = memory[128:136].cast("q")  # for the error if the worker hangs or dies
+
+    def _put(self, message: bytes, start: int) -> None:
+        piece = message[start : start + _PIECE_BYTES]
+        _HEADER.pack_into(self._memory, _DATA - _HEADER.size, len(message), start)
+        self._memory[_DATA : _DATA + len(piece)] = piece
+
+    def _get(self, received: bytearray) -> int:
+        """Add the piece to its message, which a first piece begins anew. Returns the full size."""
+        size, start = _HEADER.unpack_from(self._memory, _DATA - _HEADER.size)
+        received[start:] = self._memory[_DATA : _DATA + min(size - start, _PIECE_BYTES)]
+        return int(size)
+
+
+class ParentEnd(_End):
+    """`on_idle` is called between sleeps, and raises to give up."""
+
+    _turn = 0
+
+    def send(self, request: bytes, on_idle: Callable[[], None]) -> None:
+        for start in range(0, len(request), _PIECE_BYTES):
+            if start:
+                self._await_reply(on_idle)
+            self._put(request, start)
+            self._post()
+
+    def receive(self, on_idle: Callable[[], None]) -> bytearray:
+        reply = bytearray()
+        self._await_reply(on_idle)
+        while self._get(reply) > len(reply):
+            self._put(b"", 0)  # asks for the next piece
+            self._post()
+            self._await_reply(on_idle)
+        return reply
+
+    def recover(self, on_idle: Callable[[], None]) -> None:
+        """Wait out an exchange that was interrupted at any point."""
+        self._turn = native.wait(self._requests, 0, 0, 0)
+        self._await_reply(on_idle)
+
+    @property
+    def is_busy(self) -> bool:
+        return native.wait(self._requests, 0, 0, 0) != native.wait(self._replies, 0, 0, 0)
+
+    def close(self) -> None:
+        self._closing[0] = 1
+        self._post()
+
+    def _post(self) -> None:
+        self._turn = (native.wait(self._requests, 0, 0, 0) + 1) & _WORD
+        native.post(self._requests, self._turn)
+
+    def _await_reply(self, on_idle: Callable[[], None]) -> None:
+        spin, previous = SPIN_SECONDS, (self._turn - 1) & _WORD
+        while native.wait(self._replies, previous, spin, _POLL_SECONDS) == previous:
+            on_idle()
+            spin = 0
+
+
+class WorkerEnd(_End):
+    def serve(self, answer: Callable[[bytearray], bytes]) -> None:
+        """Answer requests until the parent closes the channel."""
+        turn, start, request, reply = 0, 0, bytearray(), b""
+        while True:
+            previous, spin = turn, SPIN_SECONDS
+            while (turn := native.wait(self._requests, previous, spin, 3600)) == previous:
+                spin = 0
+            if self._closing[0]:
+                return
+            if size := self._get(request):
+                start, reply = 0, answer(request) if len(request) == size else b""
+            else:
+                start += _PIECE_BYTES
+            self._put(reply, start)
+            native.post(self._replies, turn)

@@ -1,0 +1,201 @@
+"""What runs in a worker process: a contiguous share of the envs."""
+
+import marshal
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from obsbuf._core import native
+from obsbuf._errors import ContractError, with_origin
+from obsbuf._memory.blocks import SharedBlock
+from obsbuf._memory.packing import Array
+from obsbuf._vector.channel import CHANNEL_BYTES, WorkerEnd
+from obsbuf._vector.exchange import Exchange
+from obsbuf._vector.infos import freeze
+
+# A request is STEP and a slot number, or a pickled (method name, arguments). A reply is its kind
+# and then the data, or empty. INFOS are (row, info, whether it ends an episode) triples.
+STEP, INFOS, RESULT, ERROR = b"s", b"i", b"r", b"e"
+
+
+def main(channels: SharedBlock, number: int, rows: range, factories: Any, parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    _die_with(parent)
+    multiprocessing.current_process().daemon = False  # lets an env start processes of its own
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    # Forked workers would otherwise all draw the same numbers from NumPy's global generator.
+    np.random.seed([np.random.randint(2**31), number])
+
+    start = number * CHANNEL_BYTES
+    channel = WorkerEnd(memoryview(channels.mapping)[start : start + CHANNEL_BYTES])
+    worker = _Worker(rows, factories.fn, channel.current_env)
+    try:
+        channel.serve(worker.answer)
+    finally:
+        for env in worker.envs.values():
+            env.close()
+
+
+def _die_with(parent: int) -> None:
+    # The sentinel alone is not enough: siblings forked later keep it open.
+    try:
+        handle = os.pidfd_open(parent)
+    except (AttributeError, OSError):
+        process = multiprocessing.parent_process()
+        assert process is not None
+        handle = process.sentinel
+    native.exit_when_ready(handle)
+
+
+class _Worker:
+    _exchange: Exchange
+    _mode: str
+
+    def __init__(self, rows: range, factories: list[Callable[[], Any]], current: Any) -> None:
+        self._factories = dict(zip(rows, factories, strict=True))
+        self._rows = slice(rows.start, rows.stop)
+        self._current = current
+        self._latest: dict[int, Any] = {}  # each env's observation, for a reset of the others
+        self._ended = dict.fromkeys(rows, False)
+        self.envs: dict[int, Any] = {}
+
+    def answer(self, request: bytearray) -> bytes:
+        self._current[0] = -1
+        try:
+            if request.startswith(STEP):
+                return self.step(request[1])
+            name, arguments = pickle.loads(request)
+            reply: bytes = getattr(self, name)(*arguments)
+        except BaseException as error:  # an env that calls sys.exit is reported too
+            return ERROR + _pickled(error, self._current[0])
+        return reply
+
+    def greet(self) -> bytes:
+        return b""
+
+    def build(self) -> bytes:
+        for row, factory in self._factories.items():
+            self._current[0] = row
+            self.envs[row] = factory()
+        return self._results(
+            lambda _, env: (env.observation_space, env.action_space, env.metadata, env.render_mode)
+        )
+
+    def attach(self, exchange: Exchange, mode: str) -> bytes:
+        self._exchange, self._mode = exchange, mode
+        return b""
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        def call_one(_: int, env: Any) -> Any:
+            attribute = env.get_wrapper_attr(name)
+            return attribute(*args, **kwargs) if callable(attribute) else attribute
+
+        return self._results(call_one)
+
+    def set_attr(self, name: str, values: list[Any]) -> bytes:
+        first = self._rows.start
+        return self._results(lambda row, env: env.set_wrapper_attr(name, values[row - first]))
+
+    def reset(self, slot: int, seeds: list[int | None], options: Any, mask: Array) -> bytes:
+        infos = []
+        for row, env in self._each():
+            if mask[row]:
+                info = self._reset_one(env, row, slot, seed=seeds[row], options=options)
+                infos.append((row, _frozen(info), False))
+            else:
+                self._write((self._latest[row], 0.0, False, False), row, slot)
+        return INFOS + marshal.dumps(infos)
+
+    def step(self, slot: int) -> bytes:
+        exchange, mode, first = self._exchange, self._mode, self._rows.start
+        actions = [leaf[self._rows].copy() for leaf in exchange.actions]  # an env may keep its own
+        leaves, infos = exchange.slots[slot], []
+        for row, env in self._each():
+            if self._ended[row] and mode == "NextStep":
+                info = self._reset_one(env, row, slot)
+            else:
+                (action,) = exchange.action_plan.nest([leaf[row - first] for leaf in actions])
+                result = env.step(action)
+                if not isinstance(result, tuple | list) or len(result) != 5:
+                    raise _old_interface("step", "(obs, reward, terminated, truncated, info)")
+                obs, reward, terminated, truncated, info = result
+                self._write((obs, reward, terminated, truncated), row, slot)
+                self._ended[row] = bool(leaves[-2][row] or leaves[-1][row])
+                if self._ended[row] and mode == "SameStep":
+                    for final, leaf in zip(exchange.final, leaves, strict=False):
+                        final[row] = leaf[row]
+                    infos.append((row, _frozen(info), True))
+                    info = self._reset_one(env, row, slot, outcome=[x[row] for x in leaves[-3:]])
+            if info:
+                infos.append((row, _frozen(info), False))
+        return INFOS + marshal.dumps(infos) if infos else b""
+
+    def _reset_one(
+        self, env: Any, row: int, slot: int, outcome: Any = (0.0, False, False), **arguments: Any
+    ) -> Any:
+        result = env.reset(**arguments)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise _old_interface("reset", "(obs, info)")
+        self._write((result[0], *outcome), row, slot)
+        self._ended[row] = False
+        return result[1]
+
+    def _write(self, result: tuple[Any, ...], row: int, slot: int) -> None:
+        plan, leaves = self._exchange.result_plan, self._exchange.slots[slot]
+        if not plan.native.write(result, leaves, row, False):
+            for leaf, conformed in zip(leaves, plan.conform(result, ()), strict=True):
+                leaf[row] = conformed
+        self._latest[row] = result[0]
+
+    def _each(self) -> Iterator[tuple[int, Any]]:
+        for row, env in self.envs.items():
+            self._current[0] = row
+            yield row, env
+
+    def _results(self, function: Callable[[int, Any], Any]) -> bytes:
+        # Pickled one by one, so that a result which cannot be is blamed on the right env.
+        results = [cloudpickle.dumps(function(row, env)) for row, env in self._each()]
+        return RESULT + marshal.dumps(results)
+
+
+def _frozen(info: object) -> Any:
+    if not isinstance(info, Mapping):
+        raise TypeError(f"info must be a dict, not {type(info).__name__}.")
+    return freeze(dict(info))
+
+
+def _old_interface(method: str, expected: str) -> TypeError:
+    return TypeError(
+        f"{method} must return {expected}. An env written for the old Gym needs a wrapper, such as "
+        "shimmy's GymV21CompatibilityV0."
+    )
+
+
+def _pickled(error: BaseException, row: int) -> bytes:
+    """The error under its own type if it can name the env and cross; else as a RuntimeError."""
+    origin = f"env {row}" if row >= 0 else "a worker"
+    if isinstance(error, ContractError):
+        return pickle.dumps(with_origin(error, origin))
+    trace = f"In the process of {origin}:\n{''.join(traceback.format_exception(error)).rstrip()}"
+    plain = RuntimeError(f"{origin}: {''.join(traceback.format_exception_only(error)).rstrip()}")
+    plain.add_note(trace)
+    try:
+        if isinstance(error, Exception) and all(isinstance(part, str) for part in error.args):
+            first, *rest = error.args or ("",)
+            error.args = (f"{origin}: {first}", *rest)
+            error.add_note(trace)
+            data: bytes = cloudpickle.dumps(error)
+            if str(error) == str(pickle.loads(data)) and origin in str(error):
+                return data
+    except Exception:  # whatever its pickling does, the plain error still says it all
+        pass
+    return pickle.dumps(plain)
