@@ -8,7 +8,8 @@ import numpy as np
 
 from obsbuf._contract.field import Field, replaced
 from obsbuf._contract.plan import batch_shape
-from obsbuf._contract.schema import Conformed, Schema, as_schema, plan_for
+from obsbuf._contract.reading import Conformed
+from obsbuf._contract.schema import Schema, as_schema
 from obsbuf._contract.tree import Branch, Node, fields_of, map_fields, walk
 from obsbuf._device.names import device_of, resolve_device
 from obsbuf._device.tensors import is_tensor, to_device, to_host
@@ -84,7 +85,7 @@ class ArrayDict(Mapping[str, Any], Conformed):
         if isinstance(key, str):
             node, leaves = self._part(key)
             schema, key = as_schema(node), ...
-        plan = plan_for(schema, value)
+        plan = schema._plan
         on_host = bool(leaves) and isinstance(leaves[0], np.ndarray)
         if on_host and type(key) is int and self._batch_shape and 0 <= key < self._batch_shape[0]:
             written = plan.native.write(value, leaves, key, True)

@@ -26,7 +26,9 @@ class Layout(NamedTuple):
         kept = {axis: size for axis, size in zip(self.order, declared, strict=True) if axis >= 0}
         dropped = [axis for axis in range(len(self.shape)) if axis not in kept]
         order = (*range(lead), *(lead + axis for axis in (*dropped, *kept)))
-        moved: Any = value.transpose(order) if isinstance(value, np.ndarray) else value.permute(order)
+        moved: Any = (
+            value.transpose(order) if isinstance(value, np.ndarray) else value.permute(order)
+        )
         return moved[(..., *map(slice, kept.values()))].reshape((*value.shape[:lead], *declared))
 
     @property
@@ -85,7 +87,9 @@ def other_channel_order(names: Names) -> Shape | None:
 
 
 def _is_size(size: object) -> bool:
-    return isinstance(size, int | np.integer) and not isinstance(size, bool) and 0 <= int(size) < 1e18
+    return (
+        isinstance(size, int | np.integer) and not isinstance(size, bool) and 0 <= int(size) < 1e18
+    )
 
 
 def _parse(text: object, argument: str) -> tuple[Names, tuple[int | None, ...]]:

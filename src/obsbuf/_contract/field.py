@@ -84,7 +84,7 @@ class Field:
         """As `Schema.to_json`."""
         return self._schema.to_json()
 
-    @property
+    @cached_property
     def stored(self) -> "Field":
         """The field of values that are conformed already."""
         try:

@@ -8,10 +8,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from obsbuf._contract.field import Field
-from obsbuf._contract.tree import Branch, Node, fields_of, join
+from obsbuf._contract.tree import Branch, Node, join, map_fields
 from obsbuf._contract.values import quick_array, read_array
 from obsbuf._errors import ContractError, ShapeError, StructureError, brief, together
 from obsbuf._memory.packing import Shape
+
+
+class Conformed:
+    """Marks mappings whose arrays have been conformed, and so must not be transposed again."""
 
 
 class Piece(NamedTuple):
@@ -31,6 +35,8 @@ def read(tree: Node, value: object, batch: Shape, visit: Callable[[Piece], None]
 
     def descend(node: Node, value: Any, path: str, index: Shape) -> None:
         rest = batch[len(index) :]
+        if isinstance(value, Conformed):
+            node = map_fields(node, lambda field: field.stored)
         try:
             if rest and isinstance(value, list) and not _is_whole(node, value):
                 if len(value) != rest[0]:
@@ -46,7 +52,7 @@ def read(tree: Node, value: object, batch: Shape, visit: Callable[[Piece], None]
                     if key in given:
                         descend(child, given[key], join(path, key), index)
                     else:
-                        note(_missing(join(path, key), child, given), index)
+                        note(_missing(join(path, key), child), index)
                 for key in () if node.ignores_unknown else given:
                     if key not in node.children:
                         note(_unknown(path, key, node), index)
@@ -77,16 +83,16 @@ def _children(node: Branch, value: Any, path: str) -> Mapping[Any, Any]:
     if isinstance(value, Mapping):
         return value
     if node.is_tuple and isinstance(value, tuple | list):
-        return {str(i): item for i, item in enumerate(value)}
+        keys = itertools.chain(node.children, map(str, itertools.count(len(node.children))))
+        return dict(zip(keys, value, strict=False))
     expected = f"a tuple of {len(node.children)}" if node.is_tuple else "a dict"
     fix = f"Pass one with the parts {_keys(node.children)}."
     raise StructureError(path, expected, f"a {type(value).__name__}", fix)
 
 
-def _missing(path: str, node: Node, given: Mapping[Any, Any]) -> StructureError:
-    expected = repr(node) if isinstance(node, Field) else f"the fields {_keys(fields_of(node))}"
-    fix = f"Add it beside {_keys(given)}, or remove it from the schema."
-    return StructureError(path, expected, "no such key", fix)
+def _missing(path: str, node: Node) -> StructureError:
+    expected = f"a {node.dtype} value" if isinstance(node, Field) else _keys(node.children)
+    return StructureError(path, expected, "no such key", "Add it, or remove it from the schema.")
 
 
 def _unknown(path: str, key: object, node: Branch) -> StructureError:

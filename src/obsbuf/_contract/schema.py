@@ -78,14 +78,14 @@ class Schema:
 
     def check(self, value: object, batch: int | Shape | None = None) -> None:
         """Raise a `ContractError` unless `value` has the declared layout, dtype and device."""
-        plan_for(self, value).check(value, batch_shape(batch))
+        self._plan.check(value, batch_shape(batch))
 
     def conform(self, value: object, batch: int | Shape | None = None) -> Any:
         """Return a copy of `value` in the declared layout, dtype and device, or raise.
 
         Fields with a device come back as tensors, and the others as NumPy arrays.
         """
-        plan = plan_for(self, value)
+        plan = self._plan
         leaves = plan.conform(value, batch_shape(batch))
         for i, (path, field) in enumerate(plan.fields.items()):
             if field.device:
@@ -111,14 +111,6 @@ class Schema:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Schema.from_json, (self.to_json(),)
-
-
-class Conformed:
-    """Marks containers whose arrays have been conformed, and so must not be transposed again."""
-
-
-def plan_for(schema: Schema, value: object) -> Plan:
-    return (schema.stored if isinstance(value, Conformed) else schema)._plan
 
 
 def as_schema(declaration: Any) -> Schema:

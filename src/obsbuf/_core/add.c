@@ -16,15 +16,13 @@ static const char *row_of(const Binding *step, ptrdiff_t leaf, ptrdiff_t lane) {
 /* Clears `shared` in each lane whose obs differs from its previous next_obs. */
 static void compare_observations(Store *store, const Binding *step) {
     for (ptrdiff_t leaf = 0; leaf < store->obs_leaves; leaf++) {
-        size_t bytes = (size_t)store->plan->leaves[leaf].bytes;
         Copy copy;
         copy.ndim = 0;
         prepare_item(&copy, step, leaf);
         for (ptrdiff_t lane = 0; lane < store->lanes; lane++) {
             Pending *pending = &store->pending[lane];
-            const char *row = row_of(step, leaf, lane);
-            pending->shared = pending->shared && (copy.plain || copy_run(&copy, store->scratch, row)) &&
-                              !memcmp(copy.plain ? row : store->scratch, pending->previous + store->offsets[leaf], bytes);
+            pending->shared = pending->shared &&
+                              copy_matches(&copy, pending->record + store->offsets[leaf], row_of(step, leaf, lane));
         }
     }
 }
@@ -51,7 +49,9 @@ static bool write_fields(const Store *store, const Binding *step) {
         for (ptrdiff_t lane = 0; lane < store->lanes; lane++) {
             const Pending *pending = &store->pending[lane];
             if (is_obs && pending->shared) continue;
-            char *start = is_obs ? entry_at(store, lane, pending->link) : pending->record;
+            char *start = is_obs ? entry_at(store, lane, pending->link)
+                          : leaf < terminated_leaf(store) ? pending->following
+                                                          : pending->record;
             if (!copy_run(&copy, start + store->offsets[leaf], row_of(step, leaf, lane))) return false;
         }
     }
@@ -69,7 +69,7 @@ static bool reward_is_zero(const Store *store, const char *record) {
 static int weigh_evidence(const Store *store, Lane *head, const Pending *pending, bool ends) {
     if (head->ended) {
         bool only_resets = pending->shared && !ends && reward_is_zero(store, pending->record) &&
-                           memcmp(pending->record, pending->previous, (size_t)store->link_offset);
+                           memcmp(pending->record, pending->following, (size_t)store->link_offset);
         head->reset_rows = only_resets ? head->reset_rows + 1 : 0;
         return head->reset_rows == MANY_RESET_ROWS ? LOOKS_NEXT_STEP : ADDED;
     }
@@ -110,7 +110,7 @@ static int add_step(Store *store, const Binding *step) {
         uint64_t count = atomic_load_explicit(&lane_of(store, lane)->count, memory_order_relaxed);
         ptrdiff_t slot = slot_of(store, count);
         store->pending[lane] = (Pending){record_at(store, lane, slot),
-                                         record_at(store, lane, slot_before(store, slot)), count > 0, 0};
+                                         record_at(store, lane, slot_after(store, slot)), count > 0, 0};
     }
     compare_observations(store, step);
     if (!choose_entries(store)) return NEEDS_MEMORY;

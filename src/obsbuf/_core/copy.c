@@ -62,6 +62,11 @@ INLINE void pick_sized(char *restrict out, const char *restrict in, ptrdiff_t n,
     for (ptrdiff_t i = 0; i < n; i++) memcpy(out + i * size, in + i * stride, (size_t)size);
 }
 
+static Pixels pixels_of(const Copy *split, ptrdiff_t plane_stride) {
+    ptrdiff_t size = size_of(split->cast.from);
+    return (Pixels){size, split->run.in / size, split->channels.size, plane_stride};
+}
+
 /* Puts `n` steps of the run in output order, still in the input's type. */
 static void arrange(const Copy *copy, char *out, ptrdiff_t plane_stride, const char *in, ptrdiff_t n) {
     ptrdiff_t size = size_of(copy->cast.from), stride = copy->run.in, channels = copy->channels.size;
@@ -71,7 +76,7 @@ static void arrange(const Copy *copy, char *out, ptrdiff_t plane_stride, const c
             out += (channels - 1) * plane_stride;
             plane_stride = -plane_stride;
         }
-        kernels.split(out, in, n, (Pixels){size, stride / size, channels, plane_stride});
+        kernels.split(out, in, n, pixels_of(copy, plane_stride));
     } else if (copy->method == JOIN) kernels.join(out, in, n, (Pixels){size, channels, channels, copy->channels.in});
     else if (size == 1) pick_sized(out, in, n, stride, 1);
     else if (size == 2) pick_sized(out, in, n, stride, 2);
@@ -88,8 +93,8 @@ static void swap_bytes(char *values, ptrdiff_t n, ptrdiff_t size) {
         }
 }
 
-static bool run_in_blocks(const Copy *copy, char *out, const char *in) {
-    _Alignas(64) char arranged[SCRATCH], discarded[SCRATCH];
+static bool run_in_blocks(const Copy *copy, char *out, const char *in, bool compare) {
+    _Alignas(64) char arranged[SCRATCH], converted[SCRATCH];
     Cast cast = copy->cast;
     ptrdiff_t size = size_of(cast.from), widest = size > size_of(cast.to) ? size : size_of(cast.to);
     ptrdiff_t block = SCRATCH / (widest * copy->channels.size) & ~31;
@@ -104,22 +109,26 @@ static bool run_in_blocks(const Copy *copy, char *out, const char *in) {
             from = arranged;
         }
         for (ptrdiff_t c = 0; c < planes; c++) {
-            char *to = out ? out + at * copy->run.out + c * copy->channels.out : discarded;
-            if (!kernels.cast(to, from + c * n * size, values, cast)) return false;
+            char *to = out ? out + at * copy->run.out + c * copy->channels.out : converted;
+            if (!kernels.cast(compare ? converted : to, from + c * n * size, values, cast)) return false;
+            if (compare && memcmp(converted, to, (size_t)(values * size_of(cast.to)))) return false;
         }
     }
     return true;
 }
 
-static bool run_from(const Copy *copy, int depth, char *out, const char *in) {
+static bool run_from(const Copy *copy, int depth, char *out, const char *in, bool compare) {
     if (depth < copy->ndim) {
         Axis axis = copy->axes[depth];
         for (ptrdiff_t i = 0; i < axis.size; i++)
-            if (!run_from(copy, depth + 1, out ? out + i * axis.out : NULL, in + i * axis.in)) return false;
+            if (!run_from(copy, depth + 1, out ? out + i * axis.out : NULL, in + i * axis.in, compare)) return false;
         return true;
     }
-    if (out && copy->method == CONTIGUOUS) return kernels.cast(out, in, copy->run.size, copy->cast);
-    if (!out || !is_verbatim(copy->cast)) return run_in_blocks(copy, out, in);
+    if (compare && copy->method == SPLIT && is_verbatim(copy->cast) && copy->channels.in > 0)
+        return kernels.matches(out, in, copy->run.size, pixels_of(copy, copy->channels.out));
+    if (compare || !out) return run_in_blocks(copy, out, in, compare);
+    if (copy->method == CONTIGUOUS) return kernels.cast(out, in, copy->run.size, copy->cast);
+    if (!is_verbatim(copy->cast)) return run_in_blocks(copy, out, in, false);
     arrange(copy, out, copy->channels.out, in, copy->run.size);
     return true;
 }
@@ -127,5 +136,10 @@ static bool run_from(const Copy *copy, int depth, char *out, const char *in) {
 bool copy_run(const Copy *copy, char *out, const char *in) {
     if (copy->method == EMPTY || (!out && !cast_can_fail(copy->cast))) return true;
     if (copy->plain) return memcpy(out, in, (size_t)(copy->run.size * copy->run.out)), true;
-    return run_from(copy, 0, out, in);
+    return run_from(copy, 0, out, in, false);
+}
+
+bool copy_matches(const Copy *copy, const char *out, const char *in) {
+    if (copy->plain) return !memcmp(out, in, (size_t)(copy->run.size * copy->run.out));
+    return copy->method == EMPTY || run_from(copy, 0, (char *)out, in, true);
 }

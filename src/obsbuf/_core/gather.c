@@ -9,6 +9,7 @@ enum {
     BYTES_PER_THREAD = 1 << 20,  /* less would not repay starting one */
     STREAMED_BATCH = 1 << 23,    /* a larger batch leaves the cache before anyone reads it */
     STREAMED_FIELD = 1 << 12,
+    PREFETCHED_BYTES = 1 << 10,  /* of a row; the CPU follows longer runs by itself */
     MAX_ROUNDS = 1000,
 };
 
@@ -17,8 +18,9 @@ typedef struct {
     ptrdiff_t oldest_slot;
 } Span;
 
+enum { OBS, NEXT_OBS, RECORD };
 typedef struct {
-    const char *record, *obs;
+    const char *parts[3];
     ptrdiff_t lane;
     uint64_t step;
 } Row;
@@ -67,20 +69,20 @@ static void draw(Gather *gather, Row *rows, ptrdiff_t count) {
         uint64_t age = row->step - (lane ? span[-1].end : 0);
         ptrdiff_t slot = span->oldest_slot + (ptrdiff_t)age;
         if (slot >= slots_of(store)) slot -= slots_of(store);
-        *row = (Row){record_at(store, lane, slot), record_at(store, lane, slot_before(store, slot)), lane,
-                     span->oldest + age};
+        const char *record = record_at(store, lane, slot);
+        *row = (Row){{record, record_at(store, lane, slot_after(store, slot)), record}, lane, span->oldest + age};
     }
 }
 
 /* Two moves of a constant size, which may overlap, cost less than a call to memcpy. */
 #define COPY_ROWS(statement)                                                                       \
     for (ptrdiff_t i = 0; i < count; i++, out += bytes) {                                          \
-        const char *in = (is_obs ? rows[i].obs : rows[i].record) + offset;                         \
+        const char *in = rows[i].parts[part] + offset;                                             \
         statement;                                                                                 \
     }
 #define ENDS(size) (memcpy(out, in, size), memcpy(out + bytes - size, in + bytes - size, size))
 
-static void copy_field(char *out, const Row *rows, ptrdiff_t count, bool is_obs, ptrdiff_t offset,
+static void copy_field(char *out, const Row *rows, ptrdiff_t count, int part, ptrdiff_t offset,
                        ptrdiff_t bytes, bool streamed) {
     if (streamed && bytes >= STREAMED_FIELD) COPY_ROWS(kernels.stream(out, in, (size_t)bytes))
     else if (bytes > 128) COPY_ROWS(memcpy(out, in, (size_t)bytes))
@@ -96,19 +98,21 @@ static void copy_field(char *out, const Row *rows, ptrdiff_t count, bool is_obs,
 static void copy_rows(const Gather *gather, ptrdiff_t first, ptrdiff_t count) {
     const Store *store = gather->store;
     Row *rows = gather->rows + first;
-    ptrdiff_t ahead = MIN_OF(store->record_bytes, 256), leaves = store->plan->leaf_count;
+    ptrdiff_t leaves = store->plan->leaf_count, span = store->record_bytes + store->link_offset;
     for (ptrdiff_t i = 0; i < count; i++) { /* let the cache misses overlap */
-        for (ptrdiff_t at = 0; at < ahead; at += 64) PREFETCH(rows[i].obs + at), PREFETCH(rows[i].record + at);
-        PREFETCH(rows[i].record + store->record_bytes - 1);
+        uintptr_t start = (uintptr_t)rows[i].parts[RECORD];
+        for (ptrdiff_t at = 0; at < MIN_OF(span, PREFETCHED_BYTES); at += 64) PREFETCH(start + (uintptr_t)at);
+        PREFETCH(start + (uintptr_t)(span <= PREFETCHED_BYTES ? span - 1 : store->link_offset));
     }
     for (ptrdiff_t i = 0; i < count; i++) {
-        Link link = link_in(store, rows[i].record);
-        if (link) rows[i].obs = entry_at(store, rows[i].lane, link);
+        Link link = link_in(store, rows[i].parts[RECORD]);
+        if (link) rows[i].parts[OBS] = entry_at(store, rows[i].lane, link);
     }
     for (ptrdiff_t leaf = 0; leaf < leaves; leaf++) {
         ptrdiff_t bytes = store->plan->leaves[leaf].bytes;
-        copy_field((char *)gather->targets[leaf].buf + first * bytes, rows, count, leaf < store->obs_leaves,
-                   store->offsets[leaf], bytes, gather->streamed);
+        int part = leaf < store->obs_leaves ? OBS : leaf < terminated_leaf(store) ? NEXT_OBS : RECORD;
+        copy_field((char *)gather->targets[leaf].buf + first * bytes, rows, count, part, store->offsets[leaf],
+                   bytes, gather->streamed);
     }
     const char *terminated = gather->targets[terminated_leaf(store)].buf;
     const Py_buffer *derived = gather->targets + leaves;

@@ -9,7 +9,8 @@
 
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline))
-#define PREFETCH(address) __builtin_prefetch(address)
+/* Into the second-level cache, which can wait for several times as many lines as the first. */
+#define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
 #else
 #define INLINE static __forceinline
 #define PREFETCH(address) ((void)0)
@@ -49,6 +50,8 @@ typedef struct {
     /* `n` contiguous values in native byte order. False if one does not fit. */
     bool (*cast)(char *out, const char *in, ptrdiff_t n, Cast cast);
     void (*split)(char *planes, const char *pixels, ptrdiff_t n, Pixels format);
+    /* Whether `split` would leave `planes` as they are. */
+    bool (*matches)(const char *planes, const char *pixels, ptrdiff_t n, Pixels format);
     void (*join)(char *pixels, const char *planes, ptrdiff_t n, Pixels format);
     /* memcpy past the cache. Its stores are fenced when it returns. */
     void (*stream)(char *out, const char *in, size_t bytes);
@@ -83,6 +86,8 @@ typedef struct {
 void copy_prepare(Copy *copy);
 /* False if a value does not fit, with `out` partly written. A NULL `out` only checks. */
 bool copy_run(const Copy *copy, char *out, const char *in);
+/* Whether the copy would succeed and leave `out` as it is. */
+bool copy_matches(const Copy *copy, const char *out, const char *in);
 
 /* Calls `task(context, i)` for each i below `count`, on up to `threads` threads with the caller's. */
 void run_parallel(void (*task)(void *, ptrdiff_t), void *context, ptrdiff_t count, int threads);

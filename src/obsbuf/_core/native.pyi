@@ -71,8 +71,12 @@ def lease(shelves: tuple[list[Any], ...], /) -> list[Any]:
 def post(counter: Buffer, value: int, /) -> None:
     """Set a counter, publishing all earlier writes, and wake its waiter."""
 
+def load(counter: Buffer, /) -> int: ...
 def wait(counter: Buffer, seen: int, spin: float, sleep: float, /) -> int:
-    """Spin, then sleep once, while the counter holds `seen`. Returns its value."""
+    """Spin, then sleep once, while the counter holds `seen`. Returns its value.
+
+    A counter has one waiter; anyone else uses `load`.
+    """
 
 def exit_when_ready(handle: int, /) -> None:
     """End this process when a descriptor turns readable, whatever its threads are doing."""

@@ -41,8 +41,7 @@ static bool set_up(Store *store, PyObject *offsets) {
         return false;
     store->offsets = PyMem_Calloc((size_t)leaves, sizeof *store->offsets);
     store->pending = PyMem_Calloc((size_t)store->lanes, sizeof *store->pending);
-    store->scratch = PyMem_Malloc((size_t)store->link_offset);
-    if (!store->offsets || !store->pending || !store->scratch) return PyErr_NoMemory(), false;
+    if (!store->offsets || !store->pending) return PyErr_NoMemory(), false;
     return read_offsets(store, offsets);
 }
 
@@ -75,7 +74,6 @@ static void store_dealloc(PyObject *self) {
     Py_XDECREF((PyObject *)store->plan);
     PyMem_Free(store->offsets);
     PyMem_Free(store->pending);
-    PyMem_Free(store->scratch);
     free_object(self);
 }
 

@@ -1,10 +1,11 @@
 /* The replay store. docs/architecture.md draws it.
 
    Each lane is a ring of `capacity + 2` slots and a count of published steps that never resets.
-   Step t fills slot t modulo that size with a record: its `next_obs` (the frame), a link, and the
-   other fields. Link 0 says that `obs` is the frame of step t - 1; any other link numbers the
-   lane's overflow entry that holds it. The two extra slots are the frame before the oldest step,
-   and the spare that the writer fills before it publishes.
+   A slot is one record: a frame (an observation), a link, and the other fields. Step t owns the
+   link and fields of slot t, and the frame of slot t + 1, which is its `next_obs`. Link 0 says that
+   its `obs` is the frame of slot t, so that the whole transition is one run of bytes; any other
+   link numbers the lane's overflow entry that holds it. Of the two extra slots, one has the newest
+   `next_obs`, and the other is the spare that the writer fills before it publishes.
 
    A lane has one writer at a time. Readers take no lock and leave no trace: they copy a step, then
    look at the count again and discard the copy if the step was evicted meanwhile. All state that a
@@ -27,7 +28,7 @@ typedef struct {
 
 /* What an `add` has prepared for one lane. */
 typedef struct {
-    char *record, *previous;
+    char *record, *following;
     bool shared;
     Link link;
 } Pending;
@@ -44,13 +45,12 @@ typedef struct {
     uint64_t random;
     Py_ssize_t entries, granted; /* overflow entries in use over all lanes, and the most allowed */
     Pending *pending;
-    char *scratch; /* one frame */
 } Store;
 
 INLINE Lane *lane_of(const Store *store, ptrdiff_t lane) { return (Lane *)store->heads.buf + lane; }
 INLINE ptrdiff_t slots_of(const Store *store) { return store->capacity + 2; }
 INLINE ptrdiff_t slot_of(const Store *store, uint64_t step) { return (ptrdiff_t)(step % (uint64_t)slots_of(store)); }
-INLINE ptrdiff_t slot_before(const Store *store, ptrdiff_t slot) { return (slot ? slot : slots_of(store)) - 1; }
+INLINE ptrdiff_t slot_after(const Store *store, ptrdiff_t slot) { return slot + 1 < slots_of(store) ? slot + 1 : 0; }
 INLINE ptrdiff_t terminated_leaf(const Store *store) { return 2 * store->obs_leaves; }
 
 INLINE char *record_at(const Store *store, ptrdiff_t lane, ptrdiff_t slot) {

@@ -73,6 +73,15 @@ static PyObject *counter_post(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *counter_load(PyObject *module, PyObject *args) {
+    Py_buffer view;
+    Counter *counter;
+    if (!PyArg_ParseTuple(args, "w*", &view) || !(counter = counter_in(&view))) return NULL;
+    uint32_t value = atomic_load(&counter->value);
+    PyBuffer_Release(&view);
+    return PyLong_FromUnsignedLong(value);
+}
+
 static PyObject *counter_wait(PyObject *module, PyObject *args) {
     Py_buffer view;
     Counter *counter;
@@ -84,7 +93,7 @@ static PyObject *counter_wait(PyObject *module, PyObject *args) {
         /* Yielding, because the process awaited may need this very core. */
         for (double end = now() + spin; atomic_load(&counter->value) == seen && now() < end;) give_way();
         atomic_store(&counter->sleeping, 1);
-        if (atomic_load(&counter->value) == seen && sleep > 0) sleep_on(counter, seen, MIN_OF(sleep, 3600));
+        if (atomic_load(&counter->value) == seen) sleep_on(counter, seen, MIN_OF(sleep, 3600));
         atomic_store(&counter->sleeping, 0);
         PyEval_RestoreThread(state);
     }
@@ -125,6 +134,7 @@ static PyObject *untouched_bytes(PyObject *module, PyObject *mapping) {
 
 PyMethodDef system_functions[] = {
     {"post", counter_post, METH_VARARGS, NULL},
+    {"load", counter_load, METH_VARARGS, NULL},
     {"wait", counter_wait, METH_VARARGS, NULL},
     {"exit_when_ready", exit_when_ready, METH_O, NULL},
     {"untouched_bytes", untouched_bytes, METH_O, NULL},

@@ -6,12 +6,15 @@ blocks anywhere but in a wait with a deadline.
 """
 
 import struct
+import time
 from collections.abc import Callable
 
 from obsbuf._core import native
 
 CHANNEL_BYTES = 1 << 18
-SPIN_SECONDS = 200e-6
+# Waking from sleep can cost more than a cheap step. So a side spins first, for as long as a
+# wait may take while it is still worth it, but barely at all if its last wait took longer.
+_LONG_SPIN, _SHORT_SPIN = 1e-3, 20e-6
 _POLL_SECONDS = 0.05  # how soon the parent notices a dead worker
 _HEADER = struct.Struct("QQ")  # a message's length, and where in it this piece starts
 _DATA = 256
@@ -22,10 +25,19 @@ _WORD = 0xFFFFFFFF
 class _End:
     def __init__(self, memory: memoryview) -> None:
         self._memory = memory
+        self._spin = _LONG_SPIN
         # A cache line apart, as each has another writer.
         self._requests, self._replies = memory[0:8], memory[64:72]
         self._closing = memory[8:9]
         self.current_env = memory[128:136].cast("q")  # for the error if the worker hangs or dies
+
+    def _wait(self, counter: memoryview, seen: int, nap: float, on_idle: Callable[[], None]) -> int:
+        start, spin = time.perf_counter(), self._spin
+        while (value := native.wait(counter, seen, spin, nap)) == seen:
+            on_idle()
+            spin = 0
+        self._spin = _LONG_SPIN if time.perf_counter() - start < _LONG_SPIN else _SHORT_SPIN
+        return value
 
     def _put(self, message: bytes, start: int) -> None:
         piece = message[start : start + _PIECE_BYTES]
@@ -62,26 +74,23 @@ class ParentEnd(_End):
 
     def recover(self, on_idle: Callable[[], None]) -> None:
         """Wait out an exchange that was interrupted at any point."""
-        self._turn = native.wait(self._requests, 0, 0, 0)
+        self._turn = native.load(self._requests)
         self._await_reply(on_idle)
 
     @property
     def is_busy(self) -> bool:
-        return native.wait(self._requests, 0, 0, 0) != native.wait(self._replies, 0, 0, 0)
+        return native.load(self._requests) != native.load(self._replies)
 
     def close(self) -> None:
         self._closing[0] = 1
         self._post()
 
     def _post(self) -> None:
-        self._turn = (native.wait(self._requests, 0, 0, 0) + 1) & _WORD
+        self._turn = (native.load(self._requests) + 1) & _WORD
         native.post(self._requests, self._turn)
 
     def _await_reply(self, on_idle: Callable[[], None]) -> None:
-        spin, previous = SPIN_SECONDS, (self._turn - 1) & _WORD
-        while native.wait(self._replies, previous, spin, _POLL_SECONDS) == previous:
-            on_idle()
-            spin = 0
+        self._wait(self._replies, (self._turn - 1) & _WORD, _POLL_SECONDS, on_idle)
 
 
 class WorkerEnd(_End):
@@ -89,9 +98,7 @@ class WorkerEnd(_End):
         """Answer requests until the parent closes the channel."""
         turn, start, request, reply = 0, 0, bytearray(), b""
         while True:
-            previous, spin = turn, SPIN_SECONDS
-            while (turn := native.wait(self._requests, previous, spin, 3600)) == previous:
-                spin = 0
+            turn = self._wait(self._requests, turn, 3600, lambda: None)
             if self._closing[0]:
                 return
             if size := self._get(request):

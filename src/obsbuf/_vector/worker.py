@@ -192,6 +192,8 @@ def _pickled(error: BaseException, row: int) -> bytes:
         if isinstance(error, Exception) and all(isinstance(part, str) for part in error.args):
             first, *rest = error.args or ("",)
             error.args = (f"{origin}: {first}", *rest)
+            if isinstance(error, ImportError):  # which prints `msg`, not its arguments
+                error.msg = error.args[0]
             error.add_note(trace)
             data: bytes = cloudpickle.dumps(error)
             if str(error) == str(pickle.loads(data)) and origin in str(error):
