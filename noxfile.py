@@ -1,0 +1,89 @@
+"""`nox` runs the linters, the tests, the tests under sanitizers, and the installation checks."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nox
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+ROOT = Path(__file__).parent.resolve()
+PINNED = ("-c", str(ROOT / "constraints.txt"))
+MAIN_JOB = ("collect", "ALE/Pong-v5", "--envs", "8", "--steps", "800")
+
+nox.options.default_venv_backend = "venv"
+
+
+def install(session, *groups, cflags=None):
+    extras = nox.project.dependency_groups(PROJECT, *groups)
+    session.install(*PINNED, ".", *extras, env={"CFLAGS": cflags} if cflags else None)
+
+
+def pytest_on_each_kernel(session, *options, env):
+    session.run("pytest", *options, *session.posargs, env=env)
+    session.run("pytest", *options, "-m", "core", env={**env, "OBSBUF_KERNEL": "portable"})
+
+
+@nox.session
+def tests(session):
+    """ruff, mypy, import-linter and pytest, with C warnings as errors."""
+    strict = "-Wall -Wextra -Wno-unused-parameter -Werror" if sys.platform == "linux" else None
+    install(session, "test", "lint", cflags=strict)
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports", "--no-cache")
+    pytest_on_each_kernel(session, env={})
+
+
+@nox.session
+def sanitize(session):
+    """The tests again, with the C core under AddressSanitizer and UndefinedBehaviorSanitizer."""
+    if sys.platform != "linux" or not shutil.which("gcc"):
+        session.skip("needs gcc on Linux")
+    checks = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+    install(session, "test", cflags=f"{checks} -fno-omit-frame-pointer -g1")
+    # Python is not built with ASan, so its runtime must load first. Without libstdc++ beside it,
+    # torch's first C++ exception aborts.
+    runtimes = [
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    env = {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
+        "PYTHONMALLOC": "malloc",  # or small overruns stay inside Python's own arenas
+    }
+    pytest_on_each_kernel(session, "--capture=sys", env=env)  # lets a sanitizer's report through
+
+
+@nox.session
+def package(session):
+    """A wheel, an sdist and a git URL each install, and run the main job outside the checkout."""
+    session.install(*PINNED, "build", *PROJECT["project"]["dependencies"], "ale-py")
+    folder = Path(session.create_tmp()).resolve()
+    shutil.rmtree(folder / "dist", ignore_errors=True)
+    session.run("python", "-m", "build", "--outdir", str(folder / "dist"), silent=True)
+    sources = [str(path) for path in (folder / "dist").iterdir()]
+    if (ROOT / ".git").exists():
+        sources.append(f"git+{ROOT.as_uri()}")
+    session.chdir(folder)
+    for source in sources:
+        session.install("--force-reinstall", "--no-deps", "--no-cache-dir", source)
+        session.run("obsbuf", *MAIN_JOB)
+
+
+@nox.session(default=False)
+def oldest(session):
+    """The tests, on the oldest version of each requirement."""
+    floors = [line.replace(">=", "==") for line in PROJECT["project"]["dependencies"]]
+    session.install(".", *floors, *nox.project.dependency_groups(PROJECT, "test"))
+    session.run("pytest", *session.posargs)
+
+
+@nox.session(default=False)
+def bench(session):
+    """The speed and memory goals, beside the peers. Name jobs after `--` to run only those."""
+    install(session, "bench")
+    session.run("python", "-m", "benchmarks", *session.posargs)

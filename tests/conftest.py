@@ -1,0 +1,17 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import leak_counts, wait_until
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def no_leaks():
+    """Fails the test if it leaves shared blocks or workers behind."""
+    before = leak_counts()
+    yield
+    wait_until(lambda: leak_counts() == before, f"the leak counts to return to {before}", 3)

@@ -1,0 +1,48 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from obsbuf._core import native
+
+
+def obsbuf(*arguments):
+    command = [sys.executable, "-m", "obsbuf", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=170)
+
+
+def test_collect_runs_pong_and_shows_progress_then_results():
+    result = obsbuf("collect", "ALE/Pong-v5", "--envs", "2", "--steps", "400")
+    assert result.returncode == 0, result.stderr
+    assert "400/400" in result.stderr
+    lines = dict(line.split("  ", 1) for line in result.stdout.splitlines())
+    assert lines["schema"].strip() == "Field('C=3 H=210 W=160', 'uint8')"
+    assert lines["kernel"].strip() == native.KERNEL
+    assert 100_800 < float(lines["bytes per step"].replace(",", "")) < 1.05 * 100_800
+
+
+def test_collect_prints_only_json_on_stdout():
+    result = obsbuf("collect", "Blackjack-v1", "--envs", "3", "--steps", "100", "--json")
+    report = json.loads(result.stdout)
+    assert (report["steps"], report["kernel"]) == (102, native.KERNEL)
+    assert min(report["steps_per_second"], report["bytes_per_step"], report["batches"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["CartPol-v1"], "Did you mean"),
+        (["[bold]x[/red]\x1b[2J"], "[bold]x[/red]"),
+        (["no_such_module:Env-v0"], "no_such_module"),
+        (["CartPole-v1", "--device", "cuda:99"], "cuda:99"),
+        (["CartPole-v1", "--envs", "0"], "envs"),
+        (["CartPole-v1", "--steps", "1000000000000000"], "is available"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message(arguments, message):
+    result = obsbuf("collect", *arguments)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+    assert "\x1b[2J" not in result.stderr

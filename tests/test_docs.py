@@ -1,0 +1,36 @@
+"""Runs every Python example in the docs. A `text` block right after one is what it must print."""
+
+import contextlib
+import io
+import re
+import traceback
+
+import pytest
+
+from tests.support import ROOT
+
+EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda p: p.name
+)
+def test_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for code, shown in EXAMPLE.findall(page.read_text("utf-8")):
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            try:
+                exec(code, names)
+            except Exception as error:
+                if type(error).__name__ not in shown:
+                    raise
+                print(*traceback.format_exception_only(error))
+        assert output.getvalue().split() == shown.split()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_between_pages_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
+        assert (page.parent / target).exists()
