@@ -1,0 +1,1 @@
+"""obsbuf beside its peers. docs/benchmarks.md gives the method and the current figures."""

@@ -1,0 +1,111 @@
+"""The benchmarks. Each yields lines of the results table."""
+
+import contextlib
+import functools
+import gc
+import itertools
+import mmap
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from stable_baselines3.common.vec_env import SubprocVecEnv
+
+import obsbuf
+from benchmarks.contenders import PEERS, with_obsbuf
+from benchmarks.timing import Figure, faster, race, row, within
+from benchmarks.workloads import ACTION, RGBD, STATE, CameraEnv
+
+
+def transpose():
+    for channels in (3, 6):
+        images = np.random.default_rng(0).integers(0, 256, (12, 128, 128, channels), np.uint8)
+        block = obsbuf.ArrayDict.zeros(obsbuf.Field(f"C={channels} H=128 W=128", "uint8"), 12)
+        planes, same = np.empty_like(block[:]), np.empty_like(images)
+        figures = race(
+            {
+                "obsbuf": functools.partial(block.__setitem__, ..., images),
+                "NumPy": functools.partial(np.copyto, planes, images.transpose(0, 3, 1, 2)),
+                "memcpy": functools.partial(np.copyto, same, images),
+            }
+        )
+        yield row(f"transpose 12×128×128×{channels}", figures, faster(figures, ["NumPy"], 5))
+
+
+def _memcpy(workload):
+    """Copies a batch's observations in one piece, from memory that is not in the cache."""
+    size = 2 * workload.batch * workload.obs_bytes
+    sources = itertools.cycle(np.ones((workload.capacity // workload.batch // 2, size), np.uint8))
+    target = np.ones(size, np.uint8)
+    return lambda: np.copyto(target, next(sources))
+
+
+def _replay(workload, add_goal, sample_goal, memcpy_goal=None):
+    buffers = {"obsbuf": with_obsbuf(workload)}
+    buffers |= {name: make(workload) for name, make in PEERS.items()}
+    figures = race({name: buffer.add for name, buffer in buffers.items()})
+    yield row(f"`add`, `{workload.name}`", figures, faster(figures, ["SB3"], add_goal))
+
+    samplers = {name: buffer.sample for name, buffer in buffers.items()}
+    figures = race(samplers | {"memcpy": _memcpy(workload)})
+    verdicts = [faster(figures, PEERS, sample_goal)]
+    verdicts += [within(figures, "memcpy", memcpy_goal)] if memcpy_goal else []
+    yield row(f"`sample`, `{workload.name}`", figures, *verdicts)
+
+
+def state():
+    return _replay(STATE, add_goal=2, sample_goal=5)
+
+
+def rgbd():
+    return _replay(RGBD, add_goal=1.5, sample_goal=2.5, memcpy_goal=1.2)
+
+
+def vector():
+    factories = [CameraEnv] * RGBD.envs
+    makers = {
+        "obsbuf": lambda: obsbuf.VectorEnv(factories, obs=RGBD.schema),
+        "AsyncVectorEnv": lambda: gymnasium.vector.AsyncVectorEnv(factories),
+        # Faster, but the next step overwrites what it returned.
+        "AsyncVectorEnv(copy=False)": lambda: gymnasium.vector.AsyncVectorEnv(
+            factories, copy=False
+        ),
+        "SubprocVecEnv": lambda: SubprocVecEnv(factories, "fork"),
+    }
+    actions = np.zeros((RGBD.envs, *ACTION.shape), np.float32)
+    with contextlib.ExitStack() as stack:
+        envs = {name: stack.enter_context(contextlib.closing(m())) for name, m in makers.items()}
+        for env in envs.values():
+            env.reset()
+        figures = race({name: functools.partial(env.step, actions) for name, env in envs.items()})
+    yield row(
+        "vector env, 12 `rgbd` envs",
+        figures,
+        faster(figures, [name for name in figures if name.startswith("Async")], 5),
+        show=lambda figure: f"{RGBD.envs / figure.median:,.0f} steps/s ±{figure.spread:.0%}",
+    )
+
+
+def _resident_bytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def _growth(make, workload):
+    """The memory that a full buffer gives back when it is dropped, for each step."""
+    buffer = make(workload)
+    buffer.add = None  # lets go of the prepared arguments, which are not the buffer's
+    before = _resident_bytes()
+    del buffer
+    return Figure((before - _resident_bytes()) / workload.capacity)
+
+
+def memory():
+    makers = {"obsbuf": with_obsbuf} | PEERS
+    figures = {name: _growth(make, RGBD) for name, make in makers.items()}
+    figures["one observation"] = Figure(RGBD.obs_bytes)
+    verdict = within(figures, "one observation", 1.05)
+    yield row("memory per step, `rgbd`", figures, verdict, show=lambda f: f"{f.median:,.0f} B")
+
+
+JOBS = {job.__name__: job for job in (transpose, vector, state, rgbd, memory)}

@@ -1,0 +1,93 @@
+"""The data that every contender is given."""
+
+from dataclasses import dataclass
+
+import gymnasium
+import numpy as np
+
+from obsbuf import Field, Schema
+
+EPISODE_STEPS = 100
+ACTION = Field("7", "float32")
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    schema: Schema
+    envs: int
+    batch: int
+    capacity: int  # far past the CPU's caches
+
+    @property
+    def obs_bytes(self):
+        return sum(np.prod(f.shape) * f.dtype.itemsize for f in self.schema.fields.values())
+
+    def space(self, channels_last=False):
+        boxes = {
+            path: _box(value.shape[1:], value.dtype)
+            for path, value in _arrays(self, np.random.default_rng(0), channels_last).items()
+        }
+        return boxes.get("") or gymnasium.spaces.Dict(boxes)
+
+    def episode(self, channels_last=False):
+        """The arguments of `add` for one episode, which cycles through a few observations."""
+        rng = np.random.default_rng(0)
+        frames = [_arrays(self, rng, channels_last) for _ in range(3)]
+        frames = [frame.get("", frame) for frame in frames]
+        action = rng.random((self.envs, *ACTION.shape), np.float32)
+        reward = rng.random(self.envs, np.float32)
+        no, yes = np.zeros(self.envs, bool), np.ones(self.envs, bool)
+        return [
+            (frames[t % 3], action, reward, frames[(t + 1) % 3], yes if last else no, no)
+            for t in range(EPISODE_STEPS)
+            for last in [t == EPISODE_STEPS - 1]
+        ]
+
+
+def _arrays(workload, rng, channels_last):
+    arrays = {
+        path: (rng.random((workload.envs, *field.shape)) * 255).astype(field.dtype)
+        for path, field in workload.schema.fields.items()
+    }
+    if channels_last and "rgb" in arrays:
+        arrays["rgb"] = np.ascontiguousarray(arrays["rgb"].transpose(0, 2, 3, 1))
+    return arrays
+
+
+def _box(shape, dtype):
+    return gymnasium.spaces.Box(0, 255, shape, dtype.type)
+
+
+STATE = Workload("state", Schema(Field("17", "float32")), envs=1, batch=256, capacity=1_000_000)
+RGBD = Workload(
+    "rgbd",
+    Schema(
+        {
+            "rgb": Field("C=6 H=128 W=128", "uint8"),
+            "depth": Field("C=2 H=128 W=128", "float16"),
+            "state": Field("38", "float32"),
+        }
+    ),
+    envs=12,
+    batch=256,
+    capacity=6_000,
+)
+
+
+class CameraEnv(gymnasium.Env):
+    """Returns a ready `rgbd` observation, so that only its transport is timed."""
+
+    action_space = gymnasium.spaces.Box(-1, 1, ACTION.shape)
+
+    def __init__(self):
+        self.observation_space = RGBD.space(channels_last=True)
+        self.obs = self.observation_space.sample()
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return self.obs, {}
+
+    def step(self, action):
+        self.steps += 1
+        return self.obs, 1.0, False, self.steps == EPISODE_STEPS, {}
