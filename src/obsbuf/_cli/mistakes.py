@@ -9,12 +9,13 @@ import typer
 
 from obsbuf._errors import ContractError, printable
 
+_MISTAKES: tuple[type[Exception], ...] = (ContractError, MemoryError, gymnasium.error.Error)
+
 
 @contextlib.contextmanager
 def reported(*others: type[Exception]) -> Iterator[None]:
-    mistakes = (ContractError, MemoryError, gymnasium.error.Error, *others)
     try:
         yield
-    except mistakes as error:
+    except _MISTAKES + others as error:
         print("obsbuf:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         raise typer.Exit(2) from None
