@@ -6,6 +6,7 @@ from obsbuf._buffers.batch import Batch
 from obsbuf._buffers.replay import ReplayBuffer
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
+from obsbuf._device.doctor import doctor
 from obsbuf._errors import ContractError, DeviceError, DTypeError, ShapeError, StructureError
 from obsbuf._vector.env import VectorEnv
 from obsbuf._vector.final_obs import with_final_obs
@@ -23,6 +24,7 @@ __all__ = [
     "ShapeError",
     "StructureError",
     "VectorEnv",
+    "doctor",
     "with_final_obs",
 ]
 

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._contract.field import Field, replaced
+from obsbuf._contract.field import Field, is_ambiguous, replaced
+from obsbuf._contract.placement import conform_onto
 from obsbuf._contract.plan import batch_shape
 from obsbuf._contract.reading import Conformed
 from obsbuf._contract.schema import Schema, as_schema
 from obsbuf._contract.tree import Branch, Node, fields_of, map_fields, walk
 from obsbuf._device.names import device_of, resolve_device
-from obsbuf._device.tensors import is_tensor, to_device, to_host
+from obsbuf._device.tensors import is_tensor, to_host
+from obsbuf._device.transfer import upload
 from obsbuf._memory.blocks import SharedBlock, shared_block
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Packing, Shape
@@ -57,14 +59,13 @@ class ArrayDict(Mapping[str, Any], Conformed):
         return self._batch_shape
 
     def to(self, device: Any) -> Any:
-        """The same values as tensors on `device`. On the CPU they share this memory."""
+        """The same values as tensors on `device`, in one copy. On the CPU they are views."""
         device = resolve_device(device)
         leaves = self._leaves
         if leaves and is_tensor(leaves[0]):
             leaves = [leaf.to(device) for leaf in leaves]
-        else:  # torch has no negative strides
-            forward = [leaf.copy() if min(leaf.strides, default=0) < 0 else leaf for leaf in leaves]
-            leaves = to_device(forward, device)
+        else:
+            leaves = upload(dict(zip(self._schema.fields, leaves, strict=True)), device)
         tree = map_fields(self._schema._tree, lambda field: replaced(field, device=device))
         return _value(Schema(tree), self._batch_shape, leaves, None)
 
@@ -85,6 +86,12 @@ class ArrayDict(Mapping[str, Any], Conformed):
         if isinstance(key, str):
             node, leaves = self._part(key)
             schema, key = as_schema(node), ...
+        if (
+            isinstance(schema._tree, Field)
+            and is_ambiguous(schema._tree)
+            and _views(value, *leaves)
+        ):
+            schema = schema.stored  # as in `block[key] += 1`, which assigns the field to itself
         plan = schema._plan
         on_host = bool(leaves) and isinstance(leaves[0], np.ndarray)
         if on_host and type(key) is int and self._batch_shape and 0 <= key < self._batch_shape[0]:
@@ -93,8 +100,9 @@ class ArrayDict(Mapping[str, Any], Conformed):
             written = on_host and _is_everything(key) and plan.native.write(value, leaves, -1, True)
         if not written:
             index, shape = self._select(key)
-            for leaf, new in zip(leaves, plan.conform(value, shape), strict=True):
-                leaf[index] = new if on_host else to_device([new], device_of(leaf))[0]
+            devices = [None if on_host else device_of(leaf) for leaf in leaves]
+            for leaf, new in zip(leaves, conform_onto(plan, value, shape, devices), strict=True):
+                leaf[index] = new
 
     def __iter__(self) -> Iterator[str]:
         tree = self._schema._tree
@@ -149,7 +157,7 @@ def assemble(
 ) -> ArrayDict:
     result = object.__new__(ArrayDict)
     result._schema, result._batch_shape, result._leaves = schema, batch, leaves
-    result._block = block
+    result._tree, result._block = schema._tree, block
     return result
 
 
@@ -171,6 +179,12 @@ def _attach(
 
 def _bytes_of(block: SharedBlock) -> Array:
     return np.frombuffer(block.mapping, np.uint8)
+
+
+def _views(value: object, leaf: Any) -> bool:
+    if isinstance(value, np.ndarray) and isinstance(leaf, np.ndarray):
+        return np.may_share_memory(value, leaf)
+    return value is leaf
 
 
 def _is_everything(key: object) -> bool:

@@ -15,12 +15,15 @@ _PYTREE = "torch.utils._pytree"
 
 
 def _flatten(block: ArrayDict) -> tuple[list[Any], Schema]:
-    return list(block._leaves), block.schema
+    # Sorted, because schemas that differ only in the order of their keys are equal.
+    leaves = dict(zip(block.schema.fields, block._leaves, strict=True))
+    return [leaves[path] for path in sorted(leaves)], block.schema
 
 
 def _unflatten(values: Iterable[Any], schema: Schema) -> Any:
     """An `ArrayDict` if the leaves still fit the schema, else plain dicts and tuples of them."""
-    leaves = list(values)
+    by_path = dict(zip(sorted(schema.fields), values, strict=True))
+    leaves = [by_path[path] for path in schema.fields]
     batches = set()
     for leaf, field in zip(leaves, schema.fields.values(), strict=True):
         if not hasattr(leaf, "dtype") or dtype_name(leaf) != field.dtype.name:
@@ -34,8 +37,8 @@ def _unflatten(values: Iterable[Any], schema: Schema) -> Any:
 
 def _register(pytree: Any) -> None:
     def flatten_with_keys(block: ArrayDict) -> tuple[list[Any], Schema]:
-        keys = map(pytree.MappingKey, block.schema.fields)
-        return list(zip(keys, block._leaves, strict=True)), block.schema
+        keys = map(pytree.MappingKey, sorted(block.schema.fields))
+        return list(zip(keys, _flatten(block)[0], strict=True)), block.schema
 
     pytree.register_pytree_node(
         ArrayDict,

@@ -1,26 +1,29 @@
 """The replay buffer."""
 
-import functools
 import itertools
-import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import numpy as np
 
 from obsbuf._arguments import autoreset_name, whole_number
 from obsbuf._buffers.batch import Batch
-from obsbuf._buffers.storage import Storage
+from obsbuf._buffers.device_storage import DeviceStorage
+from obsbuf._buffers.host_storage import HostStorage
+from obsbuf._buffers.storage import Settings, Storage
 from obsbuf._contract.field import Field, is_ambiguous, replaced
+from obsbuf._contract.plan import Plan
 from obsbuf._contract.schema import as_schema
-from obsbuf._contract.tree import Node, fields_of, join, map_fields, nester
+from obsbuf._contract.tree import Branch, Node, fields_of, join, map_fields, nester
 from obsbuf._device.names import resolve_device
-from obsbuf._device.tensors import to_device
-from obsbuf._errors import ShapeError
-from obsbuf._memory.limits import require_memory
-from obsbuf._memory.pool import Pool
+from obsbuf._device.transfer import Delivery
+from obsbuf._errors import ShapeError, brief
 
 _FLAG = Field((), "bool")
 _REWARD = Field((), "float32")
+_AHEAD = 2  # so that one batch is gathered while the one before it crosses the bus
 
 
 class ReplayBuffer:
@@ -33,6 +36,7 @@ class ReplayBuffer:
         capacity: Transitions over all envs, rounded up to a whole number for each.
         obs, action, reward: One env's value, as a schema, a field or a space.
         device: Where batches arrive.
+        storage: Where the steps live: `"cpu"` or a GPU, which keeps both observations.
         gamma: The `discount` of steps that did not terminate.
         autoreset_mode: The vector env's. With `"NextStep"`, the row after an end is dropped.
         seed: Makes sampling repeatable.
@@ -50,6 +54,7 @@ class ReplayBuffer:
         reward: Any = _REWARD,
         num_envs: int = 1,
         device: Any = "cpu",
+        storage: Any = "cpu",
         gamma: float = 0.99,
         autoreset_mode: Any = "SameStep",
         seed: int | None = None,
@@ -57,54 +62,82 @@ class ReplayBuffer:
         self._num_envs = whole_number("num_envs", num_envs, least=1)
         steps_per_env = -(-whole_number("capacity", capacity, least=1) // self._num_envs)
         self._capacity = steps_per_env * self._num_envs
-        self._device = None if device is None else resolve_device(device)
         if not 0 <= gamma <= 1:
             raise ValueError(f"gamma: expected a number from 0 to 1, found {gamma!r}.")
 
         declared = {"obs": obs, "next_obs": obs, "terminated": _FLAG, "truncated": _FLAG}
         declared |= {"reward": reward, "action": action}
         parts = {name: _storable(name, part) for name, part in declared.items()}
-        storage = Storage(
-            parts,
+        settings = Settings(
+            plan=Plan(Branch(parts, is_tuple=True)),
+            obs_leaves=len(fields_of(parts["obs"])),
             lanes=self._num_envs,
             capacity=steps_per_env,
             drops_reset_rows=autoreset_name(autoreset_mode) == "NextStep",
-            gamma=gamma,
+            gamma=float(gamma),
             seed=int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]),
+            device=None if device is None else resolve_device(device),
         )
-        self._storage: Storage | None = storage
-        self._adding = threading.Lock()
-        self._pool = functools.lru_cache(4, typed=True)(functools.partial(_batch_pool, storage))
+        home = resolve_device(storage, "storage")
+        self._storage: Storage | None
+        self._storage = HostStorage(settings) if home == "cpu" else DeviceStorage(settings, home)
         numbers = itertools.count()
         nest = {name: nester(part, numbers) for name, part in parts.items()}
         self._nest = [nest[name] for name in Batch.__slots__ if name in nest]
 
     def add(
-        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        envs: Iterable[int] | None = None,
     ) -> None:
-        """Copy in one step of every env. Each argument has a leading axis of `num_envs`.
+        """Copy in one step of every env, or of `envs`. Each argument has a row for each of them.
 
         Raises:
             ContractError: A value does not fit its field. The buffer is unchanged.
             MemoryError: There is no room for an `obs` that cannot be shared. Likewise unchanged.
         """
-        step = obs, next_obs, terminated, truncated, reward, action
-        storage = self._storage or _closed()
-        with self._adding:
-            if result := storage.store.add(step):
-                storage.finish_add(step, result)
+        lanes = None if envs is None else _lanes(envs, self._num_envs)
+        self._open().add((obs, next_obs, terminated, truncated, reward, action), lanes)
 
     def sample(self, batch_size: int) -> Batch:
         """Draw transitions uniformly, with replacement."""
-        storage = self._storage or _closed()
-        arrays = self._pool(batch_size).take()
-        if not storage.store.sample(arrays):
-            raise ValueError("The buffer is empty: add a step before sampling.")
-        leaves = to_device(arrays, self._device) if self._device else [a.view() for a in arrays]
+        return self._batch(self._open().sample(whole_number("batch_size", batch_size, least=1)))
+
+    def prefetch(self, batch_size: int) -> Iterator[Batch]:
+        """Yield batches without end, gathering and copying the next two behind the caller.
+
+        A batch is drawn two turns before it is yielded, from the steps stored then. The thread
+        stops when the iterator is dropped.
+        """
+        return self._prefetch(whole_number("batch_size", batch_size, least=1))
+
+    def _prefetch(self, size: int) -> Iterator[Batch]:
+        executor = ThreadPoolExecutor(1, "obsbuf-prefetch")
+        coming: deque[Delivery] = deque()
+        try:
+            while True:
+                while len(coming) <= _AHEAD:
+                    coming.append(self._open().sample_later(size, executor))
+                yield self._batch(coming.popleft()())
+        finally:
+            executor.shutdown(wait=False, cancel_futures=True)
+
+    def _batch(self, leaves: list[Any]) -> Batch:
         return Batch(*[nest(leaves) for nest in self._nest], *leaves[-3:])
 
+    def _open(self) -> Storage:
+        if self._storage is None:
+            raise ValueError("The buffer is closed.")
+        return self._storage
+
     def __len__(self) -> int:
-        return len(self._storage.store) if self._storage else 0
+        return 0 if self._storage is None else len(self._storage)
 
     @property
     def capacity(self) -> int:
@@ -117,13 +150,13 @@ class ReplayBuffer:
     @property
     def nbytes(self) -> int:
         """The memory of every slot, filled or not, and of the observations stored separately."""
-        return self._storage.nbytes if self._storage else 0
+        return 0 if self._storage is None else self._storage.nbytes
 
     def close(self) -> None:
         """Free the storage. Batches that were handed out stay valid."""
-        if self._storage:
-            self._storage = None
-            del self._pool
+        storage, self._storage = self._storage, None
+        if storage is not None:
+            storage.close()
 
     def __enter__(self) -> Self:
         return self
@@ -132,7 +165,7 @@ class ReplayBuffer:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<ReplayBuffer, {len(self):,} of {self._capacity:,} steps, {self._num_envs} envs>"
+        return f"<ReplayBuffer for {self._capacity:,} steps of {self._num_envs} envs>"
 
 
 def _storable(name: str, declaration: Any) -> Node:
@@ -146,12 +179,8 @@ def _storable(name: str, declaration: Any) -> Node:
     return map_fields(tree, lambda field: field if field.shape else replaced(field, source="1"))
 
 
-def _batch_pool(storage: Storage, batch_size: int) -> Pool:
-    specs = storage.batch_specs(whole_number("batch_size", batch_size, least=1))
-    sizes = {"all fields": sum(spec.nbytes for spec in specs)}
-    require_memory(f"A batch of {batch_size:,}", sizes, "Lower the batch size.")
-    return Pool(specs)
-
-
-def _closed() -> Storage:
-    raise ValueError("The buffer is closed.")
+def _lanes(envs: Iterable[int], count: int) -> list[int]:
+    lanes = [whole_number("envs", env, least=0) for env in getattr(envs, "tolist", lambda: envs)()]
+    if len(set(lanes)) < len(lanes) or max(lanes, default=0) >= count:
+        raise ValueError(f"envs: expected distinct numbers below {count}, found {brief(lanes)}.")
+    return lanes

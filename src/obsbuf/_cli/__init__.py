@@ -3,9 +3,11 @@
 import typer
 
 from obsbuf._cli.collect import collect
+from obsbuf._cli.doctor import doctor
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(collect)
+app.command()(doctor)
 
 
 @app.callback()

@@ -80,6 +80,10 @@ class Field:
         """As `Schema.conform`, for a bare array."""
         return self._schema.conform(value, batch)
 
+    def decode(self, value: Any, *, dtype: Any = None, channels_last: bool = False) -> Any:
+        """As `Schema.decode`, for a bare tensor."""
+        return self._schema.decode(value, dtype=dtype, channels_last=channels_last)
+
     def to_json(self) -> str:
         """As `Schema.to_json`."""
         return self._schema.to_json()

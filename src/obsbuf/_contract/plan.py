@@ -12,7 +12,8 @@ from obsbuf._contract.reading import Piece, read
 from obsbuf._contract.tree import Node, fields_of, nester, walk
 from obsbuf._contract.values import quick_array
 from obsbuf._core import native
-from obsbuf._device.names import device_of, resolve_device
+from obsbuf._device.faults import watched
+from obsbuf._device.names import describe_devices, device_of, resolve_device
 from obsbuf._device.tensors import dtype_name, to_host
 from obsbuf._errors import DeviceError, DTypeError
 from obsbuf._memory.packing import Array, Shape, Spec
@@ -26,6 +27,7 @@ class Plan:
     def __init__(self, tree: Node) -> None:
         self.tree = tree
         self.fields = fields_of(tree)
+        self._numbers = {path: number for number, path in enumerate(self.fields)}
         self.nest = nester(tree, itertools.count())
         nodes = tuple(
             None
@@ -47,11 +49,34 @@ class Plan:
 
     def conform(self, value: object, batch: Shape) -> list[Array]:
         """The value in new arrays."""
-        leaves = [np.empty(*spec) for spec in self.specs(batch)]
-        if not self.native.write(value, leaves, -1, False):
-            targets = dict(zip(self.fields, leaves, strict=True))
-            read(self.tree, value, batch, lambda piece: _write_piece(piece, targets[piece.path]))
+        leaves, remote = self.conform_on_host(value, batch)
+        for piece in remote:
+            write_piece(piece, leaves[self._numbers[piece.path]])
         return leaves
+
+    def conform_on_host(self, value: object, batch: Shape) -> tuple[list[Array], list[Piece]]:
+        """New arrays, filled but for the pieces on other devices, which are returned arranged.
+
+        So every fault that can be seen from the host is raised before any device is used.
+        """
+        leaves = [np.empty(*spec) for spec in self.specs(batch)]
+        remote = []
+
+        def visit(piece: Piece) -> None:
+            device = device_of(piece.array)
+            if device != "cpu":
+                resolve_device(device, piece.path)
+            piece = _arranged(piece)
+            if device == "cpu":
+                write_piece(piece, leaves[self._numbers[piece.path]])
+            elif not _rule(piece)[0]:
+                raise faults.rule_fault(piece)
+            else:
+                remote.append(piece)
+
+        if not self.native.write(value, leaves, -1, False):
+            read(self.tree, value, batch, visit)
+        return leaves, remote
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self.tree,)
@@ -64,16 +89,32 @@ def batch_shape(batch: int | Shape | None) -> Shape:
     return tuple(whole_number("batch", size, least=0) for size in sizes)
 
 
-def arranged(piece: Piece) -> Any:
-    """A view of the piece in its field's layout."""
+def _arranged(piece: Piece) -> Piece:
+    """The piece as a view in its field's layout."""
     for layout in piece.field._layouts:
         if piece.array.shape == (*piece.batch, *layout.shape):
-            return layout.arrange(piece.array, piece.field.shape)
+            return piece._replace(array=layout.arrange(piece.array, piece.field.shape))
     raise faults.shape_fault(piece)
 
 
-def _write_piece(piece: Piece, leaf: Any) -> None:
-    _cast(piece, leaf[(*piece.place, ...)], to_host(arranged(piece)))
+def _rule(piece: Piece) -> tuple[bool, bool]:
+    source = dtype_name(piece.array)
+    source = source if source in DTYPES else "float32"  # bfloat16 and float8 widen to it exactly
+    target = piece.field.dtype.name
+    return native.cast_rule(DTYPES.index(source), DTYPES.index(target), piece.field.lossy)
+
+
+def can_fail(piece: Piece) -> bool:
+    return _rule(piece)[1]
+
+
+def write_piece(piece: Piece, leaf: Any) -> None:
+    """Copy an arranged piece, from any device, to its place in an array."""
+    values = piece.array
+    if (device := device_of(values)) != "cpu":
+        with watched(piece.path, device):
+            values = to_host(values)
+    _cast(piece, leaf[(*piece.place, ...)], to_host(values))
 
 
 def _cast(piece: Piece, target: Array, values: Array) -> None:
@@ -90,6 +131,8 @@ def _check_piece(piece: Piece) -> None:
     elif dtype_name(array) != field.dtype.name:
         fix = "Cast it, or call `conform`, which makes the casts that lose nothing."
         raise DTypeError(piece.path, field.dtype.name, dtype_name(array), fix)
-    if field.device and device_of(array) != (device := resolve_device(field.device, piece.path)):
-        fix = f'Move it with .to("{device}"), or call `conform`.'
-        raise DeviceError(piece.path, device, device_of(array), fix)
+    found = resolve_device(device_of(array), piece.path)
+    if field.device and found != (device := resolve_device(field.device, piece.path)):
+        kind = (found if device == "cpu" else device).partition(":")[0]
+        fix = f'Move it with .to("{device}"), or call `conform`. {describe_devices(kind)}'
+        raise DeviceError(piece.path, device, found, fix)

@@ -8,14 +8,16 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from obsbuf._contract.field import Field
-from obsbuf._contract.tree import Branch, Node, join, map_fields
+from obsbuf._contract.tree import Branch, Node, join
 from obsbuf._contract.values import quick_array, read_array
 from obsbuf._errors import ContractError, ShapeError, StructureError, brief, together
 from obsbuf._memory.packing import Shape
 
 
 class Conformed:
-    """Marks mappings whose arrays have been conformed, and so must not be transposed again."""
+    """A mapping that knows the layout of its arrays, so that none is transposed a second time."""
+
+    _tree: Node
 
 
 class Piece(NamedTuple):
@@ -35,8 +37,6 @@ def read(tree: Node, value: object, batch: Shape, visit: Callable[[Piece], None]
 
     def descend(node: Node, value: Any, path: str, index: Shape) -> None:
         rest = batch[len(index) :]
-        if isinstance(value, Conformed):
-            node = map_fields(node, lambda field: field.stored)
         try:
             if rest and isinstance(value, list) and not _is_whole(node, value):
                 if len(value) != rest[0]:
@@ -50,7 +50,7 @@ def read(tree: Node, value: object, batch: Shape, visit: Callable[[Piece], None]
                 given = _children(node, value, path)
                 for key, child in node.children.items():
                     if key in given:
-                        descend(child, given[key], join(path, key), index)
+                        descend(_as_held_by(value, key, child), given[key], join(path, key), index)
                     else:
                         note(_missing(join(path, key), child), index)
                 for key in () if node.ignores_unknown else given:
@@ -67,6 +67,14 @@ def read(tree: Node, value: object, batch: Shape, visit: Callable[[Piece], None]
     descend(tree, value, "", ())
     if faults:
         raise together(list(faults.values()))
+
+
+def _as_held_by(container: object, key: str, node: Node) -> Node:
+    if isinstance(container, Conformed) and isinstance(node, Field):
+        own = container._tree.children.get(key) if isinstance(container._tree, Branch) else None
+        if isinstance(own, Field) and (own._names, own.shape) == (node._names, node.shape):
+            return node.stored
+    return node
 
 
 def _is_whole(node: Node, items: list[Any]) -> bool:

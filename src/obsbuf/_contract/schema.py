@@ -6,11 +6,12 @@ from types import MappingProxyType
 from typing import Any, Literal, Union
 
 from obsbuf._contract import inference, serial
+from obsbuf._contract.decoding import decoded
 from obsbuf._contract.field import Field, replaced
+from obsbuf._contract.placement import conform_onto
 from obsbuf._contract.plan import Plan, batch_shape
 from obsbuf._contract.tree import Node, grow, map_fields
 from obsbuf._device.names import parse_device, resolve_device
-from obsbuf._device.tensors import to_device
 from obsbuf._memory.packing import Shape
 
 Declaration = Union["Schema", Node, Mapping[str, Any], tuple[Any, ...]]
@@ -85,12 +86,20 @@ class Schema:
 
         Fields with a device come back as tensors, and the others as NumPy arrays.
         """
-        plan = self._plan
-        leaves = plan.conform(value, batch_shape(batch))
-        for i, (path, field) in enumerate(plan.fields.items()):
-            if field.device:
-                (leaves[i],) = to_device([leaves[i]], resolve_device(field.device, path))
-        return plan.nest(leaves)
+        plan, shape = self._plan, batch_shape(batch)
+        devices = [f.device and resolve_device(f.device, path) for path, f in plan.fields.items()]
+        if not any(devices):
+            return plan.nest(plan.conform(value, shape))
+        return plan.nest(conform_onto(plan, value, shape, devices))
+
+    def decode(self, value: Any, *, dtype: Any = None, channels_last: bool = False) -> Any:
+        """Turn the uint8 images among conformed tensors into floats from 0 to 1, on their device.
+
+        An image is a field with axes named `H` and `W`; other fields are passed on as they are.
+        `dtype` is a torch float type, float32 by default. `channels_last` gives images that end in
+        `C H W` that memory format, and leaves their shape alone.
+        """
+        return self._plan.nest(decoded(self._tree, value, dtype, channels_last))
 
     @cached_property
     def _plan(self) -> Plan:

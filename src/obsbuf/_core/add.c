@@ -1,4 +1,4 @@
-/* Adds one step to every lane: all of it goes to spare memory first, and the counts move last. */
+/* Adds one step to each of some lanes: all of it goes to spare memory first, and the counts move last. */
 #include "store.h"
 
 /* How much evidence a lane needs before each warning. */
@@ -8,9 +8,9 @@ static void set_link(const Store *store, char *record_or_entry, Link link) {
     memcpy(record_or_entry + store->link_offset, &link, sizeof link);
 }
 
-static const char *row_of(const Binding *step, ptrdiff_t leaf, ptrdiff_t lane) {
+static const char *row_of(const Binding *step, ptrdiff_t leaf, ptrdiff_t row) {
     const Py_buffer *view = &step->sources[leaf].view;
-    return (const char *)view->buf + lane * view->strides[0];
+    return (const char *)view->buf + row * view->strides[0];
 }
 
 /* Clears `shared` in each lane whose obs differs from its previous next_obs. */
@@ -19,10 +19,10 @@ static void compare_observations(Store *store, const Binding *step) {
         Copy copy;
         copy.ndim = 0;
         prepare_item(&copy, step, leaf);
-        for (ptrdiff_t lane = 0; lane < store->lanes; lane++) {
-            Pending *pending = &store->pending[lane];
+        for (ptrdiff_t row = 0; row < store->rows; row++) {
+            Pending *pending = &store->pending[row];
             pending->shared = pending->shared &&
-                              copy_matches(&copy, pending->record + store->offsets[leaf], row_of(step, leaf, lane));
+                              copy_matches(&copy, pending->record + store->offsets[leaf], row_of(step, leaf, row));
         }
     }
 }
@@ -30,9 +30,9 @@ static void compare_observations(Store *store, const Binding *step) {
 /* Picks an overflow entry for each lane that needs one, without taking it yet. */
 static bool choose_entries(Store *store) {
     ptrdiff_t fresh = 0;
-    for (ptrdiff_t lane = 0; lane < store->lanes; lane++) {
-        const Lane *head = lane_of(store, lane);
-        Pending *pending = &store->pending[lane];
+    for (ptrdiff_t row = 0; row < store->rows; row++) {
+        Pending *pending = &store->pending[row];
+        const Lane *head = lane_of(store, pending->lane);
         pending->link = pending->shared ? 0 : head->free ? head->free : head->entries + 1;
         fresh += pending->link > head->entries;
         set_link(store, pending->record, pending->link);
@@ -46,13 +46,13 @@ static bool write_fields(const Store *store, const Binding *step) {
         Copy copy;
         copy.ndim = 0;
         prepare_item(&copy, step, leaf);
-        for (ptrdiff_t lane = 0; lane < store->lanes; lane++) {
-            const Pending *pending = &store->pending[lane];
+        for (ptrdiff_t row = 0; row < store->rows; row++) {
+            const Pending *pending = &store->pending[row];
             if (is_obs && pending->shared) continue;
-            char *start = is_obs ? entry_at(store, lane, pending->link)
+            char *start = is_obs ? entry_at(store, pending->lane, pending->link)
                           : leaf < terminated_leaf(store) ? pending->following
                                                           : pending->record;
-            if (!copy_run(&copy, start + store->offsets[leaf], row_of(step, leaf, lane))) return false;
+            if (!copy_run(&copy, start + store->offsets[leaf], row_of(step, leaf, row))) return false;
         }
     }
     return true;
@@ -77,9 +77,9 @@ static int weigh_evidence(const Store *store, Lane *head, const Pending *pending
     return head->breaks == MANY_BREAKS ? KEEPS_BREAKING : ADDED;
 }
 
-static int publish(Store *store, ptrdiff_t lane) {
+static int publish(Store *store, const Pending *pending) {
+    ptrdiff_t lane = pending->lane;
     Lane *head = lane_of(store, lane);
-    const Pending *pending = &store->pending[lane];
     if (head->ended && store->drops_reset_rows) return head->ended = false, ADDED;
 
     const Py_ssize_t *flags = store->offsets + terminated_leaf(store);
@@ -106,26 +106,38 @@ static int publish(Store *store, ptrdiff_t lane) {
 static int add_step(Store *store, const Binding *step) {
     /* Keeps the last counts ahead of the overwrite. Pairs with the acquire fence in gather.c. */
     atomic_thread_fence(memory_order_release);
-    for (ptrdiff_t lane = 0; lane < store->lanes; lane++) {
+    for (ptrdiff_t row = 0; row < store->rows; row++) {
+        ptrdiff_t lane = store->pending[row].lane;
         uint64_t count = atomic_load_explicit(&lane_of(store, lane)->count, memory_order_relaxed);
         ptrdiff_t slot = slot_of(store, count);
-        store->pending[lane] = (Pending){record_at(store, lane, slot),
-                                         record_at(store, lane, slot_after(store, slot)), count > 0, 0};
+        store->pending[row] = (Pending){lane, record_at(store, lane, slot),
+                                        record_at(store, lane, slot_after(store, slot)), count > 0, 0};
     }
     compare_observations(store, step);
     if (!choose_entries(store)) return NEEDS_MEMORY;
     if (!write_fields(store, step)) return REFUSED;
     int notices = ADDED;
-    for (ptrdiff_t lane = 0; lane < store->lanes; lane++) notices |= publish(store, lane);
+    for (ptrdiff_t row = 0; row < store->rows; row++) notices |= publish(store, &store->pending[row]);
     return notices;
 }
 
-PyObject *store_add(PyObject *self, PyObject *value) {
+static bool read_lanes(Store *store, PyObject *lanes) {
+    store->rows = lanes == Py_None ? store->lanes : PyList_Size(lanes);
+    if (store->rows < 0 || !require(store->rows <= store->lanes, "too many lanes")) return false;
+    for (ptrdiff_t row = 0; row < store->rows; row++) {
+        ptrdiff_t lane = store->pending[row].lane = lanes == Py_None ? row : PyLong_AsSsize_t(PyList_GetItem(lanes, row));
+        if (!require(lane >= 0 && lane < store->lanes, "no such lane")) return false;
+    }
+    return true;
+}
+
+PyObject *store_add(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
     Store *store = (Store *)self;
+    if (!require(nargs == 2, "expected a step and its lanes") || !read_lanes(store, args[1])) return NULL;
     Binding step;
-    int bound = bind_value(&step, store->plan, value, 1, &store->lanes), result = REFUSED;
+    int bound = bind_value(&step, store->plan, args[0], 1, &store->rows), result = REFUSED;
     if (bound == 1) {
-        PyThreadState *state = release_gil_for(store->lanes * store->record_bytes);
+        PyThreadState *state = release_gil_for(store->rows * store->record_bytes);
         result = add_step(store, &step);
         restore_gil(state);
     }

@@ -53,6 +53,17 @@ INLINE uint64_t next_random(uint64_t *state) {
     return z ^ z >> 31;
 }
 
+static Row row_at(const Store *store, const Span *spans, ptrdiff_t lane, uint64_t age) {
+    ptrdiff_t slot = spans[lane].oldest_slot + (ptrdiff_t)age;
+    if (slot >= slots_of(store)) slot -= slots_of(store);
+    const char *record = record_at(store, lane, slot);
+    return (Row){{record, record_at(store, lane, slot_after(store, slot)), record}, lane, spans[lane].oldest + age};
+}
+
+static uint64_t steps_before(const Span *spans, ptrdiff_t lane) { return lane ? spans[lane - 1].end : 0; }
+static uint64_t live_in(const Span *spans, ptrdiff_t lane) { return spans[lane].end - steps_before(spans, lane); }
+static uint64_t index_of(const Store *store, const Row *row) { return row->step * (uint64_t)store->lanes + (uint64_t)row->lane; }
+
 /* The GIL guards the generator. Rejecting draws past the end leaves no bias. */
 static void draw(Gather *gather, Row *rows, ptrdiff_t count) {
     Store *store = gather->store;
@@ -65,12 +76,7 @@ static void draw(Gather *gather, Row *rows, ptrdiff_t count) {
         ptrdiff_t lane = 0;
         for (ptrdiff_t n = store->lanes; n > 1; n -= n / 2)
             lane += gather->spans[lane + n / 2 - 1].end <= row->step ? n / 2 : 0;
-        const Span *span = &gather->spans[lane];
-        uint64_t age = row->step - (lane ? span[-1].end : 0);
-        ptrdiff_t slot = span->oldest_slot + (ptrdiff_t)age;
-        if (slot >= slots_of(store)) slot -= slots_of(store);
-        const char *record = record_at(store, lane, slot);
-        *row = (Row){{record, record_at(store, lane, slot_after(store, slot)), record}, lane, span->oldest + age};
+        *row = row_at(store, gather->spans, lane, row->step - steps_before(gather->spans, lane));
     }
 }
 
@@ -119,7 +125,7 @@ static void copy_rows(const Gather *gather, ptrdiff_t first, ptrdiff_t count) {
     for (ptrdiff_t i = first; i < first + count; i++) {
         const Row *row = &gather->rows[i];
         ((float *)derived[DISCOUNT].buf)[i] = terminated[i] ? 0 : store->gamma;
-        ((uint64_t *)derived[INDEX].buf)[i] = row->step * (uint64_t)store->lanes + (uint64_t)row->lane;
+        ((uint64_t *)derived[INDEX].buf)[i] = index_of(store, row);
         ((float *)derived[WEIGHT].buf)[i] = 1;
     }
 }
@@ -152,12 +158,22 @@ static bool redraw_evicted(Gather *gather) {
     return true;
 }
 
-static PyObject *fill(Gather *gather) {
+/* False if an index is not that of a live step. */
+static bool locate(Gather *gather, const char *indices) {
     const Store *store = gather->store;
-    find_live_steps(gather);
-    if (!gather->total) Py_RETURN_FALSE;
-    draw(gather, gather->rows, gather->count);
+    for (ptrdiff_t i = 0; i < gather->count; i++) {
+        uint64_t index;
+        memcpy(&index, indices + 8 * i, sizeof index);
+        ptrdiff_t lane = (ptrdiff_t)(index % (uint64_t)store->lanes);
+        uint64_t age = index / (uint64_t)store->lanes - gather->spans[lane].oldest; /* wraps if evicted */
+        if (age >= live_in(gather->spans, lane)) return false;
+        gather->rows[i] = row_at(store, gather->spans, lane, age);
+    }
+    return true;
+}
 
+static void copy_batch(Gather *gather) {
+    const Store *store = gather->store;
     ptrdiff_t row_bytes = store->record_bytes + store->link_offset, bytes = gather->count * row_bytes;
     gather->rows_per_task = TASK_BYTES / row_bytes + 1;
     gather->streamed = bytes >= STREAMED_BATCH;
@@ -165,12 +181,38 @@ static PyObject *fill(Gather *gather) {
     run_parallel(copy_task, gather, (gather->count - 1) / gather->rows_per_task + 1,
                  (int)MIN_OF(store->threads, bytes / BYTES_PER_THREAD));
     restore_gil(state);
-    return redraw_evicted(gather) ? Py_NewRef(Py_True) : NULL;
+}
+
+static PyObject *fill(Gather *gather, const char *indices) {
+    if (indices ? !locate(gather, indices) : !gather->total) Py_RETURN_FALSE;
+    if (!indices) draw(gather, gather->rows, gather->count);
+    copy_batch(gather);
+    if (!indices) return redraw_evicted(gather) ? Py_NewRef(Py_True) : NULL;
+    for (ptrdiff_t i = 0; i < gather->count; i++)
+        if (!still_live(gather->store, &gather->rows[i])) Py_RETURN_FALSE;
+    Py_RETURN_TRUE;
+}
+
+/* Call `finish` afterwards, whatever this returns. */
+static bool begin(Gather *gather) {
+    if (!require(gather->count > 0 && (size_t)gather->count <= PY_SSIZE_T_MAX / sizeof(Row), "bad batch size"))
+        return false;
+    gather->spans = PyMem_Malloc((size_t)gather->store->lanes * sizeof(Span));
+    gather->rows = PyMem_Malloc((size_t)gather->count * sizeof(Row));
+    if (!gather->spans || !gather->rows) return PyErr_NoMemory(), false;
+    find_live_steps(gather);
+    return true;
+}
+
+static void finish(Gather *gather) {
+    PyMem_Free(gather->targets);
+    PyMem_Free(gather->spans);
+    PyMem_Free(gather->rows);
 }
 
 static bool targets_fit(const Gather *gather) {
     const Plan *plan = gather->store->plan;
-    bool good = gather->count > 0;
+    bool good = true;
     for (Py_ssize_t i = 0; good && i < plan->leaf_count + DERIVED; i++) {
         const Py_buffer *target = &gather->targets[i];
         bool derived = i >= plan->leaf_count;
@@ -180,24 +222,49 @@ static bool targets_fit(const Gather *gather) {
     return require(good, "the targets do not hold one batch");
 }
 
-PyObject *store_sample(PyObject *self, PyObject *arrays) {
-    Gather gather = {.store = (Store *)self};
-    Py_ssize_t leaves = gather.store->plan->leaf_count, wanted = leaves + DERIVED, held = 0;
+/* With NULL `indices`, draws as many as the targets hold. */
+static PyObject *fill_arrays(Store *store, PyObject *arrays, const char *indices, Py_ssize_t count) {
+    Gather gather = {.store = store, .count = count};
+    Py_ssize_t leaves = store->plan->leaf_count, wanted = leaves + DERIVED, held = 0;
     if (!require(PyList_Check(arrays) && PyList_Size(arrays) == wanted, "expected a list of targets")) return NULL;
     if (!(gather.targets = PyMem_Malloc((size_t)wanted * sizeof(Py_buffer)))) return PyErr_NoMemory();
     for (PyObject *array; held < wanted; held++)
         if (!(array = PyList_GetItem(arrays, held)) || PyObject_GetBuffer(array, &gather.targets[held], PyBUF_WRITABLE))
             break;
+    if (held == wanted && !indices) gather.count = gather.targets[leaves + INDEX].len / 8;
 
-    PyObject *result = NULL;
-    if (held == wanted && (gather.count = gather.targets[leaves + INDEX].len / 8, targets_fit(&gather))) {
-        gather.spans = PyMem_Malloc((size_t)gather.store->lanes * sizeof(Span));
-        gather.rows = PyMem_Malloc((size_t)gather.count * sizeof(Row));
-        result = gather.spans && gather.rows ? fill(&gather) : PyErr_NoMemory();
-    }
+    PyObject *result = held == wanted && begin(&gather) && targets_fit(&gather) ? fill(&gather, indices) : NULL;
     while (held) PyBuffer_Release(&gather.targets[--held]);
-    PyMem_Free(gather.targets);
-    PyMem_Free(gather.spans);
-    PyMem_Free(gather.rows);
+    finish(&gather);
+    return result;
+}
+
+PyObject *store_sample(PyObject *self, PyObject *arrays) { return fill_arrays((Store *)self, arrays, NULL, 0); }
+
+PyObject *store_gather(PyObject *self, PyObject *args) {
+    PyObject *arrays, *indices;
+    if (!PyArg_ParseTuple(args, "OS", &arrays, &indices)) return NULL;
+    return fill_arrays((Store *)self, arrays, PyBytes_AsString(indices), PyBytes_Size(indices) / 8);
+}
+
+static PyObject *draw_indices(Gather *gather) {
+    PyObject *indices = PyBytes_FromStringAndSize(NULL, 8 * gather->count);
+    if (!indices) return NULL;
+    draw(gather, gather->rows, gather->count);
+    uint64_t margin = UINT64_MAX;
+    for (ptrdiff_t i = 0; i < gather->count; i++) {
+        const Row *row = &gather->rows[i];
+        uint64_t index = index_of(gather->store, row);
+        uint64_t count = gather->spans[row->lane].oldest + live_in(gather->spans, row->lane);
+        memcpy(PyBytes_AsString(indices) + 8 * i, &index, sizeof index);
+        margin = MIN_OF(margin, row->step + (uint64_t)gather->store->capacity - count);
+    }
+    return Py_BuildValue("NK", indices, (unsigned long long)margin);
+}
+
+PyObject *store_draw(PyObject *self, PyObject *count) {
+    Gather gather = {.store = (Store *)self, .count = PyLong_AsSsize_t(count)};
+    PyObject *result = !begin(&gather) ? NULL : gather.total ? draw_indices(&gather) : Py_NewRef(Py_None);
+    finish(&gather);
     return result;
 }

@@ -28,7 +28,19 @@ static PyObject *lease(PyObject *module, PyObject *shelves) {
     return leased;
 }
 
-static PyMethodDef functions[] = {{"copy", copy_array, METH_VARARGS, NULL}, {"lease", lease, METH_O, NULL}, {0}};
+static PyObject *cast_rule(PyObject *module, PyObject *args) {
+    unsigned char from, to;
+    int lossy;
+    if (!PyArg_ParseTuple(args, "bbp", &from, &to, &lossy) || !require(from < DTYPES && to < DTYPES, "bad dtype"))
+        return NULL;
+    Cast cast = {.from = from, .to = to, .lossy = lossy};
+    return Py_BuildValue("NN", PyBool_FromLong(cast_is_allowed(cast)), PyBool_FromLong(cast_can_fail(cast)));
+}
+
+static PyMethodDef functions[] = {{"copy", copy_array, METH_VARARGS, NULL},
+                                  {"cast_rule", cast_rule, METH_VARARGS, NULL},
+                                  {"lease", lease, METH_O, NULL},
+                                  {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "obsbuf._core.native", .m_size = -1,
                                  .m_methods = functions};
 

@@ -56,14 +56,23 @@ class Store:
         """See store.h."""
 
     def __len__(self) -> int: ...
-    def add(self, step: object, /) -> int:
-        """Add a step to every lane. Calls must not overlap."""
+    def add(self, step: object, lanes: list[int] | None, /) -> int:
+        """Add a step to each of `lanes`, which are distinct, or to all. Calls must not overlap."""
 
     def sample(self, targets: list[Any], /) -> bool:
         """Fill an array for each leaf, then discount, index and weight. False if it is empty."""
 
+    def draw(self, count: int, /) -> tuple[bytes, int] | None:
+        """The first half of `sample`: indices, and how many adds are sure to evict none of them."""
+
+    def gather(self, targets: list[Any], indices: bytes, /) -> bool:
+        """The second half. False if a step is not in the store."""
+
 def copy(target: Any, source: Any, lossy: bool, /) -> bool:
     """Cast an array into another of its shape. False if the types or a value do not allow it."""
+
+def cast_rule(source: int, target: int, lossy: bool, /) -> tuple[bool, bool]:
+    """For two dtype numbers: whether the cast is allowed, and whether some value could fail it."""
 
 def lease(shelves: tuple[list[Any], ...], /) -> list[Any]:
     """From each list, the first item that nothing else refers to, or None."""

@@ -87,7 +87,11 @@ static Py_ssize_t store_length(PyObject *self) {
     return (Py_ssize_t)total;
 }
 
-static PyMethodDef methods[] = {{"add", store_add, METH_O, NULL}, {"sample", store_sample, METH_O, NULL}, {0}};
+static PyMethodDef methods[] = {{"add", (PyCFunction)(void (*)(void))store_add, METH_FASTCALL, NULL},
+                                {"sample", store_sample, METH_O, NULL},
+                                {"draw", store_draw, METH_O, NULL},
+                                {"gather", store_gather, METH_VARARGS, NULL},
+                                {0}};
 static PyMemberDef members[] = {{"entries", T_PYSSIZET, offsetof(Store, entries), READONLY, NULL},
                                 {"granted", T_PYSSIZET, offsetof(Store, granted), 0, NULL},
                                 {0}};

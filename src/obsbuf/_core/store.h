@@ -26,8 +26,9 @@ typedef struct {
     uint8_t breaks, reset_rows; /* evidence for the two warnings */
 } Lane;
 
-/* What an `add` has prepared for one lane. */
+/* What an `add` has prepared for one row of its arguments. */
 typedef struct {
+    ptrdiff_t lane;
     char *record, *following;
     bool shared;
     Link link;
@@ -45,6 +46,7 @@ typedef struct {
     uint64_t random;
     Py_ssize_t entries, granted; /* overflow entries in use over all lanes, and the most allowed */
     Pending *pending;
+    Py_ssize_t rows; /* of the `add` in progress */
 } Store;
 
 INLINE Lane *lane_of(const Store *store, ptrdiff_t lane) { return (Lane *)store->heads.buf + lane; }
@@ -73,5 +75,7 @@ INLINE Link link_in(const Store *store, const char *record_or_entry) {
 /* The results of `add`, mirrored in _buffers/storage.py. Negative ones changed nothing. */
 enum { REFUSED = -2, NEEDS_MEMORY = -1, ADDED = 0, KEEPS_BREAKING = 1, LOOKS_NEXT_STEP = 2 };
 
-PyObject *store_add(PyObject *self, PyObject *step);
+PyObject *store_add(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
+PyObject *store_draw(PyObject *self, PyObject *count);
+PyObject *store_gather(PyObject *self, PyObject *args);
 PyObject *store_sample(PyObject *self, PyObject *targets);

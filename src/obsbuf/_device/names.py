@@ -5,9 +5,10 @@ import re
 import sys
 from typing import Any
 
-from obsbuf._errors import DeviceError, brief
+from obsbuf._errors import DeviceError, brief, printable
 
 _NAME = re.compile(r"([a-z_]+)(?::(0|[1-9][0-9]{0,8}))?")
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def parse_device(device: object, path: str = "device") -> str:
@@ -28,12 +29,9 @@ def resolve_device(device: object, path: str = "device") -> str:
     if name == "auto":
         return _best_device(path)
     kind, _, number = name.partition(":")
-    backend = _backend(kind)
-    count = backend.device_count() if backend else 0
-    index = int(number) if number else _current_index(backend)
-    if index >= count:
-        found = f"{name}, which does not exist"
-        raise DeviceError(path, "a visible device", found, _choices(kind, count))
+    index = int(number) if number else _current_index(backend_of(kind))
+    if index >= _count(kind):
+        raise DeviceError(path, "a visible device", name, _explain_absence(kind, index))
     return f"{kind}:{index}"
 
 
@@ -43,11 +41,41 @@ def device_of(value: Any) -> str:
     return "cpu" if getattr(device, "type", "cpu") == "cpu" else str(device)
 
 
-def _backend(kind: str) -> Any:
+def backend_of(kind: str) -> Any:
+    """torch's module for a kind of device, such as `torch.cuda`; None if it has none."""
     import torch
 
-    backend = getattr(torch, kind, None)
+    backend = vars(torch).get(kind)
     return backend if kind != "cpu" and hasattr(backend, "device_count") else None
+
+
+def accelerator() -> str | None:
+    """The kind of device to prefer, if there is any."""
+    import torch
+
+    kinds = ("cuda", "xpu", torch._C._get_privateuse1_backend_name(), "mps")
+    return next(filter(_count, kinds), None)
+
+
+def visible_devices(kind: str) -> dict[str, str]:
+    """The physical name of each logical device of a kind."""
+    listed = [entry.strip() for entry in _visibility(kind).split(",") if entry.strip()]
+    return {f"{kind}:{i}": listed[i] if i < len(listed) else str(i) for i in range(_count(kind))}
+
+
+def describe_devices(kind: str) -> str:
+    devices = visible_devices(kind).items()
+    names = [f"{name} (physical {printable(physical)})" for name, physical in devices]
+    return f"Visible devices: {', '.join(['cpu', *names])}."
+
+
+def _count(kind: str) -> int:
+    backend = backend_of(kind)
+    return int(backend.device_count()) if backend else 0
+
+
+def _visibility(kind: str) -> str:
+    return os.environ.get(_VISIBLE, "") if hasattr(backend_of(kind), "cudart") else ""
 
 
 def _current_index(backend: Any) -> int:
@@ -56,11 +84,28 @@ def _current_index(backend: Any) -> int:
 
 
 def _best_device(path: str) -> str:
-    if _backend("cuda").device_count():
-        rank = os.environ.get("LOCAL_RANK")
-        return resolve_device(f"cuda:{rank}" if rank else "cuda", path)
-    return "mps:0" if _backend("mps").device_count() else "cpu"
+    if (kind := accelerator()) is None:
+        return "cpu"
+    if kind == "mps" or not (rank := os.environ.get("LOCAL_RANK", "").strip()):
+        return resolve_device(kind, path)
+    if f"{kind}:{rank}" not in visible_devices(kind):
+        fix = f"Start one process for each device, or name the device. {describe_devices(kind)}"
+        raise DeviceError(path, "a device for this rank", f"LOCAL_RANK={printable(rank)}", fix)
+    return f"{kind}:{rank}"
 
 
-def _choices(kind: str, count: int) -> str:
-    return f"Choose one of: {', '.join(['cpu', *(f'{kind}:{i}' for i in range(count))])}."
+def _explain_absence(kind: str, index: int) -> str:
+    import torch
+
+    listing, visibility = describe_devices(kind), _visibility(kind)
+    if devices := visible_devices(kind):
+        if not visibility:
+            return f"{listing} Choose one of them."
+        logical = next((name for name in devices if devices[name] == str(index)), None)
+        advice = f"physical GPU {index} is {logical}" if logical else "use the logical names"
+        return f"{listing} {_VISIBLE}={printable(visibility)} numbers them again from 0: {advice}."
+    if kind == "cuda" and not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        return f"{listing} torch {torch.__version__} was built without CUDA."
+    if kind == "cuda" and _VISIBLE in os.environ:
+        return f"{listing} Check {_VISIBLE}={visibility!r}, and the driver."
+    return f"{describe_devices(accelerator() or kind)} Choose one of them."

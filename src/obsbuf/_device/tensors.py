@@ -1,7 +1,8 @@
 """Between NumPy arrays and torch tensors. torch is imported when a tensor is first made."""
 
+import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,13 @@ def dtype_name(array: Any) -> str:
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
+@functools.cache
+def torch_dtype(dtype: np.dtype[Any]) -> Any:
+    import torch
+
+    return getattr(torch, dtype.name)
+
+
 def from_dlpack(producer: Any) -> Any:
     """An array for a producer on the CPU, else a tensor, ordered after the producer's stream."""
     if producer.__dlpack_device__()[0] == 1:
@@ -29,10 +37,16 @@ def from_dlpack(producer: Any) -> Any:
     return dlpack.from_dlpack(producer)
 
 
+def concatenate(parts: Sequence[Any]) -> Any:
+    return sys.modules["torch"].cat(parts) if is_tensor(parts[0]) else np.concatenate(parts)
+
+
 def to_host(value: Any) -> Array:
     """An array's or a tensor's values as an array, which may share its memory."""
     if isinstance(value, np.ndarray):
         return value
+    if not value.is_cpu:
+        value = value.detach().cpu()  # in stream order, and complete when it returns
     if value.is_floating_point() and dtype_name(value) not in ("float16", "float32", "float64"):
         value = value.float()  # exact; NumPy has no bfloat16 or float8
     array: Array = value.numpy(force=True)
@@ -40,7 +54,7 @@ def to_host(value: Any) -> Array:
 
 
 def to_device(arrays: Iterable[Array], device: str) -> list[Any]:
-    """Tensors on a resolved device. On the CPU they share the arrays' memory."""
+    """Plain, blocking copies to a resolved device. On the CPU they share the arrays' memory."""
     import torch
 
     tensors = list(map(torch.from_numpy, arrays))

@@ -14,6 +14,7 @@ from obsbuf._memory.limits import promise
 
 # Blocks mapped in this process, so that a handle which comes home costs nothing.
 _mapped: weakref.WeakValueDictionary[str, "SharedBlock"] = weakref.WeakValueDictionary()
+_private: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def private_block(size: int, *, sparse: bool = False) -> mmap.mmap:
@@ -27,7 +28,19 @@ def private_block(size: int, *, sparse: bool = False) -> mmap.mmap:
             mapping.madvise(mmap.MADV_NOHUGEPAGE if sparse else mmap.MADV_HUGEPAGE)
     if not sparse:
         promise(mapping)
+    _private.add(mapping)
     return mapping
+
+
+def drop_inherited_blocks() -> None:
+    """Zero this forked child's view of the parent's private blocks.
+
+    Otherwise it would keep the old copy of every page that the parent overwrites, and a replay
+    buffer would come to take twice its size.
+    """
+    if sys.platform == "linux":
+        for mapping in list(_private):
+            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 class SharedBlock:

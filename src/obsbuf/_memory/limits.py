@@ -30,10 +30,11 @@ def require_memory(what: str, sizes: Mapping[str, int], fix: str) -> None:
         raise shortage(what, sizes, available, fix)
 
 
-def shortage(what: str, sizes: Mapping[str, int], available: float, fix: str) -> MemoryError:
+def shortage(what: str, sizes: Mapping[str, int], available: float | None, fix: str) -> MemoryError:
+    room = "less" if available is None else in_units(available)
     largest_first = sorted(sizes.items(), key=lambda item: -item[1])
     lines = [
-        f"{what} needs {in_units(sum(sizes.values()))}, but {in_units(available)} is available:",
+        f"{what} needs {in_units(sum(sizes.values()))}, but {room} is available:",
         *(f"  {printable(name)}: {in_units(size)}" for name, size in largest_first),
         fix,
     ]

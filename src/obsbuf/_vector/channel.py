@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 from obsbuf._core import native
+from obsbuf._memory.blocks import SharedBlock
 
 CHANNEL_BYTES = 1 << 18
 # Waking from sleep can cost more than a cheap step. So a side spins first, for as long as a
@@ -20,6 +21,10 @@ _HEADER = struct.Struct("QQ")  # a message's length, and where in it this piece 
 _DATA = 256
 _PIECE_BYTES = CHANNEL_BYTES - _DATA
 _WORD = 0xFFFFFFFF
+
+
+def channel_memory(channels: SharedBlock, number: int) -> memoryview:
+    return memoryview(channels.mapping)[number * CHANNEL_BYTES : (number + 1) * CHANNEL_BYTES]
 
 
 class _End:
@@ -55,8 +60,13 @@ class ParentEnd(_End):
     """`on_idle` is called between sleeps, and raises to give up."""
 
     _turn = 0
+    _unfinished = False
 
     def send(self, request: bytes, on_idle: Callable[[], None]) -> None:
+        if self._unfinished:  # the last exchange was interrupted, at any point: wait it out
+            self._turn = native.load(self._requests)
+            self._await_reply(on_idle)
+        self._unfinished = True
         for start in range(0, len(request), _PIECE_BYTES):
             if start:
                 self._await_reply(on_idle)
@@ -70,12 +80,8 @@ class ParentEnd(_End):
             self._put(b"", 0)  # asks for the next piece
             self._post()
             self._await_reply(on_idle)
+        self._unfinished = False
         return reply
-
-    def recover(self, on_idle: Callable[[], None]) -> None:
-        """Wait out an exchange that was interrupted at any point."""
-        self._turn = native.load(self._requests)
-        self._await_reply(on_idle)
 
     @property
     def is_busy(self) -> bool:

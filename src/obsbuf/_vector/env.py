@@ -1,13 +1,12 @@
 """The vector env."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
-import cloudpickle
 import gymnasium
 import numpy as np
-from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
@@ -17,13 +16,14 @@ from obsbuf._contract.plan import Plan
 from obsbuf._contract.schema import Schema, as_schema
 from obsbuf._contract.tree import Branch, map_fields
 from obsbuf._device.names import parse_device, resolve_device
-from obsbuf._device.tensors import to_device
+from obsbuf._device.tensors import concatenate
 from obsbuf._memory.limits import available_cores
 from obsbuf._memory.packing import Array
-from obsbuf._memory.pool import Pool
-from obsbuf._vector import infos, spaces, worker
+from obsbuf._vector import infos, spaces
 from obsbuf._vector.crew import Crew
-from obsbuf._vector.exchange import STAGING, Exchange
+from obsbuf._vector.group import Group, Result
+
+Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 _RESET_MASK = Plan(Branch({"reset_mask": Field((), "bool")}, is_tuple=True))
 
@@ -37,6 +37,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         env_fns: A function for each env that makes it.
         obs: A schema, field or space. By default the env's space, with images channels-first.
         num_workers: Processes to share the envs. By default one for each available core.
+        groups: Contiguous shares of the envs, which `send` and `recv` step apart.
         device: Where results arrive, as tensors. With `None` they are NumPy arrays.
         autoreset_mode: `"SameStep"`, `"NextStep"`, `"Disabled"`, or an `AutoresetMode`.
         timeout: Seconds that making the envs, or any later call, may take.
@@ -49,6 +50,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         *,
         obs: Any = None,
         num_workers: int | None = None,
+        groups: int = 1,
         device: Any = None,
         autoreset_mode: str | AutoresetMode = AutoresetMode.SAME_STEP,
         timeout: float | None = None,
@@ -63,10 +65,10 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self.autoreset_mode = AutoresetMode(autoreset_name(autoreset_mode))
         schema = None if obs is None else as_schema(obs)
         device = None if device is None else parse_device(device)
-        workers = available_cores() if num_workers is None else num_workers
-        workers = min(whole_number("num_workers", workers, least=1), self.num_envs)
+        shares = _shares(self.num_envs, groups, num_workers)
+        self.groups = tuple(dict.fromkeys(group for group, _ in shares))
 
-        self._crew = Crew(factories, _split(range(self.num_envs), workers), context, timeout)
+        self._crew = Crew(factories, shares, context, timeout)
         try:
             self._set_up(schema, device)
         except BaseException:
@@ -74,7 +76,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             raise
 
     def _set_up(self, schema: Schema | None, device: str | None) -> None:
-        descriptions = self._crew.ask("build", task="making the envs")
+        descriptions = self._crew.ask("making the envs", "build")
         obs_space, self.single_action_space, metadata, self.render_mode = descriptions[0]
         for row, description in enumerate(descriptions):
             for mine, first in zip(description[:2], descriptions[0], strict=False):
@@ -82,21 +84,19 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
                     raise ValueError(f"env {row}: expected env 0's space {first}, found {mine}.")
         self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
         # Only now, so that no worker is forked from a process that has just asked CUDA anything.
-        self._device = device and resolve_device(device)
+        device = device and resolve_device(device)
 
         obs = (schema or Schema.of(obs_space))._tree
         obs = obs if schema else map_fields(obs, spaces.channels_first)
         action = map_fields(Schema.of(self.single_action_space)._tree, spaces.unnamed)
-        self.schema = Schema(map_fields(obs, lambda f: replaced(f.stored, device=self._device)))
+        self.schema = Schema(map_fields(obs, lambda f: replaced(f.stored, device=device)))
         self.single_observation_space = spaces.conformed_space(obs, obs_space)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
-        self._exchange = Exchange(obs, action, self.num_envs)
-        self._crew.ask("attach", self._exchange, self.autoreset_mode.value)
-        self._pool = Pool(self._exchange.packing.specs[:-3])
-        self._ended = np.zeros(self.num_envs, bool)
-        self._has_reset = self._failed = False
+        mode = self.autoreset_mode.value
+        self._groups = [Group(self._crew, envs, obs, action, mode, device) for envs in self.groups]
+        self._actions = Plan(Branch({"action": action}, is_tuple=True))
 
     def reset(
         self,
@@ -111,49 +111,45 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         if options is not None and "reset_mask" in options:
             options = dict(options)
             mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
-        if not mask.all() and (self._failed or not self._has_reset):
-            raise ResetNeeded("Reset every env before resetting only some.")
+        for group in () if mask.all() else self._groups:
+            group.require_observations()
+        with self._all_or_none():
+            for group in self._groups:
+                rows = slice(group.envs.start, group.envs.stop)
+                group.send_reset(seeds[rows], options, mask[rows])
+            obs, *_, info = self._receive_all()
+        return obs, info
 
-        slot, root = self._lend()
-        self._failed = True
-        frozen = self._crew.ask("reset", slot, seeds, options, mask)
-        self._has_reset, self._failed = True, False
-        self._ended &= ~mask
-        return self._observation(slot, root), self._info(frozen)
-
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Any) -> Step:
         """Step every env. Rewards are float64, as in Gymnasium."""
+        if len(self.groups) == 1:
+            self.send(actions)
+            return self.recv()
         self._crew.require_running()
-        if self._failed:
-            raise ResetNeeded("The last call failed or was interrupted partway. Call reset().")
-        if self.autoreset_mode is AutoresetMode.DISABLED and self._ended.any():
-            raise ResetNeeded(
-                f"Envs {np.flatnonzero(self._ended).tolist()} have ended, and autoreset is off. "
-                'Call reset(options={"reset_mask": terminated | truncated}).'
-            )
-        exchange = self._exchange
-        if not exchange.action_plan.native.write((actions,), exchange.actions, -1, False):
-            conformed = exchange.action_plan.conform((actions,), (self.num_envs,))
-            for leaf, values in zip(exchange.actions, conformed, strict=True):
-                leaf[...] = values
+        for group in self._groups:
+            group.require_steppable()
+        leaves = self._actions.conform((actions,), (self.num_envs,))
+        with self._all_or_none():
+            for group in self._groups:
+                rows = slice(group.envs.start, group.envs.stop)
+                group.send_step(*self._actions.nest([leaf[rows] for leaf in leaves]))
+            return self._receive_all()
 
-        slot, root = self._lend()
-        self._failed = True
-        frozen = self._crew.exchange(
-            "step", [worker.STEP + bytes([slot])] * len(self._crew.members)
-        )
-        self._failed = False
-        reward, terminated, truncated = (leaf.copy() for leaf in exchange.slots[slot][-3:])
-        self._ended = terminated | truncated
-        info = self._info(frozen) if frozen else {}
-        if self._device:
-            reward = reward.astype(np.float32) if self._device.startswith("mps") else reward
-            reward, terminated, truncated = to_device((reward, terminated, truncated), self._device)
-        return self._observation(slot, root), reward, terminated, truncated, info
+    def send(self, actions: Any, group: int = 0) -> None:
+        """Start a step of the envs in `self.groups[group]`, with an action for each, and return."""
+        chosen = self._group(group)
+        chosen.require_steppable()
+        chosen.send_step(actions)
+
+    def recv(self, group: int = 0) -> Step:
+        """Wait for the step that `send` started. The result has a row for each env of the group."""
+        chosen = self._group(group)
+        return self._as_step(chosen.receive(), len(chosen.envs))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read an attribute that is not callable."""
-        return tuple(self._crew.ask("call", name, args, kwargs, task=name))
+        self._require_idle()
+        return tuple(self._crew.ask(name, "call", name, args, kwargs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
@@ -163,9 +159,13 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         values = values if isinstance(values, list | tuple) else [values] * self.num_envs
         if len(values) != self.num_envs:
             raise ValueError(f"values: expected {self.num_envs} of them, found {len(values)}.")
-        shares = [[values[row] for row in member.rows] for member in self._crew.members]
-        requests = [cloudpickle.dumps(("set_attr", (name, share))) for share in shares]
-        self._crew.exchange("set_attr", requests)
+        self._require_idle()
+        crew = self._crew
+        shares = [[values[env] for env in member.envs] for member in crew.members]
+        requests = [crew.codec.dumps(("set_attr", (name, share))) for share in shares]
+        for member, request in zip(crew.members, requests, strict=True):
+            crew.send("set_attr", [member], request)
+        crew.receive("set_attr", crew.members)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
@@ -181,8 +181,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     def close_extras(self, **kwargs: Any) -> None:
         if crew := getattr(self, "_crew", None):
             crew.stop()
-        for name in ("_exchange", "_pool"):
-            vars(self).pop(name, None)
+        self._groups = []
 
     def __enter__(self) -> Self:
         return self
@@ -190,34 +189,50 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _lend(self) -> tuple[int, Array | None]:
-        return self._exchange.lend() if self._device in (None, "cpu") else (STAGING, None)
+    def _group(self, number: int) -> Group:
+        self._crew.require_running()
+        if whole_number("group", number, least=0) >= len(self.groups):
+            raise ValueError(f"group: expected a number below {len(self.groups)}, found {number}.")
+        return self._groups[number]
 
-    def _observation(self, slot: int, root: Array | None) -> Any:
-        if root is not None:
-            return self._deliver(self._exchange.packing.views(root)[:-3])
-        leaves = self._exchange.slots[slot][:-3]
-        if self._device in (None, "cpu"):
-            copies = self._pool.take()
-            for copy, leaf in zip(copies, leaves, strict=True):
-                copy[...] = leaf
-            leaves = [copy.view() for copy in copies]
-        return self._deliver(leaves)
+    def _require_idle(self) -> None:
+        self._crew.require_running()
+        for group in self._groups:
+            group.require_idle()
 
-    def _deliver(self, leaves: list[Any]) -> Any:
-        if self._device:
-            leaves = to_device(map(np.asarray, leaves), self._device)
-        return self.schema._plan.nest(leaves)
+    @contextlib.contextmanager
+    def _all_or_none(self) -> Iterator[None]:
+        """If one group fails, the results of the others are lost too."""
+        try:
+            yield
+        except BaseException:
+            for group in self._groups:
+                group.abandon()
+            raise
 
-    def _info(self, frozen: list[tuple[int, Any, bool]]) -> dict[str, Any]:
-        thawed = []
-        for row, info, is_final in frozen:
-            info = infos.thaw(info)
-            if is_final:
-                final_obs = self._deliver([leaf[row].copy() for leaf in self._exchange.final])
-                info = {"final_obs": final_obs, "final_info": info}
-            thawed.append((row, info))
-        return infos.merge(thawed, self.num_envs)
+    def _receive_all(self) -> Step:
+        results = [group.receive() for group in self._groups]
+        if len(results) == 1:
+            return self._as_step(results[0], self.num_envs)
+        parts = zip(*(result.leaves for result in results), strict=True)
+        placed = zip(self.groups, results, strict=True)
+        rows = [(envs[row], info) for envs, result in placed for row, info in result.infos]
+        return self._as_step(Result(list(map(concatenate, parts)), rows), self.num_envs)
+
+    def _as_step(self, result: Result, size: int) -> Step:
+        *_, reward, terminated, truncated = result.leaves
+        info = infos.merge(result.infos, size) if result.infos else {}
+        return self.schema._plan.nest(result.leaves), reward, terminated, truncated, info
+
+
+def _shares(count: int, groups: int, workers: int | None) -> list[tuple[range, range]]:
+    """For each worker, the envs of its group and its own."""
+    if whole_number("groups", groups, least=1) > count:
+        raise ValueError(f"groups: expected at most one for each of {count} envs, found {groups}.")
+    workers = max(available_cores(), groups) if workers is None else workers
+    workers = min(whole_number("num_workers", workers, least=groups), count)
+    split = zip(_split(range(count), groups), _split(range(workers), groups), strict=True)
+    return [(envs, own) for envs, crew in split for own in _split(envs, min(len(crew), len(envs)))]
 
 
 def _split(rows: range, parts: int) -> list[range]:

@@ -1,7 +1,5 @@
 """The shared arrays through which actions go out and results come back."""
 
-import os
-import weakref
 from typing import Any
 
 import numpy as np
@@ -9,7 +7,6 @@ import numpy as np
 from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.tree import Branch, Node
-from obsbuf._core import native
 from obsbuf._memory.blocks import SharedBlock, shared_block
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Packing
@@ -18,7 +15,7 @@ from obsbuf._memory.packing import Array, Packing
 # staging slot, is never lent: results are copied out of it while all the others are held.
 LENT_SLOTS = 4
 STAGING = LENT_SLOTS
-_FINAL = STAGING + 1  # the last observations of episodes
+_FINAL = STAGING + 1  # the last observations of episodes; with autoreset off, the latest ones
 
 _FLAG = Field((), "bool", source="1")
 _REWARD = Field((), "float64", source="1")
@@ -29,8 +26,7 @@ class Exchange:
 
     def __init__(self, obs: Node, action: Node, num_envs: int, block: SharedBlock | None = None):
         self._declaration = obs, action, num_envs
-        name = "obs" if isinstance(obs, Field) else ""
-        parts = {name: obs, "reward": _REWARD, "terminated": _FLAG, "truncated": _FLAG}
+        parts = {"obs": obs, "reward": _REWARD, "terminated": _FLAG, "truncated": _FLAG}
         self.result_plan = Plan(Branch(parts, is_tuple=True))
         self.action_plan = Plan(Branch({"action": action}, is_tuple=True))
         self.packing = Packing(self.result_plan.specs((num_envs,)))
@@ -44,41 +40,14 @@ class Exchange:
             block = shared_block(slots * size + actions.nbytes)
         self._block = block
 
-        def root(slot: int, count: int = size) -> Array:
-            return np.frombuffer(self._block.mapping, np.uint8, count, slot * size)
+        self.slots = [self.packing.views(self.root(slot)) for slot in range(STAGING + 1)]
+        self.final = self.packing.views(self.root(_FINAL))[:-3]
+        self.actions = actions.views(np.frombuffer(block.mapping, np.uint8, -1, slots * size))
 
-        self.slots = [self.packing.views(root(slot)) for slot in range(STAGING + 1)]
-        self.final = self.packing.views(root(_FINAL))[:-3]
-        self.actions = actions.views(root(slots, -1))
-
-        # Roots that only lent views refer to, so that their reference counts tell what is held.
-        self._shelf = [root(slot) for slot in range(LENT_SLOTS)]
-        self._numbers = {id(lent): slot for slot, lent in enumerate(self._shelf)}
-        _exchanges.add(self)
-
-    def lend(self) -> tuple[int, Array | None]:
-        """A slot that nobody holds and its root, which holds it; or the staging slot and None."""
-        (root,) = native.lease((self._shelf,))
-        return (STAGING, None) if root is None else (self._numbers[id(root)], root)
-
-    def retire_held_slots(self) -> None:
-        free = []
-        while (root := self.lend()[1]) is not None:
-            free.append(root)
-        self._shelf = free
+    def root(self, slot: int, count: int = 1) -> Array:
+        """A new array over the bytes of `count` slots."""
+        size = self.packing.nbytes
+        return np.frombuffer(self._block.mapping, np.uint8, count * size, slot * size)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Exchange, (*self._declaration, self._block)
-
-
-_exchanges: weakref.WeakSet[Exchange] = weakref.WeakSet()
-
-
-def _before_fork() -> None:
-    """A forked child keeps the observations held now, and this process cannot see it let go."""
-    for exchange in list(_exchanges):
-        exchange.retire_held_slots()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)

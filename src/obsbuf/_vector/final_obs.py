@@ -1,53 +1,89 @@
 """The true `next_obs` of a step under same-step autoreset."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from obsbuf._contract.field import Field
+from obsbuf._contract.placement import conform_onto
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.tree import Branch, join
 from obsbuf._device.names import device_of
-from obsbuf._device.tensors import dtype_name, is_tensor, to_device
+from obsbuf._device.tensors import dtype_name, is_tensor
 from obsbuf._errors import StructureError
+from obsbuf._memory.packing import Shape
 
 
-def with_final_obs(obs: Any, info: Mapping[str, Any]) -> Any:
+def with_final_obs(obs: Any, info: Mapping[str, Any], *, ended: Any = None) -> Any:
     """Return `obs` with `info["final_obs"]` in the rows whose episodes ended.
 
-    `obs` is left unchanged, and is itself the result if no episode ended. Works with any Gymnasium
-    vector env that resets on the same step.
+    `obs` is left unchanged, and is itself the result if `info` has no final observations. Works
+    with any vector env that resets on the same step. One that reports a whole batch of them with no
+    `_final_obs` mask, as ALE's does, needs `ended=terminated | truncated`.
     """
     if not isinstance(info, Mapping):
         raise TypeError(f"info: expected a vector env's dict, found a {type(info).__name__}.")
-    finals = info.get("final_obs", ())
-    ended = {row: final for row, final in enumerate(finals) if final is not None}
-    return _replace_rows(obs, ended, len(finals), "final_obs") if ended else obs
+    key = "final_obs" if "final_obs" in info else "final_observation"  # its name before 1.0
+    if (finals := info.get(key)) is None:
+        return obs
+    ended = info.get(f"_{key}") if ended is None else ended
+
+    if isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object):
+        mask = [final is not None for final in finals] if ended is None else ended
+        rows = np.flatnonzero(_conform(np.empty(0, bool), (len(finals),), mask, "ended")).tolist()
+        return _map_leaves(
+            lambda leaf, parts, path: _put_rows(leaf, rows, parts, len(finals), path),
+            obs,
+            [finals[row] for row in rows],
+            key,
+        )
+    if ended is None:
+        fix = "Pass ended=terminated | truncated."
+        raise StructureError(f"_{key}", "a mask of the rows that ended", "none", fix)
+    return _map_leaves(
+        lambda leaf, parts, path: _select_rows(leaf, ended, parts[0], path), obs, [finals], key
+    )
 
 
-def _replace_rows(obs: Any, finals: dict[int, Any], size: int, path: str) -> Any:
+def _map_leaves(
+    change: Callable[[Any, list[Any], str], Any], obs: Any, others: list[Any], path: str
+) -> Any:
     def part(key: Any) -> Any:
         try:
-            parts = {row: final[key] for row, final in finals.items()}
+            parts = [other[key] for other in others]
         except (LookupError, TypeError):
             fix = "A wrapper changed obs but not final_obs: wrap each env, not the vector env."
             raise StructureError(join(path, str(key)), "a value", "none", fix) from None
-        return _replace_rows(obs[key], parts, size, join(path, str(key)))
+        return _map_leaves(change, obs[key], parts, join(path, str(key)))
 
     if isinstance(obs, Mapping):
         return {key: part(key) for key in obs}
     if isinstance(obs, tuple):
         return tuple(map(part, range(len(obs))))
+    return change(obs, others, path)
+
+
+def _put_rows(obs: Any, rows: list[int], finals: list[Any], size: int, path: str) -> Any:
     if len(obs) != size:
         raise ValueError(f"obs: expected the {size} rows that info describes, found {len(obs)}.")
-
     result = obs.clone() if is_tensor(obs) else np.array(obs)
-    for row, final in finals.items():
-        same_kind = is_tensor(final) == is_tensor(obs) and hasattr(final, "dtype")
-        if not (same_kind and final.dtype == result.dtype and final.shape == result.shape[1:]):
-            field = Field(tuple(result.shape[1:]), dtype_name(result))
-            (final,) = Plan(Branch({path: field}, is_tuple=True)).conform((final,), ())
-            final = to_device([final], device_of(obs))[0] if is_tensor(obs) else final
-        result[row] = final
+    for row, final in zip(rows, finals, strict=True):
+        result[row] = _conform(result, tuple(result.shape[1:]), final, path)
     return result
+
+
+def _select_rows(obs: Any, ended: Any, finals: Any, path: str) -> Any:
+    finals = _conform(obs, tuple(obs.shape), finals, path)
+    flag = obs.new_empty(0).bool() if is_tensor(obs) else np.empty(0, bool)
+    mask = _conform(flag, (len(obs),), ended, "ended").reshape(-1, *[1] * (obs.ndim - 1))
+    return finals.where(mask, obs) if is_tensor(obs) else np.where(mask, finals, obs)
+
+
+def _conform(like: Any, shape: Shape, value: Any, path: str) -> Any:
+    """`value` with that shape, and with the kind, dtype and device of `like`."""
+    is_alike = is_tensor(value) == is_tensor(like) and device_of(value) == device_of(like)
+    if is_alike and getattr(value, "shape", None) == shape and value.dtype == like.dtype:
+        return value
+    plan = Plan(Branch({path: Field(shape, dtype_name(like))}, is_tuple=True))
+    return conform_onto(plan, (value,), (), [device_of(like) if is_tensor(like) else None])[0]

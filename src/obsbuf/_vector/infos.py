@@ -3,39 +3,39 @@
 from collections import defaultdict
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from obsbuf._core import native
 from obsbuf._memory.packing import Array
+from obsbuf._vector.codec import Codec
 
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 _NUMBERS = frozenset({bool, int, float})
 
 
-def freeze(value: Any) -> Any:
+def freeze(value: Any, codec: Codec) -> Any:
     """A snapshot that `marshal` can write. Only what is not numbers or text gets pickled."""
     kind = type(value)
     if kind in _PLAIN:
         return value
     if isinstance(value, dict) and _PLAIN.issuperset(map(type, value)):
-        return {key: freeze(item) for key, item in value.items()}
+        return {key: freeze(item, codec) for key, item in value.items()}
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
         return value.dtype.str, value.shape if kind is np.ndarray else None, value.tobytes()
-    return cloudpickle.dumps(value)
+    return codec.dumps(value)
 
 
-def thaw(frozen: Any) -> Any:
+def thaw(frozen: Any, codec: Codec) -> Any:
     kind = type(frozen)
     if kind in _PLAIN:
         return frozen
     if kind is dict:
-        return {key: thaw(item) for key, item in frozen.items()}
+        return {key: thaw(item, codec) for key, item in frozen.items()}
     if kind is tuple:
         dtype, shape, data = frozen
         flat = np.frombuffer(data, dtype)
         return flat[0] if shape is None else flat.reshape(shape).copy()
-    return cloudpickle.loads(frozen)
+    return codec.loads(frozen)
 
 
 def merge(infos: list[tuple[int, dict[Any, Any]]], size: int) -> dict[Any, Any]:

@@ -1,23 +1,23 @@
 """What runs in a worker process: a contiguous share of the envs."""
 
+import contextlib
 import marshal
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 
 from obsbuf._core import native
 from obsbuf._errors import ContractError, with_origin
-from obsbuf._memory.blocks import SharedBlock
+from obsbuf._memory.blocks import SharedBlock, drop_inherited_blocks
 from obsbuf._memory.packing import Array
-from obsbuf._vector.channel import CHANNEL_BYTES, WorkerEnd
+from obsbuf._vector.channel import WorkerEnd, channel_memory
+from obsbuf._vector.codec import Codec
 from obsbuf._vector.exchange import Exchange
 from obsbuf._vector.infos import freeze
 
@@ -26,23 +26,31 @@ from obsbuf._vector.infos import freeze
 STEP, INFOS, RESULT, ERROR = b"s", b"i", b"r", b"e"
 
 
-def main(channels: SharedBlock, number: int, rows: range, factories: Any, parent: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    _die_with(parent)
-    multiprocessing.current_process().daemon = False  # lets an env start processes of its own
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    # Forked workers would otherwise all draw the same numbers from NumPy's global generator.
-    np.random.seed([np.random.randint(2**31), number])
+class Assignment(NamedTuple):
+    channels: SharedBlock
+    number: int  # of the worker's channel
+    group: range  # the envs whose rows make up its exchange
+    envs: range  # its own
+    factories: Any
+    codec: Codec
+    parent: int
+    serial: int  # of its vector env, among those that the parent has made
 
-    start = number * CHANNEL_BYTES
-    channel = WorkerEnd(memoryview(channels.mapping)[start : start + CHANNEL_BYTES])
-    worker = _Worker(rows, factories.fn, channel.current_env)
-    try:
-        channel.serve(worker.answer)
-    finally:
-        for env in worker.envs.values():
-            env.close()
+
+def main(assignment: Assignment) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    _die_with(assignment.parent)
+    drop_inherited_blocks()
+    multiprocessing.current_process().daemon = False  # lets an env start processes of its own
+    # Forked workers would otherwise all draw the same numbers from the global generators.
+    np.random.seed([np.random.randint(2**31), assignment.serial, assignment.number])
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(np.random.randint(2**31))
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+
+    channel = WorkerEnd(channel_memory(assignment.channels, assignment.number))
+    with contextlib.ExitStack() as closing:
+        channel.serve(_Worker(assignment, channel.current_env, closing).answer)
 
 
 def _die_with(parent: int) -> None:
@@ -57,35 +65,39 @@ def _die_with(parent: int) -> None:
 
 
 class _Worker:
+    """Its envs are known by their rows in the exchange."""
+
     _exchange: Exchange
     _mode: str
 
-    def __init__(self, rows: range, factories: list[Callable[[], Any]], current: Any) -> None:
-        self._factories = dict(zip(rows, factories, strict=True))
-        self._rows = slice(rows.start, rows.stop)
-        self._current = current
+    def __init__(self, assignment: Assignment, current: Any, closing: contextlib.ExitStack) -> None:
+        self._base = assignment.group.start
+        self._rows = range(assignment.envs.start - self._base, assignment.envs.stop - self._base)
+        self._factories, self._codec = assignment.factories.fn, assignment.codec
+        self._current, self._closing = current, closing
+        self._envs: dict[int, Any] = {}
         self._latest: dict[int, Any] = {}  # each env's observation, for a reset of the others
-        self._ended = dict.fromkeys(rows, False)
-        self.envs: dict[int, Any] = {}
+        self._ended = dict.fromkeys(self._rows, False)
 
     def answer(self, request: bytearray) -> bytes:
         self._current[0] = -1
         try:
             if request.startswith(STEP):
                 return self.step(request[1])
-            name, arguments = pickle.loads(request)
+            name, arguments = self._codec.loads(request)
             reply: bytes = getattr(self, name)(*arguments)
         except BaseException as error:  # an env that calls sys.exit is reported too
-            return ERROR + _pickled(error, self._current[0])
+            return ERROR + _pickled(error, self._current[0], self._codec)
         return reply
 
     def greet(self) -> bytes:
         return b""
 
     def build(self) -> bytes:
-        for row, factory in self._factories.items():
-            self._current[0] = row
-            self.envs[row] = factory()
+        for row, factory in zip(self._rows, self._factories, strict=True):
+            self._current[0] = self._base + row
+            self._envs[row] = factory()
+            self._closing.callback(self._envs[row].close)
         return self._results(
             lambda _, env: (env.observation_space, env.action_space, env.metadata, env.render_mode)
         )
@@ -110,14 +122,17 @@ class _Worker:
         for row, env in self._each():
             if mask[row]:
                 info = self._reset_one(env, row, slot, seed=seeds[row], options=options)
-                infos.append((row, _frozen(info), False))
+                infos.append((row, self._frozen(info), False))
+            elif self._mode == "Disabled":
+                _copy_row(row, self._exchange.final, self._exchange.slots[slot])
             else:
                 self._write((self._latest[row], 0.0, False, False), row, slot)
         return INFOS + marshal.dumps(infos)
 
     def step(self, slot: int) -> bytes:
         exchange, mode, first = self._exchange, self._mode, self._rows.start
-        actions = [leaf[self._rows].copy() for leaf in exchange.actions]  # an env may keep its own
+        # Copied, as an env may keep the action that it is given.
+        actions = [leaf[first : self._rows.stop].copy() for leaf in exchange.actions]
         leaves, infos = exchange.slots[slot], []
         for row, env in self._each():
             if self._ended[row] and mode == "NextStep":
@@ -131,12 +146,11 @@ class _Worker:
                 self._write((obs, reward, terminated, truncated), row, slot)
                 self._ended[row] = bool(leaves[-2][row] or leaves[-1][row])
                 if self._ended[row] and mode == "SameStep":
-                    for final, leaf in zip(exchange.final, leaves, strict=False):
-                        final[row] = leaf[row]
-                    infos.append((row, _frozen(info), True))
+                    _copy_row(row, leaves, exchange.final)
+                    infos.append((row, self._frozen(info), True))
                     info = self._reset_one(env, row, slot, outcome=[x[row] for x in leaves[-3:]])
-            if info:
-                infos.append((row, _frozen(info), False))
+            if type(info) is not dict or info:
+                infos.append((row, self._frozen(info), False))
         return INFOS + marshal.dumps(infos) if infos else b""
 
     def _reset_one(
@@ -154,23 +168,32 @@ class _Worker:
         if not plan.native.write(result, leaves, row, False):
             for leaf, conformed in zip(leaves, plan.conform(result, ()), strict=True):
                 leaf[row] = conformed
-        self._latest[row] = result[0]
+        # Where partial resets are the rule, a copy is kept: envs may share one render target.
+        if self._mode == "Disabled":
+            _copy_row(row, leaves, self._exchange.final)
+        else:
+            self._latest[row] = result[0]
 
     def _each(self) -> Iterator[tuple[int, Any]]:
-        for row, env in self.envs.items():
-            self._current[0] = row
+        for row, env in self._envs.items():
+            self._current[0] = self._base + row
             yield row, env
 
     def _results(self, function: Callable[[int, Any], Any]) -> bytes:
         # Pickled one by one, so that a result which cannot be is blamed on the right env.
-        results = [cloudpickle.dumps(function(row, env)) for row, env in self._each()]
+        results = [self._codec.dumps(function(row, env)) for row, env in self._each()]
         return RESULT + marshal.dumps(results)
 
+    def _frozen(self, info: object) -> Any:
+        if not isinstance(info, Mapping):
+            raise TypeError(f"info must be a dict, not {type(info).__name__}.")
+        return freeze(dict(info), self._codec)
 
-def _frozen(info: object) -> Any:
-    if not isinstance(info, Mapping):
-        raise TypeError(f"info must be a dict, not {type(info).__name__}.")
-    return freeze(dict(info))
+
+def _copy_row(row: int, sources: list[Array], targets: list[Array]) -> None:
+    """Copies the observation, whose leaves are all that the final slot has."""
+    for source, target in zip(sources, targets, strict=False):
+        target[row] = source[row]
 
 
 def _old_interface(method: str, expected: str) -> TypeError:
@@ -180,11 +203,13 @@ def _old_interface(method: str, expected: str) -> TypeError:
     )
 
 
-def _pickled(error: BaseException, row: int) -> bytes:
+def _pickled(error: BaseException, env: int, codec: Codec) -> bytes:
     """The error under its own type if it can name the env and cross; else as a RuntimeError."""
-    origin = f"env {row}" if row >= 0 else "a worker"
+    origin = f"env {env}" if env >= 0 else "a worker"
     if isinstance(error, ContractError):
-        return pickle.dumps(with_origin(error, origin))
+        for each in error.errors:  # as in the user's schema
+            each.path = each.path.removeprefix("obs/")
+        return codec.dumps(with_origin(error, origin))
     trace = f"In the process of {origin}:\n{''.join(traceback.format_exception(error)).rstrip()}"
     plain = RuntimeError(f"{origin}: {''.join(traceback.format_exception_only(error)).rstrip()}")
     plain.add_note(trace)
@@ -195,9 +220,9 @@ def _pickled(error: BaseException, row: int) -> bytes:
             if isinstance(error, ImportError):  # which prints `msg`, not its arguments
                 error.msg = error.args[0]
             error.add_note(trace)
-            data: bytes = cloudpickle.dumps(error)
-            if str(error) == str(pickle.loads(data)) and origin in str(error):
+            data = codec.dumps(error)
+            if str(error) == str(codec.loads(data)) and origin in str(error):
                 return data
     except Exception:  # whatever its pickling does, the plain error still says it all
         pass
-    return pickle.dumps(plain)
+    return codec.dumps(plain)

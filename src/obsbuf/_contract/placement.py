@@ -1,0 +1,79 @@
+"""Conforms a value onto devices. What is on a device already never comes back to the host."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from obsbuf._contract import faults
+from obsbuf._contract.plan import Plan, can_fail, write_piece
+from obsbuf._contract.reading import Piece
+from obsbuf._device.casts import checked_cast
+from obsbuf._device.faults import watched
+from obsbuf._device.names import device_of
+from obsbuf._device.tensors import to_host, torch_dtype
+from obsbuf._device.transfer import upload
+from obsbuf._errors import together
+from obsbuf._memory.packing import Shape
+
+
+class Doubt(NamedTuple):
+    """A range check whose answer is still on the device."""
+
+    piece: Piece
+    failed: Any
+
+
+def conform_onto(
+    plan: Plan, value: object, batch: Shape, devices: Sequence[str | None]
+) -> list[Any]:
+    """New leaves on resolved `devices`. Waits for a device only if a cast there could fail."""
+    leaves, doubts = place(plan, value, batch, devices, copy=True)
+    failures = {doubt.piece.path: doubt.piece for doubt in doubts if doubt.failed}
+    if failures:
+        raise together([faults.cast_fault(each, to_host(each.array)) for each in failures.values()])
+    return leaves
+
+
+def place(
+    plan: Plan, value: object, batch: Shape, devices: Sequence[str | None], *, copy: bool
+) -> tuple[list[Any], list[Doubt]]:
+    """Never waits for a device that it writes to. Without `copy`, leaves may view `value`."""
+    arrays, pieces = plan.conform_on_host(value, batch)
+    host = dict(zip(plan.fields, arrays, strict=True))
+    targets = dict(zip(plan.fields, devices, strict=True))
+    remote, uploads = defaultdict(list), defaultdict(dict)  # type: ignore[var-annotated]
+    for piece in pieces:
+        if targets[piece.path] in (None, "cpu"):
+            write_piece(piece, host[piece.path])
+        else:
+            remote[piece.path].append(piece)
+    for path, device in targets.items():
+        covered = sum(math.prod(piece.batch) for piece in remote.get(path, ()))
+        if device and not (path in remote and covered == math.prod(batch)):
+            uploads[device][path] = host[path]
+
+    leaves: dict[str, Any] = {path: None if path in remote else host[path] for path in host}
+    for device, group in uploads.items():
+        leaves.update(zip(group, upload(group, device), strict=True))
+    doubts: list[Doubt] = []
+    for path, parts in remote.items():
+        for piece in parts:
+            with watched(path, device_of(piece.array), device := targets[path]):
+                values = _cast(piece, device, doubts)
+                if not piece.place and not copy:
+                    leaves[path] = values
+                    continue
+                if leaves[path] is None:
+                    leaves[path] = values.new_empty(host[path].shape)
+                leaves[path][piece.place].copy_(values)
+    return list(leaves.values()), doubts
+
+
+def _cast(piece: Piece, device: str | None, doubts: list[Doubt]) -> Any:
+    values, field = piece.array.to(device), piece.field
+    if not can_fail(piece):
+        return values.to(torch_dtype(field.dtype))
+    result, failed = checked_cast(values, field.dtype, field.lossy)
+    doubts.append(Doubt(piece, failed))
+    return result

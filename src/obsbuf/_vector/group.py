@@ -1,0 +1,106 @@
+"""A contiguous share of the envs that steps as one, with workers and shared arrays of its own."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
+
+from obsbuf._contract.tree import Node, fields_of
+from obsbuf._device.transfer import upload
+from obsbuf._memory.packing import Array
+from obsbuf._vector import infos, worker
+from obsbuf._vector.crew import Crew
+from obsbuf._vector.exchange import Exchange
+from obsbuf._vector.outlets import outlet_for
+
+
+class Result(NamedTuple):
+    leaves: list[Any]  # the observation's, then reward, terminated and truncated
+    infos: list[tuple[int, dict[Any, Any]]]  # by row
+
+
+class Group:
+    def __init__(
+        self, crew: Crew, envs: range, obs: Node, action: Node, mode: str, device: str | None
+    ) -> None:
+        self.envs = envs
+        self._crew, self._mode, self._device = crew, mode, device
+        self._members = [member for member in crew.members if member.group == envs]
+        self._exchange = Exchange(obs, action, len(envs))
+        self._paths = [f"final_obs/{path}".rstrip("/") for path in fields_of(obs)]
+        self._outlet = outlet_for(self._exchange, device)
+        self._ended = np.zeros(len(envs), bool)
+        self._sent: tuple[str, int] | None = None  # the call that awaits `receive`, and its slot
+        self._has_reset = self._failed = False
+        crew.send("start", self._members, crew.codec.dumps(("attach", (self._exchange, mode))))
+        crew.receive("start", self._members)
+
+    def require_idle(self) -> None:
+        if self._sent:
+            message = f"Envs {self.envs[0]} to {self.envs[-1]} are stepping. Call recv() first."
+            raise AlreadyPendingCallError(message, "step")
+
+    def require_steppable(self) -> None:
+        self.require_idle()
+        if self._failed:
+            raise ResetNeeded("The last call failed or was interrupted partway. Call reset().")
+        if self._mode == "Disabled" and self._ended.any():
+            ended = [self.envs[row] for row in np.flatnonzero(self._ended)]
+            raise ResetNeeded(
+                f"Envs {ended} have ended, and autoreset is off. "
+                'Call reset(options={"reset_mask": terminated | truncated}).'
+            )
+
+    def require_observations(self) -> None:
+        """For a partial reset, which returns those of the other envs again."""
+        self.require_idle()
+        if self._failed or not self._has_reset:
+            raise ResetNeeded("Reset every env before resetting only some.")
+
+    def send_reset(self, seeds: list[int | None], options: Any, mask: Array) -> None:
+        slot = self._outlet.next_slot()
+        self._send("reset", slot, self._crew.codec.dumps(("reset", (slot, seeds, options, mask))))
+        self._ended &= ~mask
+
+    def send_step(self, actions: object) -> None:
+        plan, leaves = self._exchange.action_plan, self._exchange.actions
+        if not plan.native.write((actions,), leaves, -1, False):
+            conformed = plan.conform((actions,), (len(self.envs),))
+            for leaf, values in zip(leaves, conformed, strict=True):
+                leaf[...] = values
+        slot = self._outlet.next_slot()
+        self._send("step", slot, worker.STEP + bytes([slot]))
+
+    def receive(self) -> Result:
+        if not self._sent:
+            raise NoAsyncCallError("That group is not stepping. Call send() first.", "step")
+        (task, slot), self._sent = self._sent, None
+        frozen = self._crew.receive(task, self._members)
+        if task == "reset":
+            self._has_reset = True
+        elif self._mode == "Disabled":
+            self._ended = np.logical_or(*self._exchange.slots[slot][-2:])
+        result = Result(self._outlet.take(slot), [self._info(*each) for each in frozen])
+        self._failed = False
+        return result
+
+    def abandon(self) -> None:
+        """Give up on the call in progress. Only a reset helps after that."""
+        self._failed, self._sent = True, None
+
+    def _send(self, task: str, slot: int, request: bytes) -> None:
+        self.abandon()  # until its result is in the caller's hands
+        self._crew.send(task, self._members, request)
+        self._sent = task, slot
+
+    def _info(self, row: int, frozen: Any, is_final: bool) -> tuple[int, dict[Any, Any]]:
+        info = infos.thaw(frozen, self._crew.codec)
+        if not is_final:
+            return row, info
+        leaves = [leaf[row].copy() for leaf in self._exchange.final]
+        if self._device:
+            leaves = upload(
+                dict(zip(self._paths, map(np.asarray, leaves), strict=True)), self._device
+            )
+        final_obs = self._exchange.result_plan.nest([*leaves, None, None, None])[0]
+        return row, {"final_obs": final_obs, "final_info": info}
