@@ -83,6 +83,22 @@ def oldest(session):
 
 
 @nox.session(default=False)
+def gpu(session):
+    """The device tests and the transfer benchmark, on real GPUs."""
+    if not shutil.which("nvidia-smi"):
+        session.skip("needs an NVIDIA GPU and its driver")
+    # Not pinned: which builds of torch can run depends on the driver.
+    session.install(".", *nox.project.dependency_groups(PROJECT, "test", "bench"))
+    count = session.run(
+        "python", "-c", "import torch; print(torch.cuda.device_count())", silent=True
+    )
+    if count.split()[-1] == "0":
+        session.skip("torch sees no GPU")
+    session.run("pytest", "tests/gpu", *session.posargs)
+    session.run("python", "-m", "benchmarks", "gpu")
+
+
+@nox.session(default=False)
 def bench(session):
     """The speed and memory goals, beside the peers. Name jobs after `--` to run only those."""
     install(session, "bench")

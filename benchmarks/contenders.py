@@ -34,20 +34,22 @@ class Contender:
         return self
 
 
-def with_obsbuf(workload):
+def with_obsbuf(workload, device="cpu"):
     buffer = obsbuf.ReplayBuffer(
-        workload.capacity, obs=workload.schema, action=ACTION, num_envs=workload.envs
+        workload.capacity, obs=workload.schema, action=ACTION, num_envs=workload.envs, device=device
     )
     calls = [functools.partial(buffer.add, *step) for step in workload.episode(channels_last=True)]
-    return Contender(calls, lambda: buffer.sample(workload.batch)).filled(workload)
+    contender = Contender(calls, lambda: buffer.sample(workload.batch))
+    contender.prefetch = lambda: buffer.prefetch(workload.batch)
+    return contender.filled(workload)
 
 
-def with_sb3(workload):
+def with_sb3(workload, device="cpu"):
     space = workload.space()
     kind = sb3.DictReplayBuffer if isinstance(space, gymnasium.spaces.Dict) else sb3.ReplayBuffer
     actions = gymnasium.spaces.Box(0, 1, ACTION.shape)
     buffer = kind(
-        workload.capacity, space, actions, "cpu", workload.envs, handle_timeout_termination=False
+        workload.capacity, space, actions, device, workload.envs, handle_timeout_termination=False
     )
     calls = [
         functools.partial(buffer.add, obs, next_obs, action, reward, terminated, [])

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import gc
+import hashlib
 import itertools
 import mmap
+import time
 from pathlib import Path
 
 import gymnasium
@@ -13,7 +15,8 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 import obsbuf
 from benchmarks.contenders import PEERS, with_obsbuf
-from benchmarks.timing import Figure, faster, race, row, within
+from benchmarks.gpu import gpu
+from benchmarks.timing import Figure, faster, hidden, race, race_overlap, row, within
 from benchmarks.workloads import ACTION, RGBD, STATE, CameraEnv
 
 
@@ -59,6 +62,20 @@ def state():
 
 def rgbd():
     return _replay(RGBD, add_goal=1.5, sample_goal=2.5, memcpy_goal=1.2)
+
+
+def prefetch():
+    buffer = with_obsbuf(RGBD)
+    seconds = race({"sample": buffer.sample})["sample"].median
+    data = bytes(1 << 16)
+    rounds = round(seconds / race({"hash": lambda: hashlib.sha256(data)})["hash"].median)
+    learners = {
+        "waits, as on a GPU": lambda: time.sleep(seconds),
+        "computes on one core": functools.partial(hashlib.sha256, data * rounds),
+    }
+    for name, step in learners.items():
+        figures = race_overlap(buffer, lambda _, step=step: step())
+        yield row(f"`prefetch`, `rgbd`, a learner that {name}", figures, hidden(figures, 0.8))
 
 
 def vector():
@@ -108,4 +125,4 @@ def memory():
     yield row("memory per step, `rgbd`", figures, verdict, show=lambda f: f"{f.median:,.0f} B")
 
 
-JOBS = {job.__name__: job for job in (transpose, vector, state, rgbd, memory)}
+JOBS = {job.__name__: job for job in (transpose, vector, state, rgbd, prefetch, memory, gpu)}

@@ -1,5 +1,7 @@
 """Times contenders in turns, and reports ratios within the run."""
 
+import functools
+import itertools
 import statistics
 import time
 from dataclasses import dataclass
@@ -32,8 +34,9 @@ def _time(job, repeats):
 
 
 def _calibrate(job):
-    _time(job, 3)
-    return max(3, round(SECONDS_PER_ROUND / _time(job, 5)))
+    repeats = 1 if _time(job, 1) > SECONDS_PER_ROUND else 5
+    _time(job, repeats)
+    return max(1, round(SECONDS_PER_ROUND / _time(job, repeats)))
 
 
 def _figure(values):
@@ -57,6 +60,35 @@ def faster(figures, peers, goal):
     best = min(peers, key=lambda name: figures[name].median)
     ratio = figures[best].median / figures["obsbuf"].median
     return f"**{ratio:.1f}×** {best} (goal ≥ {goal}{'' if ratio >= goal else ', MISSED'})"
+
+
+def share(name, value, goal):
+    return f"**{value:.0%}** {name} (goal ≥ {goal:.0%}{'' if value >= goal else ', MISSED'})"
+
+
+def race_overlap(buffer, step, steps=100):
+    """Seconds for a learner's step: alone, after each sample, and fed by `prefetch`.
+
+    Each run starts prefetching anew and pays for it, so no batch is gathered in another's time.
+    """
+
+    def run(batches):
+        for batch in itertools.islice(batches(), steps):
+            step(batch)
+
+    sources = {
+        "obsbuf": buffer.prefetch,
+        "in turn": lambda: iter(buffer.sample, None),
+        "step": functools.partial(itertools.repeat, buffer.sample()),
+    }
+    runs = race({name: functools.partial(run, source) for name, source in sources.items()})
+    return {name: Figure(each.median / steps, each.spread) for name, each in runs.items()}
+
+
+def hidden(figures, goal):
+    """How much of the time that sampling adds to a learner's step `prefetch` takes away."""
+    alone, serial, overlapped = (figures[name].median for name in ("step", "in turn", "obsbuf"))
+    return share("hidden", (serial - overlapped) / (serial - alone), goal)
 
 
 def within(figures, limit, goal):

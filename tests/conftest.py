@@ -15,3 +15,7 @@ def no_leaks():
     before = leak_counts()
     yield
     wait_until(lambda: leak_counts() == before, f"the leak counts to return to {before}", 3)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulate", action="store_true", help="run tests/gpu on simulated GPUs")

@@ -125,6 +125,21 @@ def test_a_cube_copied_between_blocks_is_not_transposed_again():
     assert_same(block.schema.conform(block[0].to("cpu"))["x"], block["x"][0])
 
 
+def test_a_block_in_the_source_layout_is_transposed():
+    cube = IMAGE[:3, :3]
+    block = ArrayDict.zeros({"x": Field("H=3 W=3 C=3", "uint8", source="H W C")})
+    block["x"] = cube
+    schema = Schema({"x": Field("C=3 H=3 W=3", "uint8", source="H W C")})
+    assert_same(schema.conform(block)["x"], cube.transpose(2, 0, 1))
+
+
+def test_a_field_changed_in_place_is_not_transposed_again():
+    block = ArrayDict.zeros({"x": Field("H=2 W=2", "uint8", source="W H")})
+    block["x"] = [[0, 1], [2, 3]]
+    block["x"] += 1
+    assert block["x"].tolist() == [[1, 3], [2, 4]]
+
+
 def test_a_lone_fields_values_are_bare_arrays():
     block = ArrayDict.zeros(Field("2", "int16"), 3)
     block[1] = [4, 5]
@@ -143,10 +158,17 @@ def test_cpu_tensors_share_the_memory():
 
 def test_it_is_a_torch_pytree():
     block = numbered(4)
-    assert [leaf.shape for leaf in pytree.tree_leaves(block)] == [(4, 3, 4, 5), (4, 2)]
+    assert [leaf.shape for leaf in pytree.tree_leaves(block)] == [(4, 2), (4, 3, 4, 5)]
     half = pytree.tree_map(lambda leaf: torch.from_numpy(leaf[:2]), block)
     assert (type(half), half.batch_shape) == (ArrayDict, (2,))
     assert pytree.tree_map(np.ndim, block) == {"rgb": 4, "agent": {"qpos": 2}}
+
+
+def test_tree_map_pairs_fields_by_key():
+    x, y = Field((), "int8"), Field((), "int8")
+    first, second = ArrayDict.zeros({"x": x, "y": y}), ArrayDict.zeros({"y": y, "x": x})
+    second[...] = {"x": 1, "y": 100}
+    assert dict(pytree.tree_map(np.add, first, second)) == {"x": 1, "y": 100}
 
 
 def test_torch_is_imported_late_and_still_learns_the_pytree(tmp_path):

@@ -29,11 +29,21 @@ def test_collect_prints_only_json_on_stdout():
     assert min(report["steps_per_second"], report["bytes_per_step"], report["batches"]) > 0
 
 
+def test_doctor_measures_this_machine():
+    report = json.loads(obsbuf("doctor", "--json").stdout)
+    assert report["kernel"] == native.KERNEL
+    assert min(report["bytes_per_second"].values()) > 0
+    assert not any(device["touched"] for device in report["devices"])
+    assert "shared memory" in obsbuf("doctor").stdout
+    assert obsbuf("doctor", "--device", "cuda:99").returncode == 2
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["CartPol-v1"], "Did you mean"),
         (["[bold]x[/red]\x1b[2J"], "[bold]x[/red]"),
+        ([".a:x"], "module:Env-v0"),
         (["no_such_module:Env-v0"], "no_such_module"),
         (["CartPole-v1", "--device", "cuda:99"], "cuda:99"),
         (["CartPole-v1", "--envs", "0"], "envs"),

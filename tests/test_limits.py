@@ -59,9 +59,10 @@ def test_version_1_in_a_container_that_sees_only_its_own_group(machine):
     machine({"cgroup/memory/memory.limit_in_bytes": 300 * MB})
     with pytest.raises(MemoryError) as caught:
         ReplayBuffer(298, obs=FRAME, action=ACTION)
-    assert str(caught.value).splitlines()[:3] == [
-        "A buffer of 298 steps needs 302 MB, but 200 MB is available:",
+    assert str(caught.value).splitlines()[:4] == [
+        "A buffer of 298 steps needs 304 MB, but 200 MB is available:",
         "  obs/rgb: 300 MB",
+        "  first observations of episodes: 3.01 MB",
         "  obs/state: 1.2 MB",
     ]
 

@@ -276,15 +276,28 @@ def test_rows_are_whole_while_other_threads_lap_a_tiny_ring():
 
 
 def test_offsets_past_4_gib():
+    # Lanes are 2**27 bytes apart, so a 32-bit offset would put lane 32 on top of lane 0.
+    size, lanes = 2**20 - 64, np.arange(33)
     try:
-        buffer = counting(4500, obs=Field("1000000", "uint8"), num_envs=45, device=None)
+        buffer = counting(126 * 33, obs=Field((size,), "uint8"), num_envs=33, device=None)
     except MemoryError:
         pytest.skip("needs 4.5 GB of address space that could be filled")
-    obs = np.broadcast_to(np.arange(45, dtype=np.uint8)[:, None], (45, 1_000_000))
-    buffer.add(obs, np.arange(45), [0] * 45, obs + 1, NO * 45, NO * 45)
+    obs = np.broadcast_to(lanes.astype(np.uint8)[:, None], (33, size))
+    buffer.add(obs, lanes, lanes, obs + 1, NO * 33, NO * 33)
     batch = buffer.sample(200)
-    assert 44 in batch.action
+    assert {0, 32} <= set(batch.action)
     assert (batch.next_obs[:, ::999] == batch.action[:, None] + 1).all()
+
+
+def test_envs_may_step_out_of_turn():
+    buffer = counting(6, num_envs=3)
+    buffer.add([20, 0], [0, 0], [0, 0], [21, 1], NO * 2, NO * 2, envs=np.array([2, 0]))
+    for t in range(1, 4):
+        buffer.add([t], [0], [0], [t + 1], NO, NO, envs=range(1))
+    for envs in ([0, 0], [0, 3], [-1, 0], [0.5, 1], [True, False]):
+        with pytest.raises((ValueError, TypeError), match="envs"):
+            buffer.add([9, 9], [0, 0], [0, 0], [9, 9], NO * 2, NO * 2, envs=envs)
+    assert transitions(buffer) == {(20, 21), (2, 3), (3, 4)}
 
 
 def test_observations_that_keep_jumping_get_one_warning():

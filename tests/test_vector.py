@@ -1,21 +1,33 @@
 """What a vector env returns."""
 
 import copy
+import enum
 import functools
 import multiprocessing
+import time
 import types
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
 
-from obsbuf import Field, ReplayBuffer, Schema, ShapeError, VectorEnv, with_final_obs
+from obsbuf import (
+    Field,
+    ReplayBuffer,
+    Schema,
+    ShapeError,
+    StructureError,
+    VectorEnv,
+    with_final_obs,
+)
 from tests.envs import Counter, Robot, Scripted, cartpole, pong
-from tests.support import DTYPES, START_METHODS, assert_same, random_values
+from tests.support import DTYPES, START_METHODS, assert_same, linux_only, random_values
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -48,11 +60,11 @@ def compare(ours, theirs, steps):
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
-@pytest.mark.parametrize("make", [cartpole, pong, Robot])
-def test_it_matches_sync_vector_env_step_for_step(make, mode):
+@pytest.mark.parametrize(("make", "groups"), [(cartpole, 1), (pong, 1), (Robot, 1), (Robot, 2)])
+def test_it_matches_sync_vector_env_step_for_step(make, groups, mode):
     count = 3 if make is pong else 5
     theirs = SyncVectorEnv([make] * count, autoreset_mode=mode)
-    with VectorEnv([make] * count, num_workers=2, autoreset_mode=mode) as ours:
+    with VectorEnv([make] * count, num_workers=2, groups=groups, autoreset_mode=mode) as ours:
         assert isinstance(ours, gymnasium.vector.VectorEnv)
         assert (ours.metadata, ours.action_space) == (theirs.metadata, theirs.action_space)
         assert compare(ours, theirs, 60) >= 2 * count
@@ -291,8 +303,131 @@ def test_an_env_keeps_the_action_that_it_was_given():
 
 def test_workers_draw_different_global_random_numbers():
     def make():
-        return Scripted(on_reset=lambda: (np.random.random(2), {}))
+        return Scripted(on_reset=lambda: ([np.random.random(), torch.rand(()).item()], {}))
 
-    with VectorEnv([make] * 2, num_workers=2) as envs:
-        first, second = envs.reset()[0]
-    assert first.tolist() != second.tolist()
+    draws = []
+    for _ in range(2):
+        with VectorEnv([make] * 2, num_workers=2) as envs:
+            draws += envs.reset()[0].ravel().tolist()
+    assert len(set(draws)) == 8
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_classes_that_cannot_be_imported_keep_their_identity(method):
+    class Mode(enum.Enum):
+        HARD = 1
+
+    class Crash(Exception):
+        pass
+
+    class Picky(Scripted):
+        def reset(self, *, seed=None, options=None):
+            return [options["mode"] is Mode.HARD, 0], {"mode": Mode.HARD}
+
+        def step(self, action):
+            raise Crash("now")
+
+    with VectorEnv([Picky], context=method) as envs:
+        obs, info = envs.reset(options={"mode": Mode.HARD})
+        assert (obs[0, 0], info["mode"][0]) == (1, Mode.HARD)
+        with pytest.raises(Crash):
+            envs.step([0])
+
+
+def test_an_observation_may_have_keys_named_like_the_rest_of_a_step():
+    obs = {"reward": np.float32(5), "terminated": np.float32(6)}
+    make = functools.partial(Scripted, lambda: (obs, 1, 0, 0, {}), lambda: (obs, {}))
+    with VectorEnv([make], obs=Schema.of(obs)) as envs:
+        envs.reset()
+        assert envs.step([0])[:4] == ({"reward": [5], "terminated": [6]}, [1], [False], [False])
+
+
+def test_a_partial_reset_keeps_the_other_rows_when_envs_share_an_array():
+    screen = np.zeros(2)
+
+    def make(number):
+        return Scripted(on_reset=lambda: (np.add(0, number, out=screen), {}))
+
+    factories = [functools.partial(make, number) for number in (1, 2)]
+    with VectorEnv(factories, num_workers=1, autoreset_mode="Disabled") as envs:
+        envs.reset()[0].fill(9)
+        obs, _ = envs.reset(options={"reset_mask": [True, False]})
+    assert obs[:, 0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_with_final_obs_takes_whole_batches_only_with_a_mask(kind):
+    obs, finals, ended = {"x": kind([[1], [2]])}, {"x": kind([[9], [0]])}, [True, False]
+    for info, options in [
+        ({"final_obs": finals, "_final_obs": np.array(ended)}, {}),
+        ({"final_observation": finals, "_final_observation": kind(ended)}, {}),
+        ({"final_obs": finals}, {"ended": ended}),
+    ]:
+        assert with_final_obs(obs, info, **options)["x"].tolist() == [[9], [2]]
+    with pytest.raises(StructureError, match="ended="):
+        with_final_obs(obs, {"final_obs": finals})
+
+
+@linux_only
+def test_workers_keep_no_copy_of_a_replay_buffer():
+    def resident(envs):
+        return int(Path(f"/proc/{envs.call('pid')[0]}/statm").read_text().split()[1]) * 4096
+
+    buffer = ReplayBuffer(200, obs=Field("1000000", "uint8"), action=Field((), "int8"))
+    frame = np.ones((1, 1_000_000), np.uint8)
+    with VectorEnv([Scripted], context="fork") as early:
+        for _ in range(200):
+            buffer.add(frame, [0], [0], frame, [False], [False])
+        with VectorEnv([Scripted], context="fork") as late:
+            assert resident(late) - resident(early) < 50_000_000
+    assert buffer.sample(1).obs.all()
+
+
+def test_groups_step_in_turn_and_give_their_own_rows():
+    theirs = SyncVectorEnv([Robot] * 5, autoreset_mode="SameStep")
+    halves = [SyncVectorEnv([Robot] * count, autoreset_mode="SameStep") for count in (2, 3)]
+    with VectorEnv([Robot] * 5, groups=2, num_workers=3) as ours:
+        assert ours.groups == (range(2), range(2, 5))
+        assert_same(ours.reset(seed=0)[0], channels_first(theirs.reset(seed=0)[0]))
+        actions = [half.action_space.sample() for half in halves]
+        for group, half in enumerate(halves):
+            half.reset(seed=ours.groups[group][0])
+            ours.send(actions[group], group)
+        for group in (1, 0) * 20:
+            expected = halves[group].step(actions[group])
+            assert_same(ours.recv(group), tuple(map(channels_first, expected)))
+            actions[group] = halves[group].action_space.sample()
+            ours.send(actions[group], group)
+
+
+def test_one_group_runs_while_the_other_is_in_use(tmp_path):
+    def wait_for_release():
+        while not (tmp_path / "go").exists():
+            time.sleep(0.01)
+
+    with VectorEnv([lambda: Scripted(wait_for_release), Scripted], groups=2, timeout=30) as envs:
+        envs.reset()
+        with pytest.raises(NoAsyncCallError):
+            envs.recv(0)
+        envs.send([0], 0)
+        for _ in range(3):
+            envs.send([0], 1)
+            assert envs.recv(1)[0].shape == (1, 2)
+        for call in (lambda: envs.send([0], 0), lambda: envs.step([0, 0]), envs.render):
+            with pytest.raises(AlreadyPendingCallError):
+                call()
+        with pytest.raises(ValueError, match="group"):
+            envs.send([0], 2)
+        (tmp_path / "go").touch()
+        assert envs.recv(0)[1].tolist() == [0]
+        envs.send([0], 0)
+        assert envs.reset()[0].shape == (2, 2)  # a full reset needs no recv first
+
+
+def test_a_failure_in_one_group_of_a_whole_step_needs_a_reset_of_both():
+    with VectorEnv([Scripted, lambda: Scripted(lambda: 1 / 0)], groups=2) as envs:
+        envs.reset()
+        with pytest.raises(ZeroDivisionError, match="env 1"):
+            envs.step([0, 0])
+        with pytest.raises(ResetNeeded):
+            envs.send([0], 0)

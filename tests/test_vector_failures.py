@@ -166,6 +166,38 @@ def test_envs_are_closed_even_when_the_vector_env_is_only_dropped(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1", "2"]
 
 
+def test_one_failing_close_skips_no_other(tmp_path):
+    closers = [(tmp_path / "a").touch, lambda: 1 / 0, (tmp_path / "b").touch]
+    VectorEnv([lambda c=c: Scripted(on_close=c) for c in closers], num_workers=1).close()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("number", "handler", "fault", "message"),
+    [
+        (
+            "SIGTERM",
+            "lambda *_: envs.close()",
+            "os.kill(parent, 15) or time.sleep(99)",
+            "is closed",
+        ),
+        ("SIGCHLD", "signal.SIG_IGN", "os._exit(3)", "env 0 ended during step"),
+    ],
+)
+def test_signal_handlers_cause_no_hang(tmp_path, number, handler, fault, message):
+    source = f"""
+        import os, signal, time
+        from obsbuf import VectorEnv
+        from tests.envs import Scripted
+        parent = os.getpid()
+        envs = VectorEnv([lambda: Scripted(lambda: {fault})], context="fork")
+        signal.signal(signal.{number}, {handler})
+        envs.reset()
+        envs.step([0])
+    """
+    assert message in run_script(tmp_path, source, status=1)[1].splitlines()[-1]
+
+
 def test_an_env_may_start_processes_and_outlive_the_thread_that_made_it():
     def make():
         child = multiprocessing.Process(target=time.sleep, args=(0,))

@@ -1,0 +1,211 @@
+"""From the host to a GPU."""
+
+import gc
+import io
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import obsbuf
+from obsbuf import ArrayDict, Field, ReplayBuffer, VectorEnv, with_final_obs
+from obsbuf._device import cuda
+from tests.envs import Counter
+from tests.gpu import simulator
+from tests.support import DTYPES, random_values
+
+OBS = {"rgb": Field("C=3 H=64 W=48", "uint8"), "state": Field("3", "float32")}
+ROUNDS = 12
+
+
+def filled(device, **options):
+    buffer = ReplayBuffer(50, obs=OBS, action=Field((), "int64"), device=device, seed=0, **options)
+    for t in range(50):
+        obs = [{"rgb": np.full((64, 48, 3), v, "uint8"), "state": [v] * 3} for v in (t, t + 1)]
+        buffer.add(obs[:1], [t], [t], obs[1:], [False], [False])
+    return buffer
+
+
+def sampled(gpu):
+    buffer, twin = filled(gpu.name), filled("cpu")
+    for _ in range(ROUNDS):
+        yield buffer.sample(16).obs["rgb"], twin.sample(16).obs["rgb"]
+
+
+def prefetched(gpu):
+    twin = filled("cpu")
+    for _, batch in zip(range(ROUNDS), filled(gpu.name).prefetch(16), strict=False):
+        yield batch.obs["rgb"], twin.sample(16).obs["rgb"]
+
+
+def moved(gpu):
+    block = ArrayDict.zeros(OBS, 4, shared=True)
+    for t in range(ROUNDS):
+        block["rgb"].fill(t)
+        yield block.to(gpu.name)["rgb"], torch.full((4, 3, 64, 48), t, dtype=torch.uint8)
+
+
+def stepped(gpu):
+    with VectorEnv([lambda: Counter(length=99)] * 3, device=gpu.name) as envs:
+        envs.reset()
+        for t in range(1, ROUNDS + 1):
+            yield envs.step([0] * 3)[0]["deep"]["count"], torch.full((3, 2), float(t))
+
+
+def stepped_in_groups(gpu):
+    with VectorEnv([lambda: Counter(length=99)] * 4, groups=2, device=gpu.name) as envs:
+        envs.reset()
+        envs.send([0, 0], 0)
+        for turn in range(ROUNDS):
+            envs.send([0, 0], (turn + 1) % 2)
+            yield envs.recv(turn % 2)[0]["deep"]["count"], torch.full((2, 2), turn // 2 + 1.0)
+
+
+PATHS = [sampled, prefetched, moved, stepped, stepped_in_groups]
+
+
+def count_corrupt(path, gpu):
+    """The host runs ahead of a busy consumer, which keeps only what it computed."""
+    gpu.stall()
+    results = [(found * 1, expected) for found, expected in path(gpu)]
+    assert {found.device for found, _ in results} == {gpu.device}
+    return sum(not torch.equal(found.cpu(), expected) for found, expected in results)
+
+
+@pytest.mark.every_schedule
+@pytest.mark.parametrize("path", PATHS)
+def test_values_arrive_intact_without_stopping_the_host(path, gpu):
+    assert count_corrupt(path, gpu) == 0
+    with gpu.without_syncs():
+        assert len(list(path(gpu))) == ROUNDS
+
+
+@pytest.mark.every_schedule
+@pytest.mark.parametrize("path", PATHS)
+def test_a_consumer_may_use_a_stream_of_its_own(path, gpu):
+    with gpu.other_stream():
+        assert count_corrupt(path, gpu) == 0
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    ("owner", "wait", "schedule"),
+    [
+        (cuda.Gpu, "has_passed", "all late"),
+        (simulator.Stream, "wait_event", "default streams first"),
+        (simulator.Sim, "record_stream", "side streams first"),
+    ],
+    ids=["host refills early", "consumer reads early", "device memory is reused early"],
+)
+def test_without_each_wait_values_are_corrupt(
+    owner, wait, schedule, path, gpu, machine, monkeypatch
+):
+    machine.reset(schedule)
+    monkeypatch.setattr(owner, wait, lambda *_, **__: None)
+    assert count_corrupt(path, gpu) > 0
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_each_batch_is_one_pinned_copy_of_bytes_on_a_side_stream(path, gpu, machine):
+    worker = threading.Thread(target=lambda: list(path(gpu)))  # its current device starts as 0
+    worker.start()
+    worker.join()
+    assert ROUNDS <= len(machine.uploads) <= ROUNDS + 2  # resets, and batches fetched ahead
+    for dtype, _, is_pinned, stream in machine.uploads:
+        assert (dtype, is_pinned, stream in simulator.DEFAULTS) == (torch.uint8, True, False)
+    assert machine.touched == {1}
+
+
+def test_memory_is_pinned_once_and_released(gpu):
+    gc.collect()
+    before, buffer = cuda.pinned_bytes(), filled(gpu.name)
+    sizes = {buffer.sample(16) and cuda.pinned_bytes() - before for _ in range(5)}
+    batch_bytes = 16 * 2 * 3 * 64 * 48
+    assert 2 * batch_bytes < sizes.pop() < 2.1 * batch_bytes
+    assert not sizes
+    batch = buffer.sample(16)
+    buffer.close()
+    assert cuda.pinned_bytes() == before
+    assert torch.equal(batch.obs["state"][:, 0].cpu(), batch.reward.cpu())
+
+
+def test_memory_is_unpinned_only_after_its_last_copy(gpu, machine):
+    batch = filled(gpu.name).sample(4)  # the buffer is dropped with the copy still queued
+    assert torch.equal(batch.obs["state"][:, 0].cpu(), batch.reward.cpu())
+    assert batch.reward.cpu().any()
+
+
+def test_if_pinning_fails_it_warns_once_and_goes_on(gpu, machine):
+    machine.refuses_pinning = True
+    with pytest.warns(UserWarning, match="cannot pin") as caught:
+        assert [count_corrupt(path, gpu) for path in (sampled, stepped)] == [0, 0]
+    assert len(caught) == 1
+
+
+def test_every_dtype_arrives_bit_for_bit(gpu):
+    fields = {"odd": Field("3", "uint8"), "none": Field("0", "int32")}
+    fields |= {dtype: Field((), dtype) for dtype in DTYPES}
+    block, rng = ArrayDict.zeros(fields, 7), np.random.default_rng(0)
+    block[:] = {key: random_values(rng, (7, *f.shape), f.dtype.name) for key, f in fields.items()}
+    for part in (block, block[::-2], block[3]):
+        for key, tensor in part.to(gpu.name).to("cpu").items():
+            assert tensor.numpy().tobytes() == part[key].tobytes()
+
+
+def test_the_fields_of_a_batch_are_tensors_of_their_own(gpu):
+    batch = filled(gpu.name).sample(4)
+    version = batch.obs["state"]._version
+    batch.reward.mul_(2)
+    assert batch.obs["state"]._version == version
+    assert batch.reward._base is None
+    torch.save([batch.reward.cpu(), batch.obs["rgb"].cpu()], io.BytesIO())
+
+
+@pytest.mark.every_schedule
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_the_whole_loop_runs_on_the_device(on_gpu, gpu):
+    with VectorEnv([Counter] * 2, device=gpu.name) as envs:
+        storage = gpu.name if on_gpu else "cpu"
+        buffer = ReplayBuffer(
+            99, obs=envs.schema, action=Counter.action_space, num_envs=2, storage=storage
+        )
+        obs, _ = envs.reset()
+        for _ in range(7):
+            envs.schema.check(obs, batch=2)
+            actions = obs["number"] * 0
+            new_obs, reward, terminated, truncated, info = envs.step(actions)
+            buffer.add(obs, actions, reward, with_final_obs(new_obs, info), terminated, truncated)
+            obs = new_obs
+    batch = buffer.sample(99)
+    assert torch.equal(batch.next_obs["deep"]["count"], batch.obs["deep"]["count"] + 1)
+    assert torch.equal(batch.terminated, batch.next_obs["deep"]["count"][:, 0] == 3)
+
+
+def test_a_device_without_streams_gets_plain_copies(gpu, machine, monkeypatch):
+    monkeypatch.delattr(torch.sim, "cudart")
+    cuda.gpu_for.cache_clear()
+    try:
+        assert [count_corrupt(path, gpu) for path in PATHS] == [0] * len(PATHS)
+        buffer = filled(gpu.name, storage=gpu.name)
+        obs = {"rgb": np.zeros((1, 3, 64, 48), "uint8"), "state": np.zeros((1, 3))}
+        with pytest.raises(obsbuf.DTypeError, match="terminated"):
+            buffer.add(obs, [0], [0], obs, torch.tensor([2]).to(gpu.name), [False])
+        assert buffer.sample(99).action.cpu().max() == 49
+    finally:
+        cuda.gpu_for.cache_clear()
+    assert not any(is_pinned for _, _, is_pinned, _ in machine.uploads)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_images_are_decoded_on_the_device(channels_last, gpu):
+    schema, obs = obsbuf.Schema(OBS), filled(gpu.name).sample(5).obs
+    with gpu.without_syncs():
+        decoded = schema.decode(obs, channels_last=channels_last)
+    memory_format = torch.channels_last if channels_last else torch.contiguous_format
+    assert decoded["rgb"].is_contiguous(memory_format=memory_format)
+    assert decoded["rgb"].device == gpu.device
+    torch.testing.assert_close(decoded["rgb"].cpu(), obs["rgb"].cpu() / 255)
+    assert torch.equal(decoded["state"].cpu(), obs["state"].cpu())
+    with pytest.raises(obsbuf.DTypeError, match="Decode once"):
+        schema.decode(decoded)

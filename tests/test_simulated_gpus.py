@@ -1,0 +1,20 @@
+import subprocess
+import sys
+
+import pytest
+from torch.utils import backend_registration
+
+from tests.support import ROOT
+
+
+@pytest.mark.skipif(
+    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch cannot take a backend written in Python",
+)
+@pytest.mark.timeout(1200)
+def test_the_gpu_tests_pass_on_simulated_gpus():
+    """In a process of their own, since installing the simulator cannot be undone."""
+    command = [sys.executable, "-m", "pytest", "tests/gpu", "--simulate", "-q"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "skipped" not in result.stdout.splitlines()[-1]
