@@ -125,7 +125,7 @@ class DeviceStorage:
             return list(map(to_host, leaves))
         return [leaf.to(settings.device) for leaf in leaves]
 
-    def sample_later(self, size: int, executor: Executor) -> Delivery:
+    def sample_later(self, size: int, executor: Executor, spare_a_core: bool) -> Delivery:
         """The device runs behind the host by itself, so this needs no thread."""
         leaves = self.sample(size)
         if not self._gpu or self._settings.device != self._device:

@@ -122,14 +122,15 @@ class HostStorage:
     def sample(self, size: int) -> list[Any]:
         return self._courier(size).ship(self._fill)()
 
-    def sample_later(self, size: int, executor: Executor) -> Delivery:
+    def sample_later(self, size: int, executor: Executor, spare_a_core: bool) -> Delivery:
         """Draw now and gather in `executor`, so that the batch does not depend on timing."""
         courier = self._courier(size)
         with self._adding:
             if (drawn := self._store.draw(size)) is None:
                 raise empty()
             indices, margin = drawn
-            gathering = executor.submit(courier.ship, functools.partial(self._gather, indices))
+            gather = functools.partial(self._gather, indices, spare_a_core)
+            gathering = executor.submit(courier.ship, gather)
             # An event, as the future would keep its batch alive for as long as it was listed.
             done = threading.Event()
             gathering.add_done_callback(lambda _: done.set())
@@ -144,8 +145,8 @@ class HostStorage:
         if not self._store.sample(targets):
             raise empty()
 
-    def _gather(self, indices: bytes, targets: list[Array]) -> None:
-        if not self._store.gather(targets, indices):
+    def _gather(self, indices: bytes, spare_a_core: bool, targets: list[Array]) -> None:
+        if not self._store.gather(targets, indices, spare_a_core):
             raise RuntimeError("A step was evicted between its draw and its gather.")
 
     def _honour_reservations(self) -> None:

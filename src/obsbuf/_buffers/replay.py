@@ -1,6 +1,7 @@
 """The replay buffer."""
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -120,11 +121,16 @@ class ReplayBuffer:
     def _prefetch(self, size: int) -> Iterator[Batch]:
         executor = ThreadPoolExecutor(1, "obsbuf-prefetch")
         coming: deque[Delivery] = deque()
+        is_busy = False
         try:
             while True:
                 while len(coming) <= _AHEAD:
-                    coming.append(self._open().sample_later(size, executor))
-                yield self._batch(coming.popleft()())
+                    coming.append(self._open().sample_later(size, executor, is_busy))
+                batch = [self._batch(coming.popleft()())]  # in a list, so as not to hold it below
+                wall, cpu = time.perf_counter(), time.thread_time()
+                yield batch.pop()
+                # A caller that computes needs a core: sharing it stalls both for whole slices.
+                is_busy = time.thread_time() - cpu > (time.perf_counter() - wall) / 4
         finally:
             executor.shutdown(wait=False, cancel_futures=True)
 

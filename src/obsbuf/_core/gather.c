@@ -32,6 +32,7 @@ typedef struct {
     Row *rows;
     ptrdiff_t count, rows_per_task;
     uint64_t total;
+    int threads;
     bool streamed;
 } Gather;
 
@@ -179,7 +180,7 @@ static void copy_batch(Gather *gather) {
     gather->streamed = bytes >= STREAMED_BATCH;
     PyThreadState *state = release_gil_for(bytes);
     run_parallel(copy_task, gather, (gather->count - 1) / gather->rows_per_task + 1,
-                 (int)MIN_OF(store->threads, bytes / BYTES_PER_THREAD));
+                 (int)MIN_OF(gather->threads, bytes / BYTES_PER_THREAD));
     restore_gil(state);
 }
 
@@ -223,8 +224,8 @@ static bool targets_fit(const Gather *gather) {
 }
 
 /* With NULL `indices`, draws as many as the targets hold. */
-static PyObject *fill_arrays(Store *store, PyObject *arrays, const char *indices, Py_ssize_t count) {
-    Gather gather = {.store = store, .count = count};
+static PyObject *fill_arrays(Store *store, PyObject *arrays, const char *indices, Py_ssize_t count, int threads) {
+    Gather gather = {.store = store, .count = count, .threads = threads};
     Py_ssize_t leaves = store->plan->leaf_count, wanted = leaves + DERIVED, held = 0;
     if (!require(PyList_Check(arrays) && PyList_Size(arrays) == wanted, "expected a list of targets")) return NULL;
     if (!(gather.targets = PyMem_Malloc((size_t)wanted * sizeof(Py_buffer)))) return PyErr_NoMemory();
@@ -239,12 +240,16 @@ static PyObject *fill_arrays(Store *store, PyObject *arrays, const char *indices
     return result;
 }
 
-PyObject *store_sample(PyObject *self, PyObject *arrays) { return fill_arrays((Store *)self, arrays, NULL, 0); }
+PyObject *store_sample(PyObject *self, PyObject *arrays) {
+    return fill_arrays((Store *)self, arrays, NULL, 0, ((Store *)self)->threads);
+}
 
 PyObject *store_gather(PyObject *self, PyObject *args) {
     PyObject *arrays, *indices;
-    if (!PyArg_ParseTuple(args, "OS", &arrays, &indices)) return NULL;
-    return fill_arrays((Store *)self, arrays, PyBytes_AsString(indices), PyBytes_Size(indices) / 8);
+    int spare_a_core;
+    if (!PyArg_ParseTuple(args, "OSp", &arrays, &indices, &spare_a_core)) return NULL;
+    return fill_arrays((Store *)self, arrays, PyBytes_AsString(indices), PyBytes_Size(indices) / 8,
+                       ((Store *)self)->threads - spare_a_core);
 }
 
 static PyObject *draw_indices(Gather *gather) {

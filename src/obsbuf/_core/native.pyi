@@ -65,7 +65,7 @@ class Store:
     def draw(self, count: int, /) -> tuple[bytes, int] | None:
         """The first half of `sample`: indices, and how many adds are sure to evict none of them."""
 
-    def gather(self, targets: list[Any], indices: bytes, /) -> bool:
+    def gather(self, targets: list[Any], indices: bytes, spare_a_core: bool, /) -> bool:
         """The second half. False if a step is not in the store."""
 
 def copy(target: Any, source: Any, lossy: bool, /) -> bool:
