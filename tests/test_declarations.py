@@ -239,6 +239,11 @@ def test_format_1_still_opens():
         ("[" * 100_000, "32 levels"),
         (" " * (1 << 25), "characters"),
         ('{"version": 2, "schema": {}}', "upgrade"),
+        ('{"version": "1", "schema": {}}', "Write a number"),
+        (
+            '{"version": 1, "schema": {"dict": {}, "unknown": "Ignore"}}',
+            "found {'unknown': 'Ignore'}",
+        ),
         ('{"version": 1, "version": 1}', "repeated"),
         (json.dumps({"version": 1, "schema": {"dict": {"a": {"shape": "3"}}}}), "^a: "),
         (json.dumps({"version": 1, "schema": {"shape": "3", "dtype": "O"}}), "Choose one of"),
@@ -247,7 +252,7 @@ def test_format_1_still_opens():
             "keys among",
         ),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_bad_json_is_refused(text, message):
     with pytest.raises(ContractError, match=message):

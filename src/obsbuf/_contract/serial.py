@@ -28,8 +28,12 @@ def loads(text: str | bytes) -> Node:
     except ValueError as error:
         raise StructureError("", "JSON", f"an error: {error}", _FIX) from None
     match document:
-        case {"version": version} if version != VERSION:
-            fix = "If a newer obsbuf wrote it, upgrade."
+        case {"version": version} if type(version) is not int or version != VERSION:
+            fix = (
+                "If a newer obsbuf wrote it, upgrade."
+                if type(version) is int
+                else "Write a number."
+            )
             raise StructureError("", f"schema format {VERSION}", brief(version), fix)
         case {"version": _, "schema": schema, **others} if not others:
             return grow(schema, _decode)
@@ -53,6 +57,8 @@ def _decode(part: Any) -> object:
             return tuple(children)
         case {"dict": dict(children), **others} if others in ({}, {"unknown": "ignore"}):
             return Branch(children, ignores_unknown=bool(others))
+        case {"dict": dict(), **others}:
+            raise StructureError("", 'only "unknown": "ignore" beside "dict"', brief(others), _FIX)
     expected = f'"dict", "tuple", or a field with keys among {sorted(_FIELD_KEYS)}'
     raise StructureError("", expected, brief(part), _FIX)
 

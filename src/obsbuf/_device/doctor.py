@@ -134,7 +134,7 @@ def describe(report: dict[str, Any]) -> str:
     lines += [(each["device"], _describe_device(each)) for each in report["devices"]]
     lines += [] if report["devices"] else [("devices", "only the CPU")]
     shm = f"/dev/shm has {size('dev_shm_free', 'nothing')} free"
-    limited = "which that does not limit" if report["memory"]["shared_by"] == "memfd" else "in it"
+    limited = "which is not limited by it" if report["memory"]["shared_by"] == "memfd" else "in it"
     lines += [
         ("memory", f"{size('available', 'an unknown amount')} available"),
         ("shared memory", f"{shm}; obsbuf uses {report['memory']['shared_by']}, {limited}"),
