@@ -13,7 +13,7 @@ from obsbuf._contract.reading import Conformed
 from obsbuf._contract.schema import Schema, as_schema
 from obsbuf._contract.tree import Branch, Node, fields_of, map_fields, walk
 from obsbuf._device.names import device_of, resolve_device
-from obsbuf._device.tensors import is_tensor, to_host
+from obsbuf._device.tensors import indexable, is_tensor, to_host, viewed_like
 from obsbuf._device.transfer import upload
 from obsbuf._memory.blocks import SharedBlock, shared_block
 from obsbuf._memory.limits import require_memory
@@ -77,7 +77,7 @@ class ArrayDict(Mapping[str, Any], Conformed):
                 return leaves[0]
             return assemble(Schema(node), self._batch_shape, leaves, self._block)
         index, shape = self._select(key)
-        leaves = [leaf[index] for leaf in self._leaves]
+        leaves = [viewed_like(indexable(leaf)[index], leaf) for leaf in self._leaves]
         are_views = all(part is None or isinstance(part, int | slice) for part in index[:-1])
         return _value(self._schema, shape, leaves, self._block if are_views else None)
 
@@ -102,7 +102,7 @@ class ArrayDict(Mapping[str, Any], Conformed):
             index, shape = self._select(key)
             devices = [None if on_host else device_of(leaf) for leaf in leaves]
             for leaf, new in zip(leaves, conform_onto(plan, value, shape, devices), strict=True):
-                leaf[index] = new
+                indexable(leaf)[index] = indexable(new)
 
     def __iter__(self) -> Iterator[str]:
         tree = self._schema._tree

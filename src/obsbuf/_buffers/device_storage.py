@@ -19,7 +19,7 @@ from obsbuf._contract.faults import range_fault
 from obsbuf._contract.placement import Doubt, place
 from obsbuf._device.cuda import gpu_for
 from obsbuf._device.faults import is_synchronous, watched
-from obsbuf._device.tensors import to_host, torch_dtype
+from obsbuf._device.tensors import indexable, to_host, torch_dtype
 from obsbuf._device.transfer import Delivery, Readback, upload
 from obsbuf._errors import together
 from obsbuf._memory.limits import shortage
@@ -41,7 +41,7 @@ class DeviceStorage:
         with torch.inference_mode(False):  # or they could not be written outside that mode
             try:
                 self._columns = [
-                    torch.empty(shape, dtype=_carrier(dtype), device=device)
+                    indexable(torch.empty(shape, dtype=torch_dtype(dtype), device=device))
                     for shape, dtype in specs
                 ]
             except torch.OutOfMemoryError:
@@ -77,7 +77,6 @@ class DeviceStorage:
     def add(self, step: object, lanes: list[int] | None) -> None:
         settings = self._settings
         with self._in_order():
-            self._report(wait=False)
             rows = settings.lanes if lanes is None else len(lanes)
             devices = [self._device] * len(self._fields)
             leaves, doubts = place(settings.plan, step, (rows,), devices, copy=False)
@@ -88,15 +87,14 @@ class DeviceStorage:
             places = self._places(index, self._counts.index_select(0, index))
             for path, column, leaf in zip(self._fields, self._columns, leaves, strict=True):
                 with watched(path, self._device):
-                    column.index_copy_(0, places, leaf.view(column.dtype))
+                    column.index_copy_(0, places, indexable(leaf))
             self._publish(index, leaves, doubts)
             self._adds[slice(None) if lanes is None else lanes] += 1
             self._surely_filled |= rows > 0 and not doubts
             if doubts:
                 self._has_doubts = True
                 self._ask()
-                if is_synchronous() or not self._readback:
-                    self._report(wait=True)
+            self._report(wait=is_synchronous())
 
     def sample(self, size: int) -> list[Any]:
         import torch
@@ -155,11 +153,15 @@ class DeviceStorage:
         with self._using:
             if self._gpu:
                 state = [self._all_lanes, self._counts, self._ended, self._refusals]
-                self._gpu.adopt([*self._columns, *state], self._last_use)
+                with watched("storage", self._device):
+                    self._gpu.adopt([*self._columns, *state], self._last_use)
             try:
                 yield
             finally:
-                self._last_use = self._gpu and self._gpu.mark()
+                with contextlib.suppress(
+                    RuntimeError
+                ):  # a fault, which must not hide its diagnosis
+                    self._last_use = self._gpu and self._gpu.mark()
 
     def _publish(self, lanes: Any, leaves: list[Any], doubts: list[Doubt]) -> None:
         import torch
@@ -176,9 +178,8 @@ class DeviceStorage:
             terminated, truncated = leaves[2 * self._settings.obs_leaves :][:2]
             ended = self._ended.index_select(0, lanes)
             kept = accepted & ~ended
-            self._ended.index_copy_(
-                0, lanes, torch.where(accepted, ~ended & (terminated | truncated), ended)
-            )
+            # Also after a refused step: the env has moved on, and that step cannot be tried again.
+            self._ended.index_copy_(0, lanes, ~ended & (terminated | truncated))
         self._counts.index_add_(0, lanes, kept.long())
 
     def _ask(self) -> None:
@@ -198,13 +199,7 @@ class DeviceStorage:
         if refusals is None:
             return
         new, self._known_refusals = refusals - self._known_refusals, refusals
-        found = "a value that it cannot hold, in an earlier `add` whose step was dropped"
+        found = "a value beyond that in an `add`, whose step was dropped; all other steps are kept"
         faulty = zip(self._fields.items(), new, strict=False)
         if errors := [range_fault(path, f.dtype.name, found) for (path, f), n in faulty if n]:
             raise together(errors)
-
-
-def _carrier(dtype: np.dtype[Any]) -> Any:
-    """torch cannot index its wider unsigned types, so their bits are kept as signed ones."""
-    wide_unsigned = dtype.kind == "u" and dtype.itemsize > 1
-    return torch_dtype(np.dtype(f"int{8 * dtype.itemsize}") if wide_unsigned else dtype)

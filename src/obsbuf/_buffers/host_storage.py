@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from obsbuf._buffers.storage import Settings, empty
 from obsbuf._core import native
-from obsbuf._device.transfer import Courier, Delivery
+from obsbuf._device.transfer import Courier, Delivery, Staging, staging_for
 from obsbuf._memory.blocks import private_block
 from obsbuf._memory.limits import available_cores, available_memory, require_memory, shortage
 from obsbuf._memory.packing import Array, round_up
@@ -60,7 +60,8 @@ class HostStorage:
         self._adding = threading.Lock()
         self._adds = 0
         self._reservations: list[_Reservation] = []
-        self._courier = functools.lru_cache(4)(functools.partial(_courier, settings))
+        make_courier = functools.partial(_courier, settings, staging_for(settings.device))
+        self._courier = functools.lru_cache(4)(make_courier)
 
         sizes = [spec.nbytes for spec in plan.specs(())]
         obs_leaves = settings.obs_leaves
@@ -139,7 +140,7 @@ class HostStorage:
         return lambda: gathering.result()()
 
     def close(self) -> None:
-        self._courier.cache_clear()
+        """The memory goes with the last reference, which a gather in progress may hold."""
 
     def _fill(self, targets: list[Array]) -> None:
         if not self._store.sample(targets):
@@ -179,8 +180,8 @@ class HostStorage:
         self._store.granted = self._store.entries + entries
 
 
-def _courier(settings: Settings, size: int) -> Courier:
+def _courier(settings: Settings, staging: Staging | None, size: int) -> Courier:
     specs = settings.batch_specs(size)
     sizes = {"all fields": sum(spec.nbytes for spec in specs)}
     require_memory(f"A batch of {size:,}", sizes, "Lower the batch size.")
-    return Courier(settings.batch_paths, specs, settings.device)
+    return Courier(settings.batch_paths, specs, settings.device, staging)

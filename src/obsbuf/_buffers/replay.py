@@ -19,6 +19,7 @@ from obsbuf._contract.plan import Plan
 from obsbuf._contract.schema import as_schema
 from obsbuf._contract.tree import Branch, Node, fields_of, join, map_fields, nester
 from obsbuf._device.names import resolve_device
+from obsbuf._device.tensors import is_tensor, to_host
 from obsbuf._device.transfer import Delivery
 from obsbuf._errors import ShapeError, brief
 
@@ -186,7 +187,8 @@ def _storable(name: str, declaration: Any) -> Node:
 
 
 def _lanes(envs: Iterable[int], count: int) -> list[int]:
-    lanes = [whole_number("envs", env, least=0) for env in getattr(envs, "tolist", lambda: envs)()]
+    envs = to_host(envs).tolist() if is_tensor(envs) or isinstance(envs, np.ndarray) else envs
+    lanes = [whole_number("envs", env, least=0) for env in envs]
     if len(set(lanes)) < len(lanes) or max(lanes, default=0) >= count:
         raise ValueError(f"envs: expected distinct numbers below {count}, found {brief(lanes)}.")
     return lanes

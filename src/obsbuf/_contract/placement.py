@@ -9,6 +9,7 @@ from obsbuf._contract import faults
 from obsbuf._contract.plan import Plan, can_fail, write_piece
 from obsbuf._contract.reading import Piece
 from obsbuf._device.casts import checked_cast
+from obsbuf._device.cuda import gpu_for
 from obsbuf._device.faults import watched
 from obsbuf._device.names import device_of
 from obsbuf._device.tensors import to_host, torch_dtype
@@ -61,12 +62,14 @@ def place(
         for piece in parts:
             with watched(path, device_of(piece.array), device := targets[path]):
                 values = _cast(piece, device, doubts)
-                if not piece.place and not copy:
+                if not (piece.place or copy or piece.borrowed):
                     leaves[path] = values
                     continue
                 if leaves[path] is None:
                     leaves[path] = values.new_empty(host[path].shape)
                 leaves[path][piece.place].copy_(values)
+            if piece.borrowed and (gpu := gpu_for(device_of(piece.array))):
+                gpu.pace(0, piece.array)
     return list(leaves.values()), doubts
 
 

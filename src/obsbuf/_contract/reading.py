@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from obsbuf._contract.field import Field
 from obsbuf._contract.tree import Branch, Node, join
 from obsbuf._contract.values import quick_array, read_array
+from obsbuf._device.tensors import is_tensor
 from obsbuf._errors import ContractError, ShapeError, StructureError, brief, together
 from obsbuf._memory.packing import Shape
 
@@ -29,44 +30,57 @@ class Piece(NamedTuple):
     batch: Shape  # the batch axes that remain
     array: Any
     untyped: bool  # it was Python numbers, so its dtype says nothing
+    borrowed: bool  # it is another library's device memory, through DLPack
 
 
 def read(tree: Node, value: object, batch: Shape, visit: Callable[[Piece], None]) -> None:
     """Call `visit` on every piece, then raise the first fault of each field, `visit`'s included."""
-    faults: dict[str, ContractError] = {}
+    reader = _Reader(batch, visit)
+    reader.descend(tree, value, "", ())
+    if reader.faults:
+        raise together(list(reader.faults.values()))
 
-    def descend(node: Node, value: Any, path: str, index: Shape) -> None:
-        rest = batch[len(index) :]
+
+class _Reader:
+    """A class, since a recursive closure is a cycle, and would keep large tensors alive."""
+
+    def __init__(self, batch: Shape, visit: Callable[[Piece], None]) -> None:
+        self._batch, self._visit = batch, visit
+        self.faults: dict[str, ContractError] = {}
+
+    def descend(self, node: Node, value: Any, path: str, place: Shape) -> None:
+        rest = self._batch[len(place) :]
         try:
             if rest and isinstance(value, list) and not _is_whole(node, value):
                 if len(value) != rest[0]:
                     fix = "A list holds one item for each place in the batch."
                     raise ShapeError(path, f"{rest[0]} items", f"a list of {len(value)}", fix)
                 for i, item in enumerate(value):
-                    descend(node, item, path, (*index, i))
+                    self.descend(node, item, path, (*place, i))
             elif isinstance(node, Field):
-                visit(Piece(path, node, index, rest, read_array(value, path), _is_untyped(value)))
+                array = read_array(value, path)
+                borrowed = is_tensor(array) and not is_tensor(value)
+                self._visit(Piece(path, node, place, rest, array, _is_untyped(value), borrowed))
             else:
-                given = _children(node, value, path)
-                for key, child in node.children.items():
-                    if key in given:
-                        descend(_as_held_by(value, key, child), given[key], join(path, key), index)
-                    else:
-                        note(_missing(join(path, key), child), index)
-                for key in () if node.ignores_unknown else given:
-                    if key not in node.children:
-                        note(_unknown(path, key, node), index)
+                self._descend_branch(node, value, path, place)
         except ContractError as error:
-            note(error, index)
+            self._note(error, place)
 
-    def note(error: ContractError, index: Shape) -> None:
-        if index:
-            error.fix += f" (Item {', '.join(map(str, index))} of the list.)"
-        faults.setdefault(error.path, error.with_traceback(None))
+    def _descend_branch(self, node: Branch, value: Any, path: str, place: Shape) -> None:
+        given = _children(node, value, path)
+        for key, child in node.children.items():
+            if key in given:
+                self.descend(_as_held_by(value, key, child), given[key], join(path, key), place)
+            else:
+                self._note(_missing(join(path, key), child), place)
+        for key in () if node.ignores_unknown else given:
+            if key not in node.children:
+                self._note(_unknown(path, key, node), place)
 
-    descend(tree, value, "", ())
-    if faults:
-        raise together(list(faults.values()))
+    def _note(self, error: ContractError, place: Shape) -> None:
+        if place:
+            error.fix += f" (Item {', '.join(map(str, place))} of the list.)"
+        self.faults.setdefault(error.path, error.with_traceback(None))
 
 
 def _as_held_by(container: object, key: str, node: Node) -> Node:

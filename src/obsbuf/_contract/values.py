@@ -34,7 +34,7 @@ def read_array(value: Any, path: str, depth: int = 0) -> Any:
         if value.is_meta or value.is_nested or str(value.layout) != "torch.strided":
             fix = "Pass a dense tensor that holds its values."
             raise DTypeError(path, "a dense tensor", "a meta, nested or sparse one", fix)
-        array = value.detach()
+        array = value.detach() if value.requires_grad else value
     elif isinstance(value, list):
         array = quick_array(value)
         if array is None:

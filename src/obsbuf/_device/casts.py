@@ -12,12 +12,14 @@ def checked_cast(values: Any, dtype: np.dtype[Any], lossy: bool) -> tuple[Any, A
     import torch
 
     target = torch_dtype(dtype)
+    if values.is_floating_point() and values.itemsize < 4:
+        values = values.float()  # exact, and float8 has few operations
     if values.is_floating_point() and dtype.kind == "f":
         through = _round_to_odd(values) if values.itemsize == 8 and dtype.itemsize == 2 else values
         result = through.to(target)
         bad = result.isinf() & ~values.isinf()
     elif values.is_floating_point():
-        whole = (values if values.itemsize == 8 else values.float()).round()
+        whole = values.round()
         low, high = _span(dtype)
         bad = ~((whole >= float(low)) & (whole < float(high + 1)))  # powers of two; NaN fails both
         result = whole.masked_fill(bad, 0).to(target)

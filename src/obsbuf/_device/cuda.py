@@ -9,14 +9,17 @@ creates none, but leaving a bare `torch.cuda.stream` selects the earlier device 
 import contextlib
 import functools
 import os
+import threading
 import warnings
 import weakref
+from collections import deque
 from typing import Any
 
 from obsbuf._device.names import backend_of
 from obsbuf._memory.packing import Array
 
 _PORTABLE = 1  # cudaHostRegisterPortable, as in torch/cuda/_pin_memory_utils.py
+_WORTH_PACING, _MOST_AHEAD = 1 << 20, 1 << 30  # bytes
 _pinned_sizes: dict[int, int] = {}  # by address
 
 
@@ -28,6 +31,8 @@ class Gpu:
         self.name = name
         self._cuda, self._index = backend_of(kind), int(number)
         self._has_warned = False
+        self._in_use: deque[tuple[Any, int, object]] = deque()  # event, bytes, what to keep alive
+        self._pacing = threading.Lock()
         with self._selected():
             self._side = self._cuda.Stream()
 
@@ -65,6 +70,23 @@ class Gpu:
             # to its next copy while this stream still reads it.
             for tensor in tensors:
                 tensor.record_stream(stream)
+
+    def pace(self, size: int, borrowed: object = None) -> None:
+        """Note memory that the work queued so far on the current stream still needs.
+
+        `borrowed` is kept alive until then: its owner knows nothing of torch's streams. And a host
+        that is very far ahead waits here, or it would fill the device with batches.
+        """
+        if size < _WORTH_PACING and borrowed is None:
+            return
+        with self._pacing:
+            queue = self._in_use
+            queue.append((self.mark(), size, borrowed))
+            while queue:
+                too_far = len(queue) > 2 and sum(each[1] for each in queue) > _MOST_AHEAD
+                if not self.has_passed(queue[0][0], wait=too_far):
+                    break
+                queue.popleft()
 
     def has_passed(self, event: Any, *, wait: bool) -> bool:
         with self._selected():

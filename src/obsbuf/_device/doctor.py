@@ -6,6 +6,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,10 @@ from obsbuf._device.names import (
     visible_devices,
 )
 from obsbuf._device.tensors import dtype_name, to_device
-from obsbuf._device.transfer import Courier
+from obsbuf._device.transfer import Staging
 from obsbuf._errors import printable
 from obsbuf._memory.limits import available_cores, available_memory, in_units
-from obsbuf._memory.packing import Spec
+from obsbuf._memory.packing import Packing, Spec
 
 _IMAGES = (512, 128, 128, 6)  # 50 MB, past the caches
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "LOCAL_RANK", "OBSBUF_KERNEL", "OBSBUF_SYNC")
@@ -118,10 +119,10 @@ def _measure(devices: list[str]) -> dict[str, float]:
         "transpose": rate(lambda: native.copy(planes, images.transpose(0, 3, 1, 2), False)),
     }
     for device in devices:
-        rates[f"pageable to {device}"] = rate(lambda: to_device([images], device), read_one)  # noqa: B023
-        if gpu_for(device):
-            courier = Courier(["images"], [Spec(_IMAGES, images.dtype)], device)
-            rates[f"pinned to {device}"] = rate(lambda: courier.ship(id)(), read_one)  # noqa: B023
+        rates[f"pageable to {device}"] = rate(partial(to_device, [images], device), read_one)
+        if gpu := gpu_for(device):
+            ship = partial(Staging(gpu).ship, [""], Packing([Spec(_IMAGES, images.dtype)]), id)
+            rates[f"pinned to {device}"] = rate(lambda: ship()(), read_one)  # noqa: B023
     return rates
 
 

@@ -28,6 +28,18 @@ def torch_dtype(dtype: np.dtype[Any]) -> Any:
     return getattr(torch, dtype.name)
 
 
+def indexable(leaf: Any) -> Any:
+    """A view that can be indexed: torch lacks that for unsigned types wider than a byte."""
+    if is_tensor(leaf) and (name := dtype_name(leaf)) in ("uint16", "uint32", "uint64"):
+        return leaf.view(torch_dtype(np.dtype(name[1:])))
+    return leaf
+
+
+def viewed_like(result: Any, leaf: Any) -> Any:
+    """Undoes `indexable`."""
+    return result if result.dtype == leaf.dtype else result.view(leaf.dtype)
+
+
 def from_dlpack(producer: Any) -> Any:
     """An array for a producer on the CPU, else a tensor, ordered after the producer's stream."""
     if producer.__dlpack_device__()[0] == 1:
@@ -46,7 +58,7 @@ def to_host(value: Any) -> Array:
     if isinstance(value, np.ndarray):
         return value
     if not value.is_cpu:
-        value = value.detach().cpu()  # in stream order, and complete when it returns
+        value = value.cpu()  # in stream order, and complete when it returns
     if value.is_floating_point() and dtype_name(value) not in ("float16", "float32", "float64"):
         value = value.float()  # exact; NumPy has no bfloat16 or float8
     array: Array = value.numpy(force=True)

@@ -1,8 +1,9 @@
 """Carries batches of arrays from the host to a device, behind whatever the device is computing."""
 
 import functools
+import mmap
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,15 @@ import numpy as np
 from obsbuf._device.cuda import Gpu, gpu_for
 from obsbuf._device.faults import is_synchronous, watched
 from obsbuf._device.tensors import to_device, torch_dtype
-from obsbuf._memory.blocks import private_block
 from obsbuf._memory.packing import Array, Packing, Spec
 from obsbuf._memory.pool import Pool
 
 # Called by the consumer, in its own thread, for the tensors of a copy that may still be running.
 Delivery = Callable[[], list[Any]]
+Fill = Callable[[list[Array]], object]
 
 RING_SLOTS = 2  # one is filled while the other is copied
-_MOST_PINNED = 1 << 29  # for one slot; beyond it, a copy is a rare event and not worth the memory
+_LARGEST_UPLOAD = 1 << 28  # a larger one is too rare to keep that much memory pinned for
 
 
 class Ring:
@@ -29,12 +30,11 @@ class Ring:
     3. Device memory is reused only after the consumer is done (`Gpu.adopt`).
     """
 
-    def __init__(self, gpu: Gpu, paths: Sequence[str], packing: Packing, memory: Array) -> None:
-        self._gpu, self._paths, self._packing = gpu, paths, packing
-        self._slots = np.split(memory[: RING_SLOTS * packing.nbytes], RING_SLOTS)
+    def __init__(self, gpu: Gpu, memory: Array) -> None:
+        self._gpu = gpu
+        self.slots = np.split(memory, RING_SLOTS)
         self._copied: list[Any] = [None] * RING_SLOTS
         self._slot = 0
-        self.arrays = [packing.views(slot) for slot in self._slots]
         gpu.pin(self, memory, self._copied)
 
     def next_slot(self) -> int:
@@ -43,46 +43,68 @@ class Ring:
             self._gpu.has_passed(event, wait=True)
         return self._slot
 
-    def send(self, slot: int) -> Delivery:
+    def send(self, slot: int, paths: Sequence[str], packing: Packing) -> Delivery:
         if is_synchronous():
-            tensors = _copy_each(self._paths, self.arrays[slot], self._gpu.name)
+            tensors = _copy_each(paths, packing.views(self.slots[slot]), self._gpu.name)
             return lambda: tensors
-        flat, copied = self._gpu.upload(self._slots[slot])
-        self._copied[slot] = copied
-        return functools.partial(self._unpack, flat, copied)
+        flat, self._copied[slot] = self._gpu.upload(self.slots[slot][: packing.nbytes])
+        return functools.partial(_unpack, self._gpu, packing, flat, self._copied[slot])
 
-    def _unpack(self, flat: Any, copied: Any) -> list[Any]:
-        self._gpu.adopt([flat], copied)
-        # Cloned, as views of one tensor would share a version counter (changing a reward in place
-        # would break a backward pass through obs), could not be saved, and would keep it all alive.
-        placed = zip(self._packing.specs, self._packing.offsets, strict=True)
-        return [
-            flat[at : at + spec.nbytes].view(torch_dtype(spec.dtype)).view(spec.shape).clone()
-            for spec, at in placed
-        ]
+
+def _unpack(gpu: Gpu, packing: Packing, flat: Any, copied: Any) -> list[Any]:
+    gpu.adopt([flat], copied)
+    # Cloned, as views of one tensor would share a version counter (changing a reward in place would
+    # break a backward pass through obs), could not be saved, and would keep all of it alive.
+    tensors = [
+        flat[at : at + spec.nbytes].view(torch_dtype(spec.dtype)).view(spec.shape).clone()
+        for spec, at in zip(packing.specs, packing.offsets, strict=True)
+    ]
+    gpu.pace(packing.nbytes)
+    return tensors
+
+
+class Staging:
+    """A ring that any thread may fill with any arrays. It is pinned anew only to grow."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._ring: Ring | None = None
+        self._size = 0
+        self._filling = threading.Lock()
+
+    def ship(self, paths: Sequence[str], packing: Packing, fill: Fill) -> Delivery:
+        with self._filling:
+            if self._ring is None or packing.nbytes > self._size:
+                size = max(packing.nbytes, 2 * self._size, mmap.PAGESIZE)
+                self._ring = Ring(self._gpu, _pinnable(RING_SLOTS * size))
+                self._size = size
+            fill(packing.views(self._ring.slots[slot := self._ring.next_slot()]))
+            return self._ring.send(slot, paths, packing)
+
+
+def staging_for(device: str | None) -> Staging | None:
+    return Staging(gpu) if (gpu := gpu_for(device)) else None
 
 
 class Courier:
     """Lends arrays of fixed shapes to be filled, and delivers them on `device`. Thread-safe.
 
-    With `device=None` it delivers NumPy arrays.
+    With `device=None` it delivers NumPy arrays. Without `staging`, a device gets plain copies.
     """
 
-    def __init__(self, paths: Sequence[str], specs: Sequence[Spec], device: str | None) -> None:
-        self._paths, self._device = paths, device
-        self._pool = Pool(specs)
-        self._ring: Ring | None = None
-        self._filling = threading.Lock()
-        packing = Packing(specs)
-        if (gpu := gpu_for(device)) and 0 < packing.nbytes <= _MOST_PINNED:
-            memory = np.frombuffer(private_block(RING_SLOTS * packing.nbytes), np.uint8)
-            self._ring = Ring(gpu, paths, packing, memory)
+    def __init__(
+        self,
+        paths: Sequence[str],
+        specs: Sequence[Spec],
+        device: str | None,
+        staging: Staging | None = None,
+    ) -> None:
+        self._paths, self._device, self._staging = paths, device, staging
+        self._pool, self._packing = Pool(specs), Packing(specs)
 
-    def ship(self, fill: Callable[[list[Array]], object]) -> Delivery:
-        if ring := self._ring:
-            with self._filling:
-                fill(ring.arrays[slot := ring.next_slot()])
-                return ring.send(slot)
+    def ship(self, fill: Fill) -> Delivery:
+        if self._staging:
+            return self._staging.ship(self._paths, self._packing, fill)
         fill(arrays := self._pool.take())
         if self._device is None:
             return lambda: [array.view() for array in arrays]
@@ -90,25 +112,29 @@ class Courier:
             return lambda: to_device(arrays, "cpu")
         return functools.partial(_copy_each, self._paths, arrays, self._device)
 
-    def copy(self, arrays: Sequence[Array]) -> list[Any]:
-        """Deliver copies of `arrays`, which the caller may overwrite at once."""
 
-        def fill(targets: list[Array]) -> None:
-            for target, array in zip(targets, arrays, strict=True):
-                target[...] = array
+def copying(arrays: Iterable[Array]) -> Fill:
+    def fill(targets: list[Array]) -> None:
+        for target, array in zip(targets, arrays, strict=True):
+            target[...] = array
 
-        return self.ship(fill)()
+    return fill
 
 
 def upload(arrays: dict[str, Array], device: str) -> list[Any]:
     """Tensors for arrays given by path. On the CPU they share the arrays' memory."""
-    if gpu_for(device) is None:
-        return _copy_each(list(arrays), list(arrays.values()), device)
-    specs = tuple(Spec(array.shape, array.dtype) for array in arrays.values())
-    return _recent_courier(tuple(arrays), specs, device).copy(list(arrays.values()))
+    packing = Packing(Spec(array.shape, array.dtype) for array in arrays.values())
+    if (staging := _common_staging(device)) and 0 < packing.nbytes <= _LARGEST_UPLOAD:
+        return staging.ship(list(arrays), packing, copying(arrays.values()))()
+    return _copy_each(list(arrays), list(arrays.values()), device)
 
 
-_recent_courier = functools.lru_cache(8)(Courier)
+_common_staging = functools.cache(staging_for)
+
+
+def _pinnable(size: int) -> Array:
+    """Shared, because after a fork a private page could move while the device still reads it."""
+    return np.frombuffer(mmap.mmap(-1, size), np.uint8)
 
 
 def _copy_each(paths: Sequence[str], arrays: Sequence[Array], device: str) -> list[Any]:
@@ -125,7 +151,7 @@ class Readback:
 
     def __init__(self, gpu: Gpu, spec: Spec) -> None:
         self._gpu = gpu
-        memory = np.frombuffer(private_block(spec.nbytes), np.uint8)
+        memory = _pinnable(spec.nbytes)
         self._host = memory.view(spec.dtype).reshape(spec.shape)
         self._copied: list[Any] = [None]
         gpu.pin(self, memory, self._copied)

@@ -1,6 +1,7 @@
 """The worker processes, as the parent sees them: start, ask, watch, stop."""
 
 import contextlib
+import gc
 import itertools
 import marshal
 import math
@@ -62,7 +63,7 @@ class Crew:
                 )
                 name = f"obsbuf-worker-{number}"
                 process = context.Process(None, worker.main, name, (assignment,), daemon=True)
-                process.start()
+                _start(process)
                 channel = ParentEnd(channel_memory(channels, number))
                 self.members.append(Member(group, envs, channel, process))
             self._timeout = max(timeout or math.inf, _START_SECONDS)
@@ -133,6 +134,17 @@ class Crew:
             message += f"; it was last in env {last}"
         self.stop(f"was closed by a failure ({message})")
         raise kind(f"{message}.")
+
+
+def _start(process: Any) -> None:
+    """With the collector off, so that none runs in a forked child before `worker.main`."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        process.start()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _ending(process: Any) -> str:

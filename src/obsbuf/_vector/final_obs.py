@@ -10,7 +10,7 @@ from obsbuf._contract.placement import conform_onto
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.tree import Branch, join
 from obsbuf._device.names import device_of
-from obsbuf._device.tensors import dtype_name, is_tensor
+from obsbuf._device.tensors import dtype_name, indexable, is_tensor, viewed_like
 from obsbuf._errors import StructureError
 from obsbuf._memory.packing import Shape
 
@@ -77,7 +77,9 @@ def _select_rows(obs: Any, ended: Any, finals: Any, path: str) -> Any:
     finals = _conform(obs, tuple(obs.shape), finals, path)
     flag = obs.new_empty(0).bool() if is_tensor(obs) else np.empty(0, bool)
     mask = _conform(flag, (len(obs),), ended, "ended").reshape(-1, *[1] * (obs.ndim - 1))
-    return finals.where(mask, obs) if is_tensor(obs) else np.where(mask, finals, obs)
+    if is_tensor(obs):
+        return viewed_like(indexable(finals).where(mask, indexable(obs)), obs)
+    return np.where(mask, finals, obs)
 
 
 def _conform(like: Any, shape: Shape, value: Any, path: str) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from obsbuf._core import native
 from obsbuf._device.cuda import Gpu, gpu_for
 from obsbuf._device.tensors import to_device
-from obsbuf._device.transfer import RING_SLOTS, Courier, Ring
+from obsbuf._device.transfer import RING_SLOTS, Courier, Ring, copying
 from obsbuf._memory.packing import Array
 from obsbuf._vector.exchange import LENT_SLOTS, STAGING, Exchange
 
@@ -31,14 +31,14 @@ class _Pinned:
     """Workers write straight into pinned memory, which goes to the GPU in one copy."""
 
     def __init__(self, exchange: Exchange, gpu: Gpu) -> None:
-        paths = list(exchange.result_plan.fields)
-        self._ring = Ring(gpu, paths, exchange.packing, exchange.root(0, RING_SLOTS))
+        self._paths, self._packing = list(exchange.result_plan.fields), exchange.packing
+        self._ring = Ring(gpu, exchange.root(0, RING_SLOTS))
 
     def next_slot(self) -> int:
         return self._ring.next_slot()
 
     def take(self, slot: int) -> list[Any]:
-        return self._ring.send(slot)()
+        return self._ring.send(slot, self._paths, self._packing)()
 
 
 class _Lending:
@@ -67,7 +67,7 @@ class _Lending:
             outcome[0] = outcome[0].astype(np.float32)
         root, self._root = self._root, None
         if root is None:
-            obs = self._courier.copy(leaves[:-3])
+            obs = self._courier.ship(copying(leaves[:-3]))()
             return obs + (to_device(outcome, device) if device else outcome)
         lent = self._exchange.packing.views(root)[:-3] + outcome
         return to_device(lent, device) if device else lent

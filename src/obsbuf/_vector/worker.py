@@ -1,6 +1,7 @@
 """What runs in a worker process: a contiguous share of the envs."""
 
 import contextlib
+import gc
 import marshal
 import multiprocessing
 import os
@@ -38,6 +39,8 @@ class Assignment(NamedTuple):
 
 
 def main(assignment: Assignment) -> None:
+    gc.freeze()  # freeing a CUDA object that was the parent's garbage would abort a forked child
+    gc.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     _die_with(assignment.parent)
     drop_inherited_blocks()
