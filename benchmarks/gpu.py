@@ -6,7 +6,7 @@ import torch
 from benchmarks.contenders import with_obsbuf, with_sb3
 from benchmarks.timing import faster, hidden, race, race_overlap, row, share
 from benchmarks.workloads import RGBD
-from obsbuf._device.transfer import Courier
+from obsbuf._device.transfer import Courier, staging_for
 from obsbuf._memory.packing import Spec
 
 DEVICE = "cuda:0"
@@ -19,7 +19,7 @@ def synchronized(job):
 
 def _bandwidth():
     size = int(2 * RGBD.batch * RGBD.obs_bytes)
-    courier = Courier(["bytes"], [Spec((size,), np.dtype("uint8"))], DEVICE)
+    courier = Courier(["bytes"], [Spec((size,), np.dtype("uint8"))], DEVICE, staging_for(DEVICE))
     pinned = torch.ones(size, dtype=torch.uint8).pin_memory()
     target = torch.empty_like(pinned, device=DEVICE)
     copies = {

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from tests.support import ROOT
 def test_the_gpu_tests_pass_on_simulated_gpus():
     """In a process of their own, since installing the simulator cannot be undone."""
     command = [sys.executable, "-m", "pytest", "tests/gpu", "--simulate", "-q"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "skipped" not in result.stdout.splitlines()[-1]

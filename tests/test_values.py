@@ -1,8 +1,10 @@
 """`check` and `conform`."""
 
 import collections
+import gc
 import pickle
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -113,7 +115,13 @@ def test_a_value_that_would_change_is_refused_with_its_fix(field, value, batch, 
 
 class OnlyDLPack:
     def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
 
 
 @pytest.mark.parametrize(
@@ -216,6 +224,15 @@ def test_conform_returns_new_memory_and_a_device_means_tensors():
     source.data.zero_()
     assert (type(tensor), type(array), tensor.requires_grad) == (torch.Tensor, np.ndarray, False)
     assert tensor.tolist() == array.tolist() == [1, 1]
+
+
+def test_decoded_images_are_freed_without_the_cycle_collector():
+    gc.disable()
+    try:
+        decoded = weakref.ref(RGB.decode(torch.zeros(3, 2, 2, dtype=torch.uint8)))
+        assert decoded() is None
+    finally:
+        gc.enable()
 
 
 def test_a_device_that_does_not_exist_is_named():

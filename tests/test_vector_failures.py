@@ -1,5 +1,6 @@
 """A vector env whose envs, workers or parent go wrong."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -164,6 +165,23 @@ def test_after_ctrl_c_no_stale_reply_is_taken_for_a_new_one():
 def test_envs_are_closed_even_when_the_vector_env_is_only_dropped(tmp_path):
     VectorEnv([lambda i=i: Scripted(on_close=(tmp_path / str(i)).touch) for i in range(3)])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1", "2"]
+
+
+def test_a_worker_never_collects_the_parents_garbage(tmp_path):
+    class Litter:
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    gc.disable()
+    try:
+        litter = Litter()
+        litter.cycle = litter
+        del litter
+        with VectorEnv([lambda: Scripted(on_reset=lambda: gc.collect() and None)]) as envs:
+            envs.reset()
+        assert not list(tmp_path.iterdir())
+    finally:
+        gc.enable()
 
 
 def test_one_failing_close_skips_no_other(tmp_path):

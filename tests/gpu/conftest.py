@@ -63,7 +63,7 @@ class Gpu:
 @pytest.fixture
 def gpu(request, kind):
     if kind == "sim":
-        transfer._recent_courier.cache_clear()
+        transfer._common_staging.cache_clear()
         gc.collect(1)
         simulator.machine.reset(request.param)
     return Gpu(kind)

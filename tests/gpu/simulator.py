@@ -44,7 +44,7 @@ class Machine:
             stream.free.clear()
         self.schedule, self.random = schedule, random.Random(0)
         self.touched, self.syncs, self.uploads = set(), [], []
-        self.refuses_pinning = False
+        self.refuses_pinning, self.pins = False, 0
 
     def run_ahead(self):
         """Run whatever the schedule lets run without being forced."""
@@ -85,6 +85,7 @@ class Stream:
 
     @locked
     def enqueue(self, work):
+        machine.check()
         machine.touched.add(self.index)
         self.queue.append(work)
         machine.run_ahead()
@@ -106,6 +107,7 @@ class Stream:
 
     @locked
     def record_event(self):
+        machine.check()
         machine.touched.add(self.index)
         return Event(self)
 
@@ -132,12 +134,15 @@ class Event:
 
     @locked
     def query(self):
+        machine.check()
         machine.touched.add(current_device())
         return self.has_passed()
 
     @locked
     def synchronize(self):
         machine.touched.add(current_device())
+        if self.stream in DEFAULTS and not self.has_passed():
+            machine.syncs.append("an event behind the consumer's work")
         self.force()
         machine.check()
 
@@ -192,6 +197,7 @@ def _register(address, size, flags):
         return 2
     assert all(address >= a + n or a >= address + size for a, n in machine.pinned.items())
     machine.pinned[address] = size
+    machine.pins += 1
     return 0
 
 

@@ -1,7 +1,9 @@
 """A replay buffer that lives on a GPU, and casts that are checked there."""
 
 import contextlib
+import gc
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -40,13 +42,13 @@ def test_samples_are_the_newest_accepted_steps(gpu, data, per_env, mode):
         step = on(
             gpu, serials, serials, -serials, next_obs, np.array(flags, int), [False] * len(envs)
         )
-        try:
+        with contextlib.suppress(DTypeError):  # which may be about an earlier step
             buffer.add(*step, envs=envs)
-        except DTypeError:  # about an earlier step; this one was not added
-            continue
-        for env, serial, flag in zip(() if spoilt else envs, serials, flags, strict=False):
+        for env, serial, flag in zip(envs, serials, flags, strict=True):
             dropped = ended[env] and mode == "NextStep"
-            lanes[env] += [] if dropped else [(serial, serial, -serial, serial + 100, flag)]
+            lanes[env] += (
+                [] if dropped or spoilt else [(serial, serial, -serial, serial + 100, flag)]
+            )
             ended[env] = flag and not dropped
 
     with contextlib.suppress(DTypeError):
@@ -83,6 +85,8 @@ def test_4096_envs_never_wait_for_the_gpu_and_may_overwrite_their_tensors(mode, 
     rgba, depth, action, reward, dones = tensors = isaac_lab_step(gpu, 4096)
     originals = [tensor.clone() for tensor in tensors]
     obs = {"rgb": rgba, "depth": depth}
+    buffer.add(obs, action, reward, obs, dones, dones)
+    buffer.sample(1)  # waits, once, to know that there is a step to sample
     gpu.stall()
     with gpu.without_syncs():
         for _ in range(5):
@@ -106,8 +110,8 @@ def test_a_value_out_of_range_is_never_sampled_and_is_reported_later(gpu):
     buffer = resident(gpu, 1, obs=Field((), "uint8"))
     good, bad, no = on(gpu, [7], [300], [False])
     buffer.add(good, good, good, good, no, no)
-    buffer.add(good, bad, good, bad, no, no)
-    with pytest.raises(DTypeError, match=r"^next_obs: expected uint8 .* earlier `add`"):  # noqa: PT012
+    with pytest.raises(DTypeError, match=r"^next_obs: expected uint8 .* dropped"):  # noqa: PT012
+        buffer.add(good, bad, good, bad, no, no)
         for _ in range(4):
             assert buffer.sample(8).action.cpu().tolist() == [7] * 8
     assert buffer.sample(8).next_obs.cpu().tolist() == [7] * 8
@@ -116,11 +120,13 @@ def test_a_value_out_of_range_is_never_sampled_and_is_reported_later(gpu):
 def test_a_refusal_is_not_lost_on_a_first_step_or_at_close(gpu):
     buffer = resident(gpu, obs=Field((), "uint8"))
     bad, no = on(gpu, [300], [False])
+    gpu.stall()
     buffer.add(bad, bad, bad, bad, no, no)
     with pytest.raises(DTypeError):
         buffer.sample(1)
     with pytest.raises(ValueError, match="empty"):
         buffer.sample(1)
+    gpu.stall()
     buffer.add(bad, bad, bad, bad, no, no)
     with pytest.raises(DTypeError):
         buffer.close()
@@ -170,6 +176,42 @@ def test_values_and_batches_may_be_on_other_devices(gpu, other_gpu):
         assert str(getattr(batch.obs, "device", "cpu")) == (device or "cpu")
         samples.append([torch.as_tensor(x).cpu().tolist() for x in (batch.obs, batch.next_obs - 1)])
     assert samples == [[samples[0][0]] * 2] * 3
+
+
+def test_sizes_that_vary_do_not_pin_memory_again(gpu, machine):
+    buffer = resident(gpu, 640, num_envs=64)
+    for count in range(1, 65):
+        zeros, no = on(gpu, np.zeros(count, int), np.zeros(count, bool))
+        buffer.add(zeros, zeros, zeros.float(), zeros, no, no, envs=range(count))
+        buffer.sample(count)
+    assert machine.pins <= 3
+
+
+def test_inputs_are_let_go_at_once_but_borrowed_memory_only_after_its_copy(
+    gpu, machine, monkeypatch
+):
+    class Producer:
+        def __dlpack_device__(self):
+            return 2, 1
+
+        __dlpack__ = None
+
+    def from_dlpack(_):
+        (tensor,) = on(gpu, [5])
+        blocks.append(weakref.ref(tensor.block))
+        return tensor
+
+    monkeypatch.setattr("torch.utils.dlpack.from_dlpack", from_dlpack)
+    buffer, blocks = resident(gpu), []
+    gc.disable()
+    try:
+        buffer.add(from_dlpack(None), Producer(), [0], [0], [False], [False])
+        assert [block() is None for block in blocks] == [True, False]
+        assert buffer.sample(1).action.cpu().tolist() == [5]
+        buffer.add([0], Producer(), [0], [0], [False], [False])
+        assert blocks[1]() is None
+    finally:
+        gc.enable()
 
 
 def test_sampling_is_uniform_over_lanes_of_unequal_length(gpu):

@@ -136,6 +136,25 @@ def test_memory_is_unpinned_only_after_its_last_copy(gpu, machine):
     assert batch.reward.cpu().any()
 
 
+def test_a_host_far_ahead_of_the_consumer_waits(gpu, machine, monkeypatch):
+    monkeypatch.setattr(cuda, "_MOST_AHEAD", 5_000_000)
+    buffer = filled(gpu.name)
+    for _ in range(20):
+        buffer.sample(64)  # 1.2 MB
+    assert len(machine.syncs) >= 15
+
+
+def test_wide_unsigned_tensors_can_be_indexed(gpu):
+    block = ArrayDict.zeros({"depth": Field("2", "uint16")}, 3).to(gpu.name)
+    block[1:] = {"depth": [[60_000, 1], [2, 3]]}
+    info = {"final_obs": {"depth": np.full((3, 2), 9)}, "_final_obs": [False, False, True]}
+    found = with_final_obs(dict(block), info)["depth"]
+    assert found.cpu().numpy().tolist() == [[0, 0], [60_000, 1], [9, 9]]
+    on_cpu = block.to("cpu")
+    on_cpu[[0]] = on_cpu[[1]]
+    assert on_cpu["depth"].numpy()[0].tolist() == [60_000, 1]
+
+
 def test_if_pinning_fails_it_warns_once_and_goes_on(gpu, machine):
     machine.refuses_pinning = True
     with pytest.warns(UserWarning, match="cannot pin") as caught:
