@@ -45,13 +45,8 @@ class DeviceStorage:
                     for shape, dtype in specs
                 ]
             except torch.OutOfMemoryError:
-                steps, fix = (
-                    settings.lanes * settings.capacity,
-                    "Lower the capacity, or use the CPU.",
-                )
-                raise shortage(
-                    f"A buffer of {steps:,} steps on {device}", sizes, None, fix
-                ) from None
+                what = f"A buffer of {settings.lanes * settings.capacity:,} steps on {device}"
+                raise shortage(what, sizes, None, "Lower the capacity, or use the CPU.") from None
             self._all_lanes = upload({"envs": np.arange(settings.lanes)}, device)[0].clone()
             self._counts = torch.zeros_like(self._all_lanes)
             self._ended = torch.zeros_like(self._all_lanes, dtype=torch.bool)
@@ -158,9 +153,8 @@ class DeviceStorage:
             try:
                 yield
             finally:
-                with contextlib.suppress(
-                    RuntimeError
-                ):  # a fault, which must not hide its diagnosis
+                # After a fault this fails too, and must not hide the diagnosis.
+                with contextlib.suppress(RuntimeError):
                     self._last_use = self._gpu and self._gpu.mark()
 
     def _publish(self, lanes: Any, leaves: list[Any], doubts: list[Doubt]) -> None:
