@@ -1,4 +1,5 @@
 import dataclasses
+import pickle
 import threading
 import time
 
@@ -341,6 +342,8 @@ def test_sizes_and_states_that_make_no_sense_are_named():
     with pytest.raises(TypeError, match="capacity"):
         counting(1e6)
     with counting() as buffer:
+        with pytest.raises(TypeError, match="one process"):
+            pickle.dumps(buffer)
         with pytest.raises(ValueError, match="empty"):
             buffer.sample(1)
         with pytest.raises(ValueError, match="batch_size"):

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -170,6 +170,9 @@ class ReplayBuffer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A ReplayBuffer lives in one process, and cannot be pickled or copied.")
 
     def __repr__(self) -> str:
         return f"<ReplayBuffer for {self._capacity:,} steps of {self._num_envs} envs>"
