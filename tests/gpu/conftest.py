@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 
 import pytest
 import torch
@@ -63,6 +64,9 @@ class Gpu:
 @pytest.fixture
 def gpu(request, kind):
     if kind == "sim":
+        for thread in threading.enumerate():  # an earlier test's last gather
+            if thread.name.startswith("obsbuf-prefetch"):
+                thread.join(10)
         transfer._common_staging.cache_clear()
         gc.collect(1)
         simulator.machine.reset(request.param)

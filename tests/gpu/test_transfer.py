@@ -102,6 +102,8 @@ def test_without_each_wait_values_are_corrupt(
     owner, wait, schedule, path, gpu, machine, monkeypatch
 ):
     machine.reset(schedule)
+    # A thread that ran ahead would at times finish the copies through the other waits.
+    monkeypatch.setattr("obsbuf._buffers.replay._AHEAD", 0)
     monkeypatch.setattr(owner, wait, lambda *_, **__: None)
     assert count_corrupt(path, gpu) > 0
 
