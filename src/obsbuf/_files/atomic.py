@@ -1,0 +1,126 @@
+"""Replaces a file in one step: a kill, a full disk or a power cut leaves the old or the new."""
+
+import contextlib
+import errno
+import os
+import secrets
+import signal
+import stat
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """An unbuffered file that takes the place of `path` if the block ends without an error."""
+    target = Path(path).resolve()  # a link keeps pointing at the file
+    if target.exists() and not target.is_file():
+        raise OSError(errno.EINVAL, "Expected the name of a regular file", os.fspath(path))
+    draft = target.with_name(f".obsbuf-{secrets.token_hex(8)}.part")
+    try:
+        nameless = _open_nameless(target.parent)
+        file = nameless or draft.open("xb+", buffering=0)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    try:
+        with file:
+            yield file
+            os.fsync(file.fileno())
+            if nameless:  # with a `dir_fd`, which an absolute path ignores, links are followed
+                os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
+        if target.exists():
+            draft.chmod(stat.S_IMODE(target.stat().st_mode))
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+    if os.name == "posix":
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def _open_nameless(folder: Path) -> BinaryIO | None:
+    """A file that a kill cannot leave behind, where the system has such."""
+    if hasattr(os, "O_TMPFILE") and Path("/proc/self/fd").exists():
+        with contextlib.suppress(OSError):
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "rb+", buffering=0)
+    return None
+
+
+@contextlib.contextmanager
+def replacing_hdf5(path: str | os.PathLike[str]) -> Iterator[tuple[Any, Callable[[], None]]]:
+    """As `replacing`, for an `h5py.File` whose metadata has checksums.
+
+    HDF5 may crash after a write that fails, so it is never told of one. The second item raises such
+    an error, or a `KeyboardInterrupt`, once there is one: call it between pieces of work.
+    """
+    import h5py
+
+    with replacing(path) as file:
+        sink = _Sink(file, os.fspath(path))
+        try:
+            with sink.catching_signals(), h5py.File(sink, "w", libver=("v110", "v110")) as opened:
+                yield opened, sink.check
+        finally:
+            sink.check()  # also in place of whatever the lost writes led to
+
+
+class _Sink:
+    """A file that notes its first error, and then only pretends to write."""
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self._name = file, name
+        self._error: BaseException | None = None
+        self._is_broken = False
+        self.read, self.seek, self.tell, self.flush = file.read, file.seek, file.tell, file.flush
+        self.readinto = file.readinto  # type: ignore[attr-defined]
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        with self._noting():
+            while rest and not self._is_broken:
+                rest = rest[self._file.write(rest) :]
+        return len(whole)
+
+    def truncate(self, size: int) -> int:
+        with self._noting():
+            self._file.truncate(size)
+        return size
+
+    def check(self) -> None:
+        if self._error is not None:
+            raise self._error from None
+
+    @contextlib.contextmanager
+    def _noting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._is_broken = True
+            self._error = self._error or OSError(error.errno, error.strerror, self._name)
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """A handler would run inside `write`, and raise into HDF5."""
+
+        def handle(number: Any, frame: Any) -> None:
+            try:
+                handlers[number](number, frame)
+            except BaseException as error:
+                self._error = self._error or error
+
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = signal.valid_signals() if is_main else ()
+        handlers = {n: handler for n in numbers if callable(handler := signal.getsignal(n))}
+        for number in handlers:
+            signal.signal(number, handle)
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                if signal.getsignal(number) is handle:
+                    signal.signal(number, handler)
