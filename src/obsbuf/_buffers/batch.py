@@ -18,8 +18,11 @@ class Batch:
     terminated: "Tensor"
     truncated: "Tensor"
     discount: "Tensor"
-    """What to multiply the value of `next_obs` by: `gamma`, or 0 after termination."""
+    """What to multiply the value of `next_obs` by: `gamma ** steps`, or 0 after termination."""
     index: "Tensor"
     """An opaque int64 for each transition, never reused."""
     weight: "Tensor"
     """Importance weights; 1 under uniform sampling."""
+    extras: Any = None
+    first: "Tensor | None" = None
+    """In sequences: whether the step starts an episode."""

@@ -11,20 +11,17 @@ import numpy as np
 
 from obsbuf._arguments import autoreset_name, whole_number
 from obsbuf._buffers.batch import Batch
+from obsbuf._buffers.declarations import FLAG, SCALAR, fraction, random_state, storable
 from obsbuf._buffers.device_storage import DeviceStorage
 from obsbuf._buffers.host_storage import HostStorage
 from obsbuf._buffers.storage import Settings, Storage
-from obsbuf._contract.field import Field, is_ambiguous, replaced
 from obsbuf._contract.plan import Plan
-from obsbuf._contract.schema import as_schema
-from obsbuf._contract.tree import Branch, Node, fields_of, join, map_fields, nester
+from obsbuf._contract.tree import Branch, fields_of, nester
 from obsbuf._device.names import resolve_device
 from obsbuf._device.tensors import is_tensor, to_host
 from obsbuf._device.transfer import Delivery
-from obsbuf._errors import ShapeError, brief
+from obsbuf._errors import brief
 
-_FLAG = Field((), "bool")
-_REWARD = Field((), "float32")
 _AHEAD = 2  # so that one batch is gathered while the one before it crosses the bus
 
 
@@ -53,7 +50,7 @@ class ReplayBuffer:
         *,
         obs: Any,
         action: Any,
-        reward: Any = _REWARD,
+        reward: Any = SCALAR,
         num_envs: int = 1,
         device: Any = "cpu",
         storage: Any = "cpu",
@@ -64,20 +61,18 @@ class ReplayBuffer:
         self._num_envs = whole_number("num_envs", num_envs, least=1)
         steps_per_env = -(-whole_number("capacity", capacity, least=1) // self._num_envs)
         self._capacity = steps_per_env * self._num_envs
-        if not 0 <= gamma <= 1:
-            raise ValueError(f"gamma: expected a number from 0 to 1, found {gamma!r}.")
 
-        declared = {"obs": obs, "next_obs": obs, "terminated": _FLAG, "truncated": _FLAG}
+        declared = {"obs": obs, "next_obs": obs, "terminated": FLAG, "truncated": FLAG}
         declared |= {"reward": reward, "action": action}
-        parts = {name: _storable(name, part) for name, part in declared.items()}
+        parts = {name: storable(name, part) for name, part in declared.items()}
         settings = Settings(
             plan=Plan(Branch(parts, is_tuple=True)),
             obs_leaves=len(fields_of(parts["obs"])),
             lanes=self._num_envs,
             capacity=steps_per_env,
             drops_reset_rows=autoreset_name(autoreset_mode) == "NextStep",
-            gamma=float(gamma),
-            seed=int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]),
+            gamma=fraction("gamma", gamma),
+            seed=random_state(seed),
             device=None if device is None else resolve_device(device),
         )
         home = resolve_device(storage, "storage")
@@ -85,7 +80,7 @@ class ReplayBuffer:
         self._storage = HostStorage(settings) if home == "cpu" else DeviceStorage(settings, home)
         numbers = itertools.count()
         nest = {name: nester(part, numbers) for name, part in parts.items()}
-        self._nest = [nest[name] for name in Batch.__slots__ if name in nest]
+        self._nest = [nest[name] for name in Batch.__slots__[:6]]
 
     def add(
         self,
@@ -176,17 +171,6 @@ class ReplayBuffer:
 
     def __repr__(self) -> str:
         return f"<ReplayBuffer for {self._capacity:,} steps of {self._num_envs} envs>"
-
-
-def _storable(name: str, declaration: Any) -> Node:
-    tree = as_schema(declaration)._tree
-    for path, field in fields_of(tree).items():
-        if is_ambiguous(field):
-            fix = "Conform values first, as VectorEnv does, and give the buffer `schema.stored`."
-            found = f"{field!r}, which would transpose a conformed value again"
-            raise ShapeError(join(name, path), "a shape that shows its layout", found, fix)
-    # A scalar for each env may also arrive as a column.
-    return map_fields(tree, lambda field: field if field.shape else replaced(field, source="1"))
 
 
 def _lanes(envs: Iterable[int], count: int) -> list[int]:

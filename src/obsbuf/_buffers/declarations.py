@@ -1,0 +1,36 @@
+"""Reads the arguments that buffers have in common."""
+
+from typing import Any
+
+import numpy as np
+
+from obsbuf._contract.field import Field, is_ambiguous, replaced
+from obsbuf._contract.schema import as_schema
+from obsbuf._contract.tree import Node, fields_of, join, map_fields
+from obsbuf._errors import ShapeError, brief
+
+FLAG = Field((), "bool")
+SCALAR = Field((), "float32")
+
+
+def storable(name: str, declaration: Any) -> Node:
+    """The tree of an argument such as `obs=`, for values that may be conformed already."""
+    tree = as_schema(declaration)._tree
+    for path, field in fields_of(tree).items():
+        if is_ambiguous(field):
+            fix = "Conform values first, as VectorEnv does, and give the buffer `schema.stored`."
+            found = f"{field!r}, which would transpose a conformed value again"
+            raise ShapeError(join(name, path), "a shape that shows its layout", found, fix)
+    # A scalar for each env may also arrive as a column.
+    return map_fields(tree, lambda field: field if field.shape else replaced(field, source="1"))
+
+
+def fraction(name: str, value: Any) -> float:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name}: expected a number from 0 to 1, found {brief(value)}.")
+    return float(value)
+
+
+def random_state(seed: int | None, *branch: int) -> int:
+    """64 bits from a seed, or from the system for None. Each `branch` gives others."""
+    return int(np.random.SeedSequence(seed, spawn_key=branch).generate_state(1, np.uint64)[0])
