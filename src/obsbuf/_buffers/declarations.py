@@ -1,12 +1,15 @@
 """Reads the arguments that buffers have in common."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from obsbuf._arguments import whole_number
 from obsbuf._contract.field import Field, is_ambiguous, replaced
 from obsbuf._contract.schema import as_schema
 from obsbuf._contract.tree import Node, fields_of, join, map_fields
+from obsbuf._device.tensors import is_tensor, to_host
 from obsbuf._errors import ShapeError, brief
 
 FLAG = Field((), "bool")
@@ -29,6 +32,14 @@ def fraction(name: str, value: Any) -> float:
     if not 0 <= value <= 1:
         raise ValueError(f"{name}: expected a number from 0 to 1, found {brief(value)}.")
     return float(value)
+
+
+def env_numbers(envs: Iterable[int], count: int) -> list[int]:
+    envs = to_host(envs).tolist() if is_tensor(envs) or isinstance(envs, np.ndarray) else envs
+    lanes = [whole_number("envs", env, least=0) for env in envs]
+    if len(set(lanes)) < len(lanes) or max(lanes, default=0) >= count:
+        raise ValueError(f"envs: expected distinct numbers below {count}, found {brief(lanes)}.")
+    return lanes
 
 
 def random_state(seed: int | None, *branch: int) -> int:

@@ -1,88 +1,123 @@
-"""Lays out and budgets the memory of a native store. _core/store.h describes how it is used."""
+"""Finds and budgets the memory of a native store. _core/store.h describes how it is used."""
 
-from collections.abc import Iterable
+import errno
+import mmap
+import os
+import shutil
+import sys
+from pathlib import Path
 
-from obsbuf._buffers.storage import Settings
+from obsbuf._buffers.storage import Settings, stack_of
 from obsbuf._core import native
-from obsbuf._memory.blocks import private_block
-from obsbuf._memory.limits import available_cores, available_memory, require_memory, shortage
-from obsbuf._memory.packing import round_up
+from obsbuf._memory.blocks import FileBlock, new_name, private_block
+from obsbuf._memory.limits import (
+    available_cores,
+    available_memory,
+    promise,
+    require_memory,
+    shortage,
+)
 
-_LANE_BYTES = _CACHE_LINE = 64
-_LINK_BYTES = 4
-_LARGE_FIELD = 4096  # worth aligning to a cache line
-_MAX_STEPS_PER_LANE = 2**31 - 2
 _USUAL_EPISODE = 100  # steps; shorter episodes take memory that construction has not checked
 _HEADROOM = 1 << 26  # left to the rest of the program: at the very limit, the system would kill it
 _GRANT_BYTES = 1 << 22  # how much the overflow grows between looks at the memory left
-
-
-def _place(sizes: Iterable[int], start: int) -> tuple[list[int], int]:
-    """Offsets for fields of `sizes`, and where the last one ends."""
-    offsets = []
-    for size in sizes:
-        offsets.append(round_up(start, _CACHE_LINE if size >= _LARGE_FIELD else 1))
-        start = offsets[-1] + size
-    return offsets, start
+_UNSHARED = (
+    "Each episode's first obs takes room of its own, as does any obs that differs from the "
+    "previous next_obs: lower the capacity."
+)
 
 
 class Records:
-    def __init__(self, settings: Settings) -> None:
-        plan, lanes, capacity = settings.plan, settings.lanes, settings.capacity
-        self._lanes = lanes
-        sizes = [spec.nbytes for spec in plan.specs(())]
-        obs_leaves = settings.obs_leaves
-        frame_offsets, link_offset = _place(sizes[:obs_leaves], 0)
-        other_offsets, end = _place(sizes[2 * obs_leaves :], link_offset + _LINK_BYTES)
-        alignment = _CACHE_LINE if max(sizes) >= _LARGE_FIELD else 4
-        self._entry_bytes = round_up(link_offset + _LINK_BYTES, alignment)
-        record_bytes = round_up(end, alignment)
+    """`block` opens the memory of another process's store. `path` puts a new one on disk."""
 
-        slots = lanes * (capacity + 2)
-        self._fixed_bytes = slots * record_bytes + lanes * _LANE_BYTES
-        by_field = {
-            path: slots * size
-            for path, size in zip(plan.fields, sizes, strict=True)
-            if not path.startswith("next_obs")
-        }
-        by_field["bookkeeping"] = self._fixed_bytes - sum(by_field.values())
-        starts = lanes + lanes * capacity // _USUAL_EPISODE
-        by_field["first observations of episodes"] = starts * self._entry_bytes
-        fix = "Lower the capacity, or declare smaller fields."
-        require_memory(f"A buffer of {lanes * capacity:,} steps", by_field, fix)
-        if capacity > _MAX_STEPS_PER_LANE:
-            raise ValueError(f"capacity: expected at most {_MAX_STEPS_PER_LANE:,} for each env.")
-
+    def __init__(
+        self, settings: Settings, shared: bool, path: Path | None, block: FileBlock | None
+    ) -> None:
+        if (shared or path) and sys.platform != "linux":
+            raise NotImplementedError("Shared and file-backed buffers need Linux.")
+        self._settings, self._shared, self.path, self.block = settings, shared, path, block
+        self._stacks = tuple(map(stack_of, settings.obs_fields))
+        self._spare_slots = 1 + max((depth for _, depth in self._stacks), default=1)
+        self._first_allowance = 0
         self.store = native.Store(
-            plan=plan.native,
-            obs_leaves=obs_leaves,
-            offsets=(*frame_offsets, *frame_offsets, *other_offsets),
-            link_offset=link_offset,
-            entry_bytes=self._entry_bytes,
-            record_bytes=record_bytes,
-            lanes=lanes,
-            capacity=capacity,
-            heads=private_block(lanes * _LANE_BYTES),
-            ring=private_block(slots * record_bytes),
-            overflow=private_block(lanes * (capacity + 1) * self._entry_bytes, sparse=True),
-            drops_reset_rows=settings.drops_reset_rows,
-            threads=available_cores(),
+            plan=settings.plan.native,
+            stacks=self._stacks,
+            reward_leaves=len(settings.reward_leaves),
+            envs=settings.envs,
+            capacity=settings.capacity,
+            n_step=min(settings.n_step, settings.capacity * settings.envs, 2**31 - 1),
             gamma=settings.gamma,
-            seed=settings.seed,
+            drops_reset_rows=settings.drops_reset_rows,
+            prioritized=settings.prioritized,
+            threads=available_cores(),
+            allocate=self._allocate,
         )
-        self.store.granted = starts
+        self.store.allowance = self._first_allowance
+
+    def _allocate(
+        self, record: int, last_ring: int, sparse: int, size: int
+    ) -> tuple[mmap.mmap, int]:
+        self._record_bytes, self._last_ring = record, last_ring
+        if self.block is None:
+            self._require_room()
+            if self.path:
+                self.block = FileBlock.on_disk(self.path, size, last_ring)
+            elif self._shared:
+                self.block = FileBlock.create(new_name(), size)
+        self._mapping = self.block.mapping if self.block else private_block(size, sparse)
+        if self.path and self.block:
+            return self._mapping, self.block.fd
+        promise(self._mapping, last_ring)
+        return self._mapping, -1
+
+    def _require_room(self) -> None:
+        settings, plan = self._settings, self._settings.plan
+        slots = settings.envs * (settings.capacity + self._spare_slots)
+        sizes = [spec.nbytes for spec in plan.specs(())]
+        frames = [size // depth for size, (_, depth) in zip(sizes, self._stacks, strict=False)]
+        sizes[: 2 * len(frames)] = [*frames, *[0] * len(frames)]
+        by_field = {path: slots * n for path, n in zip(plan.fields, sizes, strict=True) if n}
+        by_field["bookkeeping"] = self._last_ring - sum(by_field.values())
+        starts = settings.envs + settings.envs * settings.capacity // _USUAL_EPISODE
+        self._first_allowance = by_field["first observations of episodes"] = starts * sum(frames)
+        what = f"A buffer of {settings.envs * settings.capacity:,} steps"
+        fix = "Lower the capacity, declare smaller fields, or use a disk with storage=Path(...)."
+        if self.path is None:
+            require_memory(what, by_field, fix)
+        elif sum(by_field.values()) > (free := shutil.disk_usage(_folder(self.path)).free):
+            fix = "Lower the capacity, or choose another disk."
+            raise OSError(errno.ENOSPC, str(shortage(what, by_field, free, fix)))
 
     @property
     def nbytes(self) -> int:
-        return self._fixed_bytes + self.store.entries * self._entry_bytes
+        lanes = [self.store.lane(lane) for lane in range(self._settings.envs + 1)]
+        return self._last_ring + self._last_ring_bytes(0) + sum(lane[3] for lane in lanes)
 
-    def grow_overflow(self) -> None:
-        entries = max(self._lanes, _GRANT_BYTES // self._entry_bytes)
-        needed = entries * self._entry_bytes + _HEADROOM
-        if needed > (available := available_memory()):
-            fix = (
-                "The step was not added. Each episode's first obs takes room of its own, as does "
-                "any obs that differs from the previous next_obs: lower the capacity."
-            )
-            raise shortage("The buffer", {"unshared observations": needed}, available, fix)
-        self.store.granted = self.store.entries + entries
+    def _last_ring_bytes(self, further_steps: int) -> int:
+        settings = self._settings
+        steps = self.store.lane(settings.envs)[0] + further_steps
+        most = settings.envs * settings.capacity + self._spare_slots
+        return min(steps and steps + 2, most) * self._record_bytes
+
+    def make_room_to_extend(self, steps: int) -> None:
+        """The last ring gets its memory only when it is used."""
+        size = self._last_ring_bytes(steps)
+        if self.path and self.block:
+            os.posix_fallocate(self.block.fd, self._last_ring, size)
+        else:
+            sizes = {"in addition to the envs' steps": size - self._last_ring_bytes(0)}
+            fix = "Lower the capacity, or use a disk with storage=Path(...)."
+            require_memory(f"Extending by {steps:,} steps", sizes, fix)
+
+    def grow_overflow(self, outcome: str) -> None:
+        if self.path:
+            raise OSError(errno.ENOSPC, f"The buffer's disk is full. {outcome} {_UNSHARED}")
+        grant = max(_GRANT_BYTES, 2 * self.store.allowance)
+        if grant + _HEADROOM > (available := available_memory()):
+            sizes = {"unshared observations": grant + _HEADROOM}
+            raise shortage("The buffer", sizes, available, f"{outcome} {_UNSHARED}")
+        self.store.allowance = grant
+
+
+def _folder(path: Path) -> Path:
+    return path if path.is_dir() else path.parent

@@ -12,7 +12,7 @@ from obsbuf._contract.field import Field
 from obsbuf._contract.placement import Doubt
 from obsbuf._device.cuda import gpu_for
 from obsbuf._device.faults import is_synchronous, watched
-from obsbuf._device.tensors import indexable, to_host, torch_dtype
+from obsbuf._device.tensors import dtype_name, indexable, to_host, torch_dtype
 from obsbuf._device.transfer import Readback
 from obsbuf._errors import ContractError, together
 from obsbuf._memory.limits import shortage
@@ -63,6 +63,14 @@ class Residence:
             raise shortage(f"{what} on {self.device}", sizes, None, fix) from None
         self._last_use = self.gpu and self.gpu.mark()
         return tensors
+
+    def lengthened(self, what: str, name: str, tensor: Any, rows: int) -> Any:
+        """A tensor with more rows, to use in place of one from `allocate`."""
+        spec = Spec((rows, *tensor.shape[1:]), np.dtype(dtype_name(tensor)))
+        (longer,) = self.allocate(what, {name: spec})
+        longer[: len(tensor)].copy_(tensor)
+        self._tensors = [kept for kept in self._tensors if kept is not tensor]
+        return longer
 
     @contextlib.contextmanager
     def in_order(self) -> Iterator[None]:

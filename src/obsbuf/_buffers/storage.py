@@ -1,49 +1,111 @@
 """What a replay buffer asks of the place where its steps live."""
 
 from concurrent.futures import Executor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
+from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan
+from obsbuf._contract.tree import Branch, Node, fields_of
 from obsbuf._device.transfer import Delivery
-from obsbuf._memory.packing import Spec
+from obsbuf._memory.packing import Array, Shape, Spec
 
-_DERIVED = {"discount": "float32", "index": "int64", "weight": "float32"}
+PARTS = ("obs", "next_obs", "terminated", "truncated", "reward", "action", "extras")
+_DERIVED = {"discount": "float32", "index": "int64", "weight": "float32", "first": "bool"}
 
 
 @dataclass(frozen=True)
 class Settings:
-    plan: Plan  # of a step: obs, next_obs, terminated, truncated and reward, then the rest
-    obs_leaves: int
-    lanes: int
-    capacity: int  # of one lane
-    drops_reset_rows: bool
+    """Each env has a lane, and lane `envs` is for `extend`."""
+
+    parts: dict[str, Node]  # of a step, in the order of PARTS
+    envs: int
+    capacity: int  # of one env
+    n_step: int
     gamma: float
-    seed: int
+    drops_reset_rows: bool
+    prioritized: bool
     device: str | None  # of batches
 
-    @property
-    def batch_paths(self) -> list[str]:
-        return [*self.plan.fields, *_DERIVED]
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan(Branch(self.parts, is_tuple=True))
 
-    def batch_specs(self, size: int) -> list[Spec]:
-        derived = (Spec((size,), np.dtype(name)) for name in _DERIVED.values())
-        return [*self.plan.specs((size,)), *derived]
+    @cached_property
+    def obs_fields(self) -> list[Field]:
+        return list(fields_of(self.parts["obs"]).values())
+
+    @cached_property
+    def reward_leaves(self) -> range:
+        start = 2 * len(self.obs_fields) + 2
+        return range(start, start + len(fields_of(self.parts["reward"])))
+
+    def batch_specs(self, shape: Shape, *, first: bool) -> dict[str, Spec]:
+        """A batch is these leaves: those of a step, then those derived."""
+        specs = dict(zip(self.plan.fields, self.plan.specs(shape), strict=True))
+        names = list(_DERIVED)[: None if first else -1]
+        return specs | {name: Spec(shape, np.dtype(_DERIVED[name])) for name in names}
+
+    def indices(self, lane: Any, steps: Any) -> Any:
+        return steps * (self.envs + 1) + lane
 
 
 class Storage(Protocol):
-    """Thread-safe. A batch is one leaf for each of `Settings.batch_paths`."""
+    """Thread-safe. A `length` of 0 asks for transitions, and any other for sequences.
+
+    A step's mass is `(priority + eps) ** alpha`, and `top` is the one that new steps get.
+    """
+
+    random: int
+    top: float
 
     @property
     def nbytes(self) -> int: ...
     def __len__(self) -> int: ...
     def add(self, step: object, lanes: list[int] | None) -> None: ...
-    def sample(self, size: int) -> list[Any]: ...
-    def sample_later(self, size: int, executor: Executor, spare_a_core: bool) -> Delivery: ...
+    def extend(self, steps: object, firsts: Array, lane: int) -> None: ...
+    def sample(self, size: int, length: int, beta: float) -> list[Any]: ...
+    def sample_later(
+        self, size: int, length: int, beta: float, executor: Executor, spare_a_core: bool
+    ) -> Delivery: ...
+    def get(self, indices: Array) -> list[Any] | None:
+        """None if a step was never added. Rows that `spans` then shows as evicted are junk."""
+
+    def read(self, indices: Array) -> list[Array]:
+        """As `get`, but single steps as NumPy arrays, with `first`, and masses for weights."""
+
+    def prioritize(self, indices: Any, priorities: Any, alpha: float, eps: float) -> None: ...
+    def spans(self) -> Array:
+        """For each lane, its oldest step and its count."""
+
+    def lane(self, lane: int) -> tuple[bool, bool]:
+        """Whether its last row ended an episode, and whether the next starts one in any case."""
+
+    def set_lane(self, lane: int, start: int, ended: bool, cut: bool) -> None:
+        """`start` numbers the first step, if the lane has had none."""
+
+    def paused(self) -> AbstractContextManager[Any]:
+        """Keeps other threads from writing."""
+
+    def clear(self) -> None: ...
     def close(self) -> None: ...
 
 
-def empty() -> ValueError:
+def stack_of(field: Field) -> tuple[int, int]:
+    """The axis along which a field stacks frames, and how many; (0, 1) if it does not."""
+    if field.history is None or not all(field.shape):
+        return 0, 1
+    name, depth = (field.history, None) if isinstance(field.history, str) else field.history
+    axis = field._names.index(name)
+    return axis, depth or field.shape[axis]
+
+
+def empty(length: int) -> ValueError:
+    if length > 1:
+        fix = "Add more steps before sampling, or lower the length."
+        return ValueError(f"length: no env holds {length:,} steps. {fix}")
     return ValueError("The buffer is empty: add a step before sampling.")

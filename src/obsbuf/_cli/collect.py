@@ -3,7 +3,9 @@
 import functools
 import importlib.util
 import json
+import os
 import time
+from pathlib import Path
 from typing import Annotated, Any
 
 import gymnasium
@@ -28,17 +30,22 @@ def collect(
     envs: Annotated[int, typer.Option(min=1, max=65536, help="Envs to run.")] = 8,
     steps: Annotated[int, typer.Option(min=1, help="Steps to store, over all envs.")] = 10_000,
     device: Annotated[str, typer.Option(help="Where batches arrive.")] = "auto",
+    out: Annotated[Path | None, typer.Option(help="Save the buffer in this new file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
     """Run envs with random actions, store every step, and sample batches as a learner would."""
     with reported(ImportError, ValueError):
         parse_device(device)
+        _check_out(out)
         vector = VectorEnv([functools.partial(_make_env, env_id)] * envs)
     with vector, reported():
         device = resolve_device(device)
         action = vector.single_action_space
         buffer = ReplayBuffer(steps, obs=vector.schema, action=action, num_envs=envs, device=device)
         seconds, batches = _fill(buffer, vector)
+    if out is not None:
+        with reported(OSError):
+            buffer.save(out)
 
     results = {
         "env": env_id,
@@ -61,6 +68,16 @@ def collect(
     print(f"bytes per step  {results['bytes_per_step']:,.0f}")
     print(f"batches         {batches:,} of {_BATCH_SIZE}, on {device}")
     print(f"kernel          {native.KERNEL}")
+
+
+def _check_out(out: Path | None) -> None:
+    """Before the run, whose steps a later refusal would lose."""
+    if out is not None and os.path.lexists(out):
+        raise ValueError(f"--out: expected a new file, but {str(out)!r} exists. Name another.")
+    if out is not None and not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
+        raise ValueError(
+            f"--out: expected a folder that can be written, found {str(out.parent)!r}."
+        )
 
 
 def _make_env(env_id: str) -> Any:

@@ -4,72 +4,161 @@
 /* How much evidence a lane needs before each warning. */
 enum { MANY_BREAKS = 8, MANY_RESET_ROWS = 4 };
 
-static void set_link(const Store *store, char *record_or_entry, Link link) {
-    memcpy(record_or_entry + store->link_offset, &link, sizeof link);
-}
+#define EACH_PENDING for (Pending *pending = store->pending; pending < store->pending + store->rows; pending++)
 
-static const char *row_of(const Binding *step, ptrdiff_t leaf, ptrdiff_t row) {
+static const char *row_of(const Binding *step, ptrdiff_t leaf, const Pending *pending) {
     const Py_buffer *view = &step->sources[leaf].view;
-    return (const char *)view->buf + row * view->strides[0];
+    return (const char *)view->buf + pending->row * view->strides[0];
 }
 
-/* Clears `shared` in each lane whose obs differs from its previous next_obs. */
-static void compare_observations(Store *store, const Binding *step) {
+static void prepare_row(Copy *copy, const Binding *step, ptrdiff_t leaf) {
+    copy->ndim = 0;
+    prepare_item(copy, step, leaf);
+}
+
+/* A copy of one item that puts its frames one after another, wherever their axis is. */
+static void prepare_frames(Copy *copy, const Binding *step, ptrdiff_t leaf, const Track *track) {
+    const Leaf *declared = &step->plan->leaves[leaf];
+    const Source *source = &step->sources[leaf];
+    ptrdiff_t out = size_of(declared->dtype);
+    for (int i = declared->ndim - 1; i >= 0; i--) {
+        ptrdiff_t axis = source->layout->order[i], in = axis < 0 ? 0 : source->view.strides[1 + axis];
+        ptrdiff_t size = declared->shape[i] / (i == track->axis ? track->depth : 1);
+        if (i == track->axis) copy->axes[0] = (Axis){track->depth, in * size, track->frame_bytes};
+        copy->axes[1 + i] = (Axis){size, in, out};
+        out *= size;
+    }
+    copy->ndim = 1 + declared->ndim;
+    copy->cast = source->cast;
+    copy_prepare(copy);
+}
+
+static int write_track(Store *store, const Binding *step, ptrdiff_t leaf) {
+    const Track *track = &store->tracks[leaf];
+    Copy obs, next_obs;
+    prepare_row(&obs, step, leaf);
+    prepare_row(&next_obs, step, store->obs_leaves + leaf);
+    EACH_PENDING {
+        Link link = IN_RING;
+        if (!copy_matches(&obs, pending->record + track->frame, row_of(step, leaf, pending))) {
+            pending->shared = false;
+            if (!(link = take_entry(store, pending->lane, leaf))) return NEEDS_MEMORY;
+            char *entry = entry_at(store, pending->lane, track, link);
+            if (!copy_run(&obs, entry, row_of(step, leaf, pending))) return REFUSED;
+            write_link(entry + track->frame_bytes + OLDER_LINK, ZEROS);
+        }
+        write_link(pending->record + track->links + OBS_LINK, link);
+        if (!copy_run(&next_obs, pending->following + track->frame, row_of(step, store->obs_leaves + leaf, pending)))
+            return REFUSED;
+    }
+    return ADDED;
+}
+
+static bool is_last_next_obs(const Store *store, const Track *track, const Pending *pending, const char *stack) {
+    Walk walk = walk_from(store, track, pending->lane, pending->slot, IN_RING);
+    for (ptrdiff_t i = track->depth - 1; !memcmp(walk.frame, stack + i * track->frame_bytes, (size_t)track->frame_bytes); i--) {
+        if (!i) return true;
+        walk_back(store, track, &walk);
+    }
+    return false;
+}
+
+/* Chains the oldest `count` frames of a stack, but for its padding. IN_RING if there is no room. */
+static Link spill(Store *store, ptrdiff_t lane, ptrdiff_t leaf, const char *stack, ptrdiff_t count) {
+    const Track *track = &store->tracks[leaf];
+    size_t bytes = (size_t)track->frame_bytes;
+    Link link = memcmp(stack, store->zeros, bytes) ? REPEATS : ZEROS;
+    ptrdiff_t i = 0;
+    while (i < track->depth - 1 && !memcmp(stack + i * bytes, link == ZEROS ? store->zeros : stack + (i + 1) * bytes, bytes)) i++;
+    for (Link older = link; i < count; i++, older = link) {
+        if (!(link = take_entry(store, lane, leaf))) break;
+        char *entry = entry_at(store, lane, track, link);
+        memcpy(entry, stack + i * bytes, bytes);
+        write_link(entry + bytes + OLDER_LINK, older);
+    }
+    return link;
+}
+
+static const char *frames_of(const Copy *copy, const char *item, char *room) {
+    return copy->plain ? item : copy_run(copy, room, item) ? room : NULL;
+}
+
+static int write_stacked_track(Store *store, const Binding *step, ptrdiff_t leaf) {
+    const Track *track = &store->tracks[leaf];
+    ptrdiff_t next_leaf = store->obs_leaves + leaf, older_bytes = (track->depth - 1) * track->frame_bytes;
+    Copy obs_copy, next_copy;
+    prepare_frames(&obs_copy, step, leaf, track);
+    prepare_frames(&next_copy, step, next_leaf, track);
+    EACH_PENDING {
+        const char *obs = frames_of(&obs_copy, row_of(step, leaf, pending), store->stacks);
+        const char *next = frames_of(&next_copy, row_of(step, next_leaf, pending), store->stacks + store->stack_bytes);
+        if (!obs || !next) return REFUSED;
+        Link obs_link = IN_RING, next_link = IN_RING;
+        if (!is_last_next_obs(store, track, pending, obs)) {
+            pending->shared = false;
+            if (!(obs_link = spill(store, pending->lane, leaf, obs, track->depth))) return NEEDS_MEMORY;
+        }
+        if (memcmp(next, obs + track->frame_bytes, (size_t)older_bytes) &&
+            !(next_link = spill(store, pending->lane, leaf, next, track->depth - 1)))
+            return NEEDS_MEMORY;
+        memcpy(pending->following + track->frame, next + older_bytes, (size_t)track->frame_bytes);
+        write_link(pending->record + track->links + OBS_LINK, obs_link);
+        write_link(pending->record + track->links + NEXT_OBS_LINK, next_link);
+    }
+    return ADDED;
+}
+
+static void take_over(Store *store, ptrdiff_t lane) {
+    Lane *head = lane_of(store, lane);
+    uint64_t count = count_of(store, lane);
+    find_free_entries(store, lane);
+    head->ended = count && ends_episode(store, record_at(store, lane, slot_of(store, lane, count - 1)));
+    head->cut = true;
+    atomic_signal_fence(memory_order_seq_cst);
+    head->publishing = false;
+}
+
+/* Fills the spare slot of each pending lane. */
+static int write_step(Store *store, const Binding *step) {
+    /* Keeps the last counts ahead of the overwrite. Pairs with the acquire fence in gather.c. */
+    atomic_thread_fence(memory_order_release);
+    store->drafted = 0;
+    EACH_PENDING {
+        ptrdiff_t lane = pending->lane;
+        Lane *head = lane_of(store, lane);
+        if (head->publishing) take_over(store, lane);
+        pending->slot = slot_of(store, lane, count_of(store, lane));
+        pending->record = record_at(store, lane, pending->slot);
+        pending->following = record_at(store, lane, slot_after(store, lane, pending->slot, 1));
+        pending->shared = true;
+        for (ptrdiff_t leaf = 0; leaf < store->obs_leaves; leaf++) head->overflows[leaf].draft = head->overflows[leaf].now;
+    }
     for (ptrdiff_t leaf = 0; leaf < store->obs_leaves; leaf++) {
+        int result = store->tracks[leaf].depth > 1 ? write_stacked_track(store, step, leaf) : write_track(store, step, leaf);
+        if (result != ADDED) return result;
+    }
+    for (ptrdiff_t leaf = terminated_leaf(store); leaf < step->count; leaf++) {
         Copy copy;
-        copy.ndim = 0;
-        prepare_item(&copy, step, leaf);
-        for (ptrdiff_t row = 0; row < store->rows; row++) {
-            Pending *pending = &store->pending[row];
-            pending->shared = pending->shared &&
-                              copy_matches(&copy, pending->record + store->offsets[leaf], row_of(step, leaf, row));
-        }
+        prepare_row(&copy, step, leaf);
+        EACH_PENDING if (!copy_run(&copy, pending->record + store->offsets[leaf], row_of(step, leaf, pending))) return REFUSED;
     }
-}
-
-/* Picks an overflow entry for each lane that needs one, without taking it yet. */
-static bool choose_entries(Store *store) {
-    ptrdiff_t fresh = 0;
-    for (ptrdiff_t row = 0; row < store->rows; row++) {
-        Pending *pending = &store->pending[row];
-        const Lane *head = lane_of(store, pending->lane);
-        pending->link = pending->shared ? 0 : head->free ? head->free : head->entries + 1;
-        fresh += pending->link > head->entries;
-        set_link(store, pending->record, pending->link);
-    }
-    return store->entries + fresh <= store->granted;
-}
-
-static bool write_fields(const Store *store, const Binding *step) {
-    for (ptrdiff_t leaf = 0; leaf < step->count; leaf++) {
-        bool is_obs = leaf < store->obs_leaves;
-        Copy copy;
-        copy.ndim = 0;
-        prepare_item(&copy, step, leaf);
-        for (ptrdiff_t row = 0; row < store->rows; row++) {
-            const Pending *pending = &store->pending[row];
-            if (is_obs && pending->shared) continue;
-            char *start = is_obs ? entry_at(store, pending->lane, pending->link)
-                          : leaf < terminated_leaf(store) ? pending->following
-                                                          : pending->record;
-            if (!copy_run(&copy, start + store->offsets[leaf], row_of(step, leaf, row))) return false;
-        }
-    }
-    return true;
+    store->allowance -= store->drafted;
+    return ADDED;
 }
 
 static bool reward_is_zero(const Store *store, const char *record) {
-    ptrdiff_t leaf = terminated_leaf(store) + 2;
-    for (ptrdiff_t i = 0; i < store->plan->leaves[leaf].bytes; i++)
-        if (record[store->offsets[leaf] + i]) return false;
+    for (ptrdiff_t leaf = terminated_leaf(store) + 2, n = store->reward_leaves; n; leaf++, n--)
+        for (ptrdiff_t i = 0; i < store->plan->leaves[leaf].bytes; i++)
+            if (record[store->offsets[leaf] + i]) return false;
     return true;
 }
 
 /* Looks for the two mistakes that are stored exactly as given, and so would go unnoticed. */
-static int weigh_evidence(const Store *store, Lane *head, const Pending *pending, bool ends) {
+static int weigh_evidence(const Store *store, Lane *head, const Pending *pending) {
     if (head->ended) {
-        bool only_resets = pending->shared && !ends && reward_is_zero(store, pending->record) &&
-                           memcmp(pending->record, pending->following, (size_t)store->link_offset);
+        bool only_resets = pending->shared && !ends_episode(store, pending->record) && store->obs_leaves &&
+                           reward_is_zero(store, pending->record) &&
+                           memcmp(pending->record, pending->following, (size_t)store->tracks[0].links);
         head->reset_rows = only_resets ? head->reset_rows + 1 : 0;
         return head->reset_rows == MANY_RESET_ROWS ? LOOKS_NEXT_STEP : ADDED;
     }
@@ -77,56 +166,54 @@ static int weigh_evidence(const Store *store, Lane *head, const Pending *pending
     return head->breaks == MANY_BREAKS ? KEEPS_BREAKING : ADDED;
 }
 
-static int publish(Store *store, const Pending *pending) {
+static void publish(Store *store, const Pending *pending, bool first) {
     ptrdiff_t lane = pending->lane;
     Lane *head = lane_of(store, lane);
-    if (head->ended && store->drops_reset_rows) return head->ended = false, ADDED;
+    uint64_t step = count_of(store, lane);
+    pending->record[store->first_offset] = first;
+    if (store->prioritized)
+        atomic_store_explicit(&store->masses[place_of(store, lane, pending->slot)], mass_word(step, store->common->top),
+                              memory_order_relaxed);
 
-    const Py_ssize_t *flags = store->offsets + terminated_leaf(store);
-    bool ends = pending->record[flags[0]] || pending->record[flags[1]];
-    uint64_t step = atomic_load_explicit(&head->count, memory_order_relaxed);
-    int notice = step ? weigh_evidence(store, head, pending, ends) : ADDED;
-    head->ended = ends;
-    if (pending->link > head->entries) head->entries++, store->entries++;
-    else if (pending->link) head->free = link_in(store, entry_at(store, lane, pending->link));
-
-    /* Pairs with the acquire load in gather.c. */
+    /* A kill comes between two instructions, so only the compiler's order matters to `publishing`. */
+    head->publishing = true;
+    atomic_signal_fence(memory_order_seq_cst);
+    for (ptrdiff_t leaf = 0; leaf < store->obs_leaves; leaf++) head->overflows[leaf].now = head->overflows[leaf].draft;
+    head->ended = ends_episode(store, pending->record);
+    head->cut = false;
     atomic_store_explicit(&head->count, step + 1, memory_order_release);
-
-    if (step >= (uint64_t)store->capacity) {
-        Link evicted = link_in(store, record_at(store, lane, slot_of(store, step - (uint64_t)store->capacity)));
-        if (evicted) {
-            set_link(store, entry_at(store, lane, evicted), head->free);
-            head->free = evicted;
-        }
-    }
-    return notice;
+    free_entries(store, lane, record_at(store, lane, slot_after(store, lane, pending->slot, 2)));
+    atomic_signal_fence(memory_order_seq_cst);
+    head->publishing = false;
 }
 
+static bool is_empty(const Lane *head) { return head->count == head->floor; }
+
 static int add_step(Store *store, const Binding *step) {
-    /* Keeps the last counts ahead of the overwrite. Pairs with the acquire fence in gather.c. */
-    atomic_thread_fence(memory_order_release);
-    for (ptrdiff_t row = 0; row < store->rows; row++) {
-        ptrdiff_t lane = store->pending[row].lane;
-        uint64_t count = atomic_load_explicit(&lane_of(store, lane)->count, memory_order_relaxed);
-        ptrdiff_t slot = slot_of(store, count);
-        store->pending[row] = (Pending){lane, record_at(store, lane, slot),
-                                        record_at(store, lane, slot_after(store, slot)), count > 0, 0};
+    int result = write_step(store, step);
+    if (result != ADDED) return result;
+    EACH_PENDING {
+        Lane *head = lane_of(store, pending->lane);
+        bool cut = head->cut || is_empty(head);
+        /* After a cut the env may be a new one, which has no reset row to give. */
+        if (head->ended && store->drops_reset_rows && (!cut || pending->shared)) {
+            head->cut = true;
+            head->ended = false;
+            continue;
+        }
+        if (!cut) result |= weigh_evidence(store, head, pending);
+        publish(store, pending, cut || head->ended || !pending->shared);
     }
-    compare_observations(store, step);
-    if (!choose_entries(store)) return NEEDS_MEMORY;
-    if (!write_fields(store, step)) return REFUSED;
-    int notices = ADDED;
-    for (ptrdiff_t row = 0; row < store->rows; row++) notices |= publish(store, &store->pending[row]);
-    return notices;
+    return result;
 }
 
 static bool read_lanes(Store *store, PyObject *lanes) {
-    store->rows = lanes == Py_None ? store->lanes : PyList_Size(lanes);
-    if (store->rows < 0 || !require(store->rows <= store->lanes, "too many lanes")) return false;
+    store->rows = lanes == Py_None ? store->envs : PyList_Size(lanes);
+    if (store->rows < 0 || !require(store->rows <= store->envs, "too many lanes")) return false;
     for (ptrdiff_t row = 0; row < store->rows; row++) {
-        ptrdiff_t lane = store->pending[row].lane = lanes == Py_None ? row : PyLong_AsSsize_t(PyList_GetItem(lanes, row));
-        if (!require(lane >= 0 && lane < store->lanes, "no such lane")) return false;
+        ptrdiff_t lane = lanes == Py_None ? row : PyLong_AsSsize_t(PyList_GetItem(lanes, row));
+        if (!require(lane >= 0 && lane < store->envs, "no such lane")) return false;
+        store->pending[row] = (Pending){.row = row, .lane = lane};
     }
     return true;
 }
@@ -137,10 +224,53 @@ PyObject *store_add(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
     Binding step;
     int bound = bind_value(&step, store->plan, args[0], 1, &store->rows), result = REFUSED;
     if (bound == 1) {
-        PyThreadState *state = release_gil_for(store->rows * store->record_bytes);
+        PyThreadState *state = release_gil_for(store->rows * store->row_bytes / 2);
         result = add_step(store, &step);
         restore_gil(state);
     }
     unbind(&step);
     return bound < 0 ? NULL : PyLong_FromLong(result);
+}
+
+static bool all_fit(const Binding *steps, ptrdiff_t rows) {
+    for (ptrdiff_t leaf = 0; leaf < steps->count; leaf++) {
+        Copy copy;
+        prepare_row(&copy, steps, leaf);
+        for (Pending at = {0}; cast_can_fail(copy.cast) && at.row < rows; at.row++)
+            if (!copy_run(&copy, NULL, row_of(steps, leaf, &at))) return false;
+    }
+    return true;
+}
+
+/* Returns the first row that was not added. */
+static ptrdiff_t add_rows(Store *store, const Binding *steps, ptrdiff_t lane, ptrdiff_t start, const Py_buffer *firsts) {
+    if (!start && !all_fit(steps, firsts->len)) return REFUSED;
+    const Lane *head = lane_of(store, lane);
+    Pending *pending = store->pending;
+    store->rows = 1;
+    for (*pending = (Pending){.row = start, .lane = lane}; pending->row < firsts->len; pending->row++) {
+        if (write_step(store, steps) != ADDED) break;
+        bool breaks = !is_empty(head) && (head->cut || head->ended || !pending->shared);
+        publish(store, pending, breaks || ((const char *)firsts->buf)[pending->row]);
+    }
+    return pending->row;
+}
+
+PyObject *store_extend(PyObject *self, PyObject *args) {
+    Store *store = (Store *)self;
+    PyObject *value;
+    Py_buffer firsts;
+    Py_ssize_t lane, start, result = REFUSED;
+    if (!PyArg_ParseTuple(args, "Oy*nn", &value, &firsts, &lane, &start)) return NULL;
+    Binding steps;
+    int bound = bind_value(&steps, store->plan, value, 1, &firsts.len);
+    if (bound >= 0 && !require(lane >= 0 && lane <= store->envs && start >= 0, "no such lane or row")) bound = -1;
+    if (bound == 1) {
+        PyThreadState *state = PyEval_SaveThread();
+        result = add_rows(store, &steps, lane, start, &firsts);
+        PyEval_RestoreThread(state);
+    }
+    unbind(&steps);
+    PyBuffer_Release(&firsts);
+    return bound < 0 ? NULL : PyLong_FromSsize_t(result);
 }

@@ -32,41 +32,81 @@ class Plan:
 
 @final
 class Store:
-    entries: int
-    granted: int
+    """See store.h. An index is `step * (envs + 1) + lane`. Calls that write must not overlap.
+
+    `targets` are an array for each leaf, then discount, index, weight and, if `length` is not 0,
+    first. With a negative `beta`, the weights are the masses themselves.
+    """
+
+    random: int
+    top: float
+    allowance: int
+    overflow_bytes: int  # the most that one step can put there
+    redraws: int
     def __new__(
         cls,
         *,
         plan: Plan,
-        obs_leaves: int,
-        offsets: tuple[int, ...],
-        link_offset: int,
-        entry_bytes: int,
-        record_bytes: int,
-        lanes: int,
+        stacks: tuple[tuple[int, int], ...],
+        reward_leaves: int,
+        envs: int,
         capacity: int,
-        heads: Buffer,
-        ring: Buffer,
-        overflow: Buffer,
-        drops_reset_rows: bool,
-        threads: int,
+        n_step: int,
         gamma: float,
-        seed: int,
+        drops_reset_rows: bool,
+        prioritized: bool,
+        threads: int,
+        allocate: Callable[[int, int, int, int], tuple[Buffer, int]],
     ) -> Store:
-        """See store.h."""
+        """`stacks` has the axis and depth of each obs leaf.
+
+        `allocate` gets the bytes of a record, where the last ring and the overflow start, and the
+        size of the block. It returns the block, and the descriptor of its file on disk or -1.
+        """
 
     def __len__(self) -> int: ...
     def add(self, step: object, lanes: list[int] | None, /) -> int:
-        """Add a step to each of `lanes`, which are distinct, or to all. Calls must not overlap."""
+        """Add a step to each of `lanes`, which are distinct, or to every env's."""
 
-    def sample(self, targets: list[Any], /) -> bool:
-        """Fill an array for each leaf, then discount, index and weight. False if it is empty."""
+    def extend(self, steps: object, firsts: Any, lane: int, start: int, /) -> int:
+        """Add rows from `start` to one lane. Returns the first that found no memory, or -2."""
 
-    def draw(self, count: int, /) -> tuple[bytes, int] | None:
-        """The first half of `sample`: indices, and how many adds are sure to evict none of them."""
+    def sample(self, length: int, beta: float, targets: list[Any], /) -> bool:
+        """False if there is nothing to draw."""
 
-    def gather(self, targets: list[Any], indices: bytes, spare_a_core: bool, /) -> bool:
-        """The second half. False if a step is not in the store."""
+    def draw(self, rows: int, length: int, /) -> tuple[bytearray, int] | None:
+        """The first half of `sample`: picks, and how many adds are sure to evict none of them."""
+
+    def find(self, indices: Any, one_step: bool, /) -> bytearray | None:
+        """Picks for int64 indices. None if one is not that of a step, even an evicted one."""
+
+    def gather(
+        self,
+        picks: bytearray,
+        length: int,
+        beta: float,
+        redraws: bool,
+        spare_a_core: bool,
+        targets: list[Any],
+        /,
+    ) -> bool:
+        """The second half. False if a row was overwritten and was not drawn again."""
+
+    def prioritize(self, indices: Any, priorities: Any, alpha: float, eps: float, /) -> int:
+        """Takes int64 and float64. Returns -1, or where the first bad item is."""
+
+    def spans(self) -> bytes:
+        """Two int64 for each lane: its oldest step and its count."""
+
+    def lane(self, lane: int, /) -> tuple[int, bool, bool, int]:
+        """Its count, `ended`, `cut`, and the bytes of its overflow."""
+
+    def set_lane(self, lane: int, start: int, ended: bool, cut: bool, /) -> None:
+        """`start` numbers the first step, if the lane has had none."""
+
+    def clear(self) -> None: ...
+    def enlist(self) -> int:
+        """A number that no other caller, in any process, gets."""
 
 def copy(target: Any, source: Any, lossy: bool, /) -> bool:
     """Cast an array into another of its shape. False if the types or a value do not allow it."""

@@ -1,66 +1,139 @@
-/* The Store object: checks its geometry once, so that add.c and gather.c can trust it. */
+/* The Store object: lays out its block once, so that the other files can trust the geometry. */
 #include "store.h"
 
 #include <structmember.h>
 
-static bool is_flag(const Leaf *leaf) { return leaf->dtype == BOOL8 && leaf->bytes == 1; }
+enum { LINE = 64, PAGE = 1 << 16, LARGE_FIELD = 4096, LOG_SIZE = 1 << 16 };
+/* Sizes stop growing here, which no allocation can reach, so none of them wraps. */
+#define TOO_LARGE (PTRDIFF_MAX / 4)
 
-static bool spans(const Py_buffer *buffer, Py_ssize_t lanes, Py_ssize_t each, Py_ssize_t bytes) {
-    return buffer->len / lanes / each >= bytes;
+static ptrdiff_t times(ptrdiff_t a, ptrdiff_t b) { return b && a > TOO_LARGE / b ? TOO_LARGE : a * b; }
+
+/* Appends `bytes` at a multiple of `alignment`, and returns where they start. */
+static ptrdiff_t append(ptrdiff_t *end, ptrdiff_t bytes, ptrdiff_t alignment) {
+    ptrdiff_t start = (*end + alignment - 1) / alignment * alignment;
+    *end = MIN_OF(start + MIN_OF(bytes, TOO_LARGE), TOO_LARGE);
+    return start;
 }
 
-static bool read_offsets(Store *store, PyObject *offsets) {
-    for (Py_ssize_t i = 0; i < store->plan->leaf_count; i++) {
-        Py_ssize_t offset = store->offsets[i] = PyLong_AsSsize_t(PyTuple_GetItem(offsets, i));
-        if (PyErr_Occurred()) return false;
-        bool in_frame = i < terminated_leaf(store);
-        Py_ssize_t start = in_frame ? 0 : store->link_offset + (Py_ssize_t)sizeof(Link);
-        Py_ssize_t end = in_frame ? store->link_offset : store->record_bytes;
-        if (!require(offset >= start && store->plan->leaves[i].bytes <= end - offset, "a field leaves its record"))
-            return false;
+static ptrdiff_t alignment_for(ptrdiff_t bytes) { return bytes >= LARGE_FIELD ? LINE : 1; }
+
+static bool is_flag(const Leaf *leaf) { return leaf->dtype == BOOL8 && leaf->bytes == 1; }
+
+static bool is_a_step(const Store *store) {
+    const Leaf *leaves = store->plan->leaves;
+    Py_ssize_t others = store->plan->leaf_count - terminated_leaf(store) - 2;
+    if (store->reward_leaves < 0 || store->reward_leaves > others) return false;
+    bool good = is_flag(&leaves[terminated_leaf(store)]) && is_flag(&leaves[terminated_leaf(store) + 1]);
+    for (Py_ssize_t i = 0; i < store->obs_leaves; i++) {
+        const Leaf *obs = &leaves[i], *next = obs + store->obs_leaves;
+        good &= obs->dtype == next->dtype && obs->ndim == next->ndim && !memcmp(obs->shape, next->shape, sizeof obs->shape);
     }
+    for (Py_ssize_t i = 0; store->n_step > 1 && i < store->reward_leaves; i++)
+        good &= leaves[terminated_leaf(store) + 2 + i].dtype >= F32;
+    return good;
+}
+
+static bool read_track(Track *track, const Leaf *leaf, PyObject *stack) {
+    if (!PyArg_Parse(stack, "(nn)", &track->axis, &track->depth) ||
+        !require(track->depth == 1 || (track->depth > 1 && leaf->bytes && track->axis >= 0 && track->axis < leaf->ndim &&
+                                       leaf->shape[track->axis] % track->depth == 0),
+                 "a stack does not fit its leaf"))
+        return false;
+    track->outer = 1;
+    for (int i = 0; track->depth > 1 && i < track->axis; i++) track->outer *= leaf->shape[i];
+    track->frame_bytes = leaf->bytes / track->depth;
+    track->piece_bytes = track->frame_bytes / track->outer;
     return true;
 }
 
-static bool set_up(Store *store, PyObject *offsets) {
-    Py_ssize_t leaves = store->plan->leaf_count;
-    if (!require(store->obs_leaves >= 0 && store->obs_leaves < leaves && terminated_leaf(store) + 3 <= leaves &&
-                     is_flag(&store->plan->leaves[terminated_leaf(store)]) &&
-                     is_flag(&store->plan->leaves[terminated_leaf(store) + 1]) && PyTuple_Size(offsets) == leaves,
-                 "the plan is not that of a step") ||
-        !require(store->lanes > 0 && store->capacity > 0 && store->capacity < INT32_MAX &&
-                     store->link_offset >= 0 && store->entry_bytes > store->link_offset &&
-                     store->entry_bytes - store->link_offset >= (Py_ssize_t)sizeof(Link) &&
-                     store->record_bytes >= store->entry_bytes,
-                 "bad sizes") ||
-        !require((uintptr_t)store->heads.buf % _Alignof(Lane) == 0 &&
-                     spans(&store->heads, store->lanes, 1, sizeof(Lane)) &&
-                     spans(&store->ring, store->lanes, slots_of(store), store->record_bytes) &&
-                     spans(&store->overflow, store->lanes, store->capacity + 1, store->entry_bytes),
-                 "a buffer is too small"))
+static bool lay_out_record(Store *store, PyObject *stacks) {
+    const Leaf *leaves = store->plan->leaves;
+    ptrdiff_t depth = 1, alignment = 4;
+    for (Py_ssize_t i = 0; i < store->obs_leaves; i++) {
+        Track *track = &store->tracks[i];
+        if (!read_track(track, &leaves[i], PyTuple_GetItem(stacks, i))) return false;
+        track->frame = append(&store->record_bytes, track->frame_bytes, alignment_for(track->frame_bytes));
+        append(&track->entry_bytes, track->frame_bytes + 2 * sizeof(Link), 1);
+        append(&track->entry_bytes, 0, alignment_for(track->frame_bytes));
+        track->start = append(&store->overflow_bytes, times(track->entry_bytes, 2 * track->depth - 1),
+                              alignment_for(track->frame_bytes));
+        if (track->depth > depth) depth = track->depth;
+        if (track->depth > 1 && leaves[i].bytes > store->stack_bytes) store->stack_bytes = leaves[i].bytes;
+    }
+    for (Track *track = store->tracks; track < store->tracks + store->obs_leaves; track++)
+        track->links = append(&store->record_bytes, (track->depth > 1 ? 2 : 1) * sizeof(Link), 1);
+    store->first_offset = append(&store->record_bytes, 1, 1);
+    for (Py_ssize_t i = 0; i < store->plan->leaf_count; i++) {
+        if (i >= terminated_leaf(store))
+            store->offsets[i] = append(&store->record_bytes, leaves[i].bytes, alignment_for(leaves[i].bytes));
+        if (leaves[i].bytes >= LARGE_FIELD) alignment = LINE;
+        append(&store->row_bytes, leaves[i].bytes, 1);
+    }
+    append(&store->record_bytes, 0, alignment);
+    append(&store->overflow_bytes, 0, alignment);
+    store->slots = store->capacity + depth + 1;
+    store->all_slots = times(store->slots, store->envs) + slots_of(store, store->envs);
+    return true;
+}
+
+static bool lay_out_block(Store *store, PyObject *allocate) {
+    ptrdiff_t end = sizeof(Common), masses = store->prioritized ? store->all_slots : 0;
+    append(&store->lane_bytes, sizeof(Lane) + store->obs_leaves * sizeof(Overflow), 1);
+    append(&store->lane_bytes, 0, LINE);
+    for (store->log_size = 1; store->log_size < MIN_OF(masses, LOG_SIZE);) store->log_size *= 2;
+    ptrdiff_t lanes = append(&end, times(store->lane_bytes, store->envs + 1), LINE);
+    ptrdiff_t words = append(&end, times(store->log_size + masses, 8), LINE);
+    ptrdiff_t rings = append(&end, times(times(store->slots, store->envs), store->record_bytes), LINE);
+    ptrdiff_t last_ring = append(&end, times(slots_of(store, store->envs), store->record_bytes), 1);
+    ptrdiff_t overflow = append(&end, times(store->all_slots, store->overflow_bytes), PAGE);
+    if (end == TOO_LARGE) return PyErr_SetString(PyExc_MemoryError, "No machine holds this buffer: lower the capacity."), false;
+
+    PyObject *result = PyObject_CallFunction(allocate, "nnnn", store->record_bytes, last_ring, overflow, end);
+    bool good = result && PyArg_Parse(result, "(w*i)", &store->block, &store->fd);
+    Py_XDECREF(result);
+    if (!good || !require(store->block.len >= end && (uintptr_t)store->block.buf % LINE == 0, "the block does not fit"))
         return false;
-    store->offsets = PyMem_Calloc((size_t)leaves, sizeof *store->offsets);
-    store->pending = PyMem_Calloc((size_t)store->lanes, sizeof *store->pending);
-    if (!store->offsets || !store->pending) return PyErr_NoMemory(), false;
-    return read_offsets(store, offsets);
+    char *start = store->block.buf;
+    store->common = (Common *)start;
+    store->lanes = start + lanes;
+    store->log = (_Atomic uint64_t *)(start + words);
+    store->masses = store->log + store->log_size;
+    store->rings = start + rings;
+    store->overflow = start + overflow;
+    return true;
+}
+
+static bool set_up(Store *store, PyObject *stacks, PyObject *allocate) {
+    store->obs_leaves = PyTuple_Size(stacks);
+    if (!require(is_a_step(store), "the plan is not that of a step") ||
+        !require(store->envs > 0 && store->capacity > 0 && times(store->envs, store->capacity) < TOO_LARGE / 2 &&
+                     store->n_step > 0 && store->n_step <= INT32_MAX, "bad sizes"))
+        return false;
+    store->tracks = PyMem_Calloc((size_t)store->obs_leaves, sizeof(Track));
+    store->offsets = PyMem_Calloc((size_t)store->plan->leaf_count, sizeof *store->offsets);
+    if (!store->tracks || !store->offsets) return PyErr_NoMemory(), false;
+    if (!lay_out_record(store, stacks) || !lay_out_block(store, allocate)) return false;
+    store->pending = PyMem_Calloc((size_t)store->envs, sizeof(Pending));
+    store->spans = PyMem_Calloc((size_t)store->envs + 1, sizeof(Span));
+    store->zeros = PyMem_Calloc(3, (size_t)store->stack_bytes);
+    if (!store->pending || !store->spans || !store->zeros) return PyErr_NoMemory(), false;
+    store->stacks = store->zeros + store->stack_bytes;
+    return true;
 }
 
 static PyObject *store_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"plan", "obs_leaves", "offsets", "link_offset", "entry_bytes", "record_bytes",
-                            "lanes", "capacity", "heads", "ring", "overflow", "drops_reset_rows",
-                            "threads", "gamma", "seed", NULL};
+    static char *names[] = {"plan", "stacks", "reward_leaves", "envs", "capacity", "n_step", "gamma",
+                            "drops_reset_rows", "prioritized", "threads", "allocate", NULL};
     Store *store = (Store *)PyType_GenericAlloc(type, 0);
     if (!store) return NULL;
-    PyObject *plan, *offsets;
-    unsigned long long seed;
-    if (PyArg_ParseTupleAndKeywords(args, kwargs, "O!nO!nnnnnw*w*w*pifK", names, plan_type, &plan,
-                                    &store->obs_leaves, &PyTuple_Type, &offsets, &store->link_offset,
-                                    &store->entry_bytes, &store->record_bytes, &store->lanes, &store->capacity,
-                                    &store->heads, &store->ring, &store->overflow, &store->drops_reset_rows,
-                                    &store->threads, &store->gamma, &seed)) {
+    PyObject *plan, *stacks, *allocate;
+    if (PyArg_ParseTupleAndKeywords(args, kwargs, "O!O!nnnndppiO", names, plan_type, &plan, &PyTuple_Type, &stacks,
+                                    &store->reward_leaves, &store->envs, &store->capacity, &store->n_step,
+                                    &store->gamma, &store->drops_reset_rows, &store->prioritized, &store->threads,
+                                    &allocate)) {
         store->plan = (Plan *)Py_NewRef(plan);
-        store->random = seed;
-        if (set_up(store, offsets)) return (PyObject *)store;
+        if (set_up(store, stacks, allocate)) return (PyObject *)store;
     }
     Py_DECREF(store);
     return NULL;
@@ -68,33 +141,96 @@ static PyObject *store_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
 
 static void store_dealloc(PyObject *self) {
     Store *store = (Store *)self;
-    PyBuffer_Release(&store->heads);
-    PyBuffer_Release(&store->ring);
-    PyBuffer_Release(&store->overflow);
+    PyBuffer_Release(&store->block);
     Py_XDECREF((PyObject *)store->plan);
+    free_tree(store->tree);
+    PyMem_Free(store->tracks);
     PyMem_Free(store->offsets);
     PyMem_Free(store->pending);
+    PyMem_Free(store->spans);
+    PyMem_Free(store->zeros);
     free_object(self);
 }
 
-static Py_ssize_t store_length(PyObject *self) {
-    const Store *store = (Store *)self;
-    uint64_t total = 0;
-    for (ptrdiff_t lane = 0; lane < store->lanes; lane++) {
-        uint64_t count = atomic_load_explicit(&lane_of(store, lane)->count, memory_order_acquire);
-        total += MIN_OF(count, (uint64_t)store->capacity);
-    }
-    return (Py_ssize_t)total;
+static Py_ssize_t store_length(PyObject *self) { return (Py_ssize_t)look_at_lanes((Store *)self, 1); }
+
+static PyObject *store_lane(PyObject *self, PyObject *number) {
+    Store *store = (Store *)self;
+    Py_ssize_t lane = PyLong_AsSsize_t(number), bytes = 0;
+    if (!require(lane >= 0 && lane <= store->envs, "no such lane")) return NULL;
+    const Lane *head = lane_of(store, lane);
+    for (Py_ssize_t i = 0; i < store->obs_leaves; i++) bytes += head->overflows[i].now.used * store->tracks[i].entry_bytes;
+    unsigned long long count = count_of(store, lane);
+    return Py_BuildValue("KNNn", count, PyBool_FromLong(head->ended), PyBool_FromLong(head->cut || head->floor == count), bytes);
+}
+
+static PyObject *store_spans(PyObject *self, PyObject *unused) {
+    Store *store = (Store *)self;
+    look_at_lanes(store, 1);
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, 16 * (store->envs + 1));
+    for (ptrdiff_t lane = 0; bytes && lane <= store->envs; lane++)
+        memcpy(PyBytes_AsString(bytes) + 16 * lane, (uint64_t[]){store->spans[lane].oldest, store->spans[lane].count}, 16);
+    return bytes;
+}
+
+static PyObject *store_set_lane(PyObject *self, PyObject *args) {
+    Store *store = (Store *)self;
+    Py_ssize_t lane;
+    long long start;
+    int ended, cut;
+    if (!PyArg_ParseTuple(args, "nLpp", &lane, &start, &ended, &cut) ||
+        !require(lane >= 0 && lane <= store->envs && start >= 0 && start < INT64_MAX / 2 / (store->envs + 1), "no such lane or step"))
+        return NULL;
+    Lane *head = lane_of(store, lane);
+    if (!head->count) head->count = head->floor = (uint64_t)start;
+    head->ended = ended;
+    head->cut = cut;
+    Py_RETURN_NONE;
+}
+
+static PyObject *store_clear(PyObject *self, PyObject *unused) {
+    Store *store = (Store *)self;
+    for (ptrdiff_t lane = 0; lane <= store->envs; lane++) atomic_store(&lane_of(store, lane)->floor, count_of(store, lane));
+    Py_RETURN_NONE;
+}
+
+static PyObject *store_enlist(PyObject *self, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(atomic_fetch_add(&((Store *)self)->common->readers, 1));
+}
+
+static PyObject *get_top(PyObject *self, void *unused) {
+    return PyFloat_FromDouble((union { uint32_t bits; float mass; }){atomic_load(&((Store *)self)->common->top)}.mass);
+}
+
+static int set_top(PyObject *self, PyObject *value, void *unused) {
+    float mass;
+    if (!require(value, "expected a mass") || !PyArg_Parse(value, "f", &mass) ||
+        !require(mass >= FLT_MIN && mass <= FLT_MAX, "expected a mass"))
+        return -1;
+    atomic_store(&((Store *)self)->common->top, (union { float mass; uint32_t bits; }){mass}.bits);
+    return 0;
 }
 
 static PyMethodDef methods[] = {{"add", (PyCFunction)(void (*)(void))store_add, METH_FASTCALL, NULL},
-                                {"sample", store_sample, METH_O, NULL},
-                                {"draw", store_draw, METH_O, NULL},
+                                {"sample", (PyCFunction)(void (*)(void))store_sample, METH_FASTCALL, NULL},
+                                {"extend", store_extend, METH_VARARGS, NULL},
+                                {"draw", store_draw, METH_VARARGS, NULL},
+                                {"find", store_find, METH_VARARGS, NULL},
                                 {"gather", store_gather, METH_VARARGS, NULL},
+                                {"prioritize", store_prioritize, METH_VARARGS, NULL},
+                                {"spans", store_spans, METH_NOARGS, NULL},
+                                {"lane", store_lane, METH_O, NULL},
+                                {"set_lane", store_set_lane, METH_VARARGS, NULL},
+                                {"clear", store_clear, METH_NOARGS, NULL},
+                                {"enlist", store_enlist, METH_NOARGS, NULL},
                                 {0}};
-static PyMemberDef members[] = {{"entries", T_PYSSIZET, offsetof(Store, entries), READONLY, NULL},
-                                {"granted", T_PYSSIZET, offsetof(Store, granted), 0, NULL},
+static PyMemberDef members[] = {{"random", T_ULONGLONG, offsetof(Store, random), 0, NULL},
+                                {"allowance", T_PYSSIZET, offsetof(Store, allowance), 0, NULL},
+                                {"overflow_bytes", T_PYSSIZET, offsetof(Store, overflow_bytes), READONLY, NULL},
+                                {"redraws", T_PYSSIZET, offsetof(Store, redraws), READONLY, NULL},
                                 {0}};
+static PyGetSetDef properties[] = {{"top", get_top, set_top, NULL, NULL}, {0}};
 static PyType_Slot slots[] = {{Py_tp_new, store_new},   {Py_tp_dealloc, store_dealloc}, {Py_tp_methods, methods},
-                              {Py_tp_members, members}, {Py_sq_length, store_length},   {0}};
+                              {Py_tp_members, members}, {Py_tp_getset, properties},     {Py_sq_length, store_length},
+                              {0}};
 PyType_Spec store_spec = {"obsbuf._core.native.Store", sizeof(Store), 0, Py_TPFLAGS_DEFAULT, slots};

@@ -1,81 +1,214 @@
 /* The replay store. docs/architecture.md draws it.
 
-   Each lane is a ring of `capacity + 2` slots and a count of published steps that never resets.
-   A slot is one record: a frame (an observation), a link, and the other fields. Step t owns the
-   link and fields of slot t, and the frame of slot t + 1, which is its `next_obs`. Link 0 says that
-   its `obs` is the frame of slot t, so that the whole transition is one run of bytes; any other
-   link numbers the lane's overflow entry that holds it. Of the two extra slots, one has the newest
-   `next_obs`, and the other is the spare that the writer fills before it publishes.
+   A lane is a ring of records and a count of published steps that never resets. Each env has one,
+   and the last belongs to `extend`. Step t owns the links and fields of record t, and the frames of
+   record t + 1, which top its `next_obs`.
+
+   Each leaf of the observation is a track: a stack of `depth` frames, 1 without `history`. A stack
+   is read from its newest frame back, along links. IN_RING, the usual one, says that the step's
+   `obs` is the previous `next_obs`, or that its `next_obs` is its `obs` moved on by one frame. Any
+   other link leads to a chain of the lane's overflow entries, which may end in padding.
+
+   Beside `capacity` steps, a ring holds the `depth - 1` records that the oldest step looks back on,
+   the newest frames, and the spare that the writer fills before it publishes.
 
    A lane has one writer at a time. Readers take no lock and leave no trace: they copy a step, then
-   look at the count again and discard the copy if the step was evicted meanwhile. All state that a
-   reader needs is in the three buffers, and none of it is a pointer. */
+   look at the count again and discard the copy if the step was evicted meanwhile. All that processes
+   share is in one block, which starts as zeros and holds no pointer. */
 #pragma once
-#include <stdatomic.h>
-
 #include "binding.h"
 
+#include <float.h>
+#include <stdatomic.h>
+
 typedef uint32_t Link;
+enum { IN_RING = 0, REPEATS = 1, ZEROS = 2, FIRST_ENTRY = 3 };
+/* Where the two links are: after a record's frames, and after an entry's frame. */
+enum { OBS_LINK = 0, NEXT_OBS_LINK = 4, OLDER_LINK = 0, FREE_LINK = 4 };
 
 typedef struct {
-    _Alignas(64) _Atomic uint64_t count;
+    _Alignas(64) _Atomic uint64_t logged; /* priority changes, ever */
+    _Atomic uint64_t readers;
+    _Atomic uint32_t top; /* the bits of the largest mass so far, which new steps get */
+} Common;
+
+typedef struct {
+    Link used, free; /* entries ever used; the first of those that are free again */
+} Entries;
+
+typedef struct {
+    Entries now, draft; /* `draft` counts the step that is being written too */
+} Overflow;
+
+typedef struct {
+    _Atomic uint64_t count, floor; /* steps below `floor` were cleared */
     /* The rest belongs to the writer. */
-    Link entries; /* overflow entries ever used */
-    Link free;    /* the first unused one; each links to the next */
-    bool ended;   /* the last row given was the end of an episode */
+    bool publishing;            /* if the next writer finds this set, the last one was killed */
+    bool ended, cut;            /* the last row ended an episode; the next starts one in any case */
     uint8_t breaks, reset_rows; /* evidence for the two warnings */
+    Overflow overflows[];       /* one for each track */
 } Lane;
+
+/* The leaf is `outer` runs of `depth` pieces, and a frame is one piece of each run. */
+typedef struct {
+    ptrdiff_t axis, depth, outer, piece_bytes, frame_bytes;
+    ptrdiff_t frame, links;       /* offsets in a record */
+    ptrdiff_t entry_bytes, start; /* its overflow begins `start` bytes for each slot into the lane's */
+} Track;
 
 /* What an `add` has prepared for one row of its arguments. */
 typedef struct {
-    ptrdiff_t lane;
+    ptrdiff_t row, lane, slot;
     char *record, *following;
     bool shared;
-    Link link;
 } Pending;
+
+/* A lane's steps at one moment. Those from `oldest` to before `stop` can be drawn. */
+typedef struct {
+    uint64_t oldest, stop, count;
+    uint64_t end; /* how many can be drawn in this lane and all earlier ones */
+    ptrdiff_t oldest_slot;
+} Span;
+
+/* A row of a batch, before it is copied. */
+typedef struct {
+    uint64_t step;
+    int64_t slot, lane;
+    uint32_t reach; /* the most steps that its return may cover */
+    float mass;
+} Pick;
+
+typedef struct Tree Tree;
 
 typedef struct {
     PyObject_HEAD
-    /* Leaves: `obs_leaves` of obs, as many of next_obs, terminated, truncated, reward, the rest. */
+    /* Leaves: obs, as many of next_obs, terminated, truncated, `reward_leaves`, then the rest. */
     Plan *plan;
-    Py_ssize_t obs_leaves, *offsets;
-    Py_ssize_t link_offset, entry_bytes, record_bytes, lanes, capacity;
-    Py_buffer heads, ring, overflow;
-    int drops_reset_rows, threads;
-    float gamma;
-    uint64_t random;
-    Py_ssize_t entries, granted; /* overflow entries in use over all lanes, and the most allowed */
+    Py_ssize_t obs_leaves, reward_leaves, envs, capacity, n_step;
+    int drops_reset_rows, prioritized, threads, fd;
+    double gamma;
+
+    Track *tracks;
+    ptrdiff_t *offsets, first_offset; /* in a record, of the other leaves and of the `first` flag */
+    ptrdiff_t slots, all_slots;       /* of an env's lane; of all lanes */
+    ptrdiff_t lane_bytes, record_bytes, row_bytes, overflow_bytes, stack_bytes, log_size;
+    Py_buffer block;
+    Common *common;
+    char *lanes, *rings, *overflow;
+    _Atomic uint64_t *log, *masses;
+
+    /* The rest is this process's own. The GIL guards it, but for what only `add` uses. */
+    unsigned long long random;
+    Py_ssize_t redraws;
+    Span *spans;
+    Tree *tree;
+    char *zeros, *stacks; /* a frame; room for two stacks */
     Pending *pending;
-    Py_ssize_t rows; /* of the `add` in progress */
+    Py_ssize_t rows;               /* of the `add` in progress */
+    Py_ssize_t allowance, drafted; /* bytes of new entries: the most allowed, and in this `add` */
 } Store;
 
-INLINE Lane *lane_of(const Store *store, ptrdiff_t lane) { return (Lane *)store->heads.buf + lane; }
-INLINE ptrdiff_t slots_of(const Store *store) { return store->capacity + 2; }
-INLINE ptrdiff_t slot_of(const Store *store, uint64_t step) { return (ptrdiff_t)(step % (uint64_t)slots_of(store)); }
-INLINE ptrdiff_t slot_after(const Store *store, ptrdiff_t slot) { return slot + 1 < slots_of(store) ? slot + 1 : 0; }
+INLINE Lane *lane_of(const Store *store, ptrdiff_t lane) { return (Lane *)(store->lanes + lane * store->lane_bytes); }
+INLINE ptrdiff_t capacity_of(const Store *store, ptrdiff_t lane) { return store->capacity * (lane < store->envs ? 1 : store->envs); }
+INLINE ptrdiff_t slots_of(const Store *store, ptrdiff_t lane) { return store->slots - store->capacity + capacity_of(store, lane); }
+INLINE ptrdiff_t slot_of(const Store *store, ptrdiff_t lane, uint64_t step) { return (ptrdiff_t)(step % (uint64_t)slots_of(store, lane)); }
+/* Numbers the slots of all lanes. */
+INLINE ptrdiff_t place_of(const Store *store, ptrdiff_t lane, ptrdiff_t slot) { return lane * store->slots + slot; }
 INLINE ptrdiff_t terminated_leaf(const Store *store) { return 2 * store->obs_leaves; }
+INLINE uint64_t count_of(const Store *store, ptrdiff_t lane) { /* pairs with the release store in add.c */
+    return atomic_load_explicit(&lane_of(store, lane)->count, memory_order_acquire);
+}
+
+/* `steps` is at most one lap. */
+INLINE ptrdiff_t slot_after(const Store *store, ptrdiff_t lane, ptrdiff_t slot, ptrdiff_t steps) {
+    return slot + steps - (slot + steps >= slots_of(store, lane) ? slots_of(store, lane) : 0);
+}
 
 INLINE char *record_at(const Store *store, ptrdiff_t lane, ptrdiff_t slot) {
-    return (char *)store->ring.buf + (lane * slots_of(store) + slot) * store->record_bytes;
+    return store->rings + place_of(store, lane, slot) * store->record_bytes;
 }
 
-/* Lanes interleave, so the pages in use stay together at the start. A link that was read during an
-   overwrite can be anything, and is clamped. */
-INLINE char *entry_at(const Store *store, ptrdiff_t lane, Link link) {
-    ptrdiff_t entry = MIN_OF((ptrdiff_t)(link - 1), store->capacity);
-    return (char *)store->overflow.buf + (entry * store->lanes + lane) * store->entry_bytes;
+INLINE bool ends_episode(const Store *store, const char *record) {
+    return record[store->offsets[terminated_leaf(store)]] || record[store->offsets[terminated_leaf(store) + 1]];
 }
 
-INLINE Link link_in(const Store *store, const char *record_or_entry) {
+INLINE Link read_link(const char *at) {
     Link link;
-    memcpy(&link, record_or_entry + store->link_offset, sizeof link);
+    memcpy(&link, at, sizeof link);
     return link;
 }
 
-/* The results of `add`, mirrored in _buffers/storage.py. Negative ones changed nothing. */
+INLINE void write_link(char *at, Link link) { memcpy(at, &link, sizeof link); }
+
+/* Enough for steps that share nothing. */
+INLINE ptrdiff_t entries_of(const Store *store, ptrdiff_t lane, const Track *track) {
+    return slots_of(store, lane) * (2 * track->depth - 1);
+}
+
+/* A link that was read during an overwrite can be anything, and is clamped. */
+INLINE char *entry_at(const Store *store, ptrdiff_t lane, const Track *track, Link link) {
+    ptrdiff_t entry = MIN_OF((ptrdiff_t)(Link)(link - FIRST_ENTRY), entries_of(store, lane, track) - 1);
+    return store->overflow + place_of(store, lane, 0) * store->overflow_bytes + slots_of(store, lane) * track->start +
+           entry * track->entry_bytes;
+}
+
+/* A place in a stack: a frame, and the link that led to it. */
+typedef struct {
+    const char *frame;
+    Link link;
+    ptrdiff_t lane, slot;
+} Walk;
+
+INLINE Walk walk_from(const Store *store, const Track *track, ptrdiff_t lane, ptrdiff_t slot, Link link) {
+    return (Walk){link ? entry_at(store, lane, track, link) : record_at(store, lane, slot) + track->frame, link, lane, slot};
+}
+
+INLINE void walk_back(const Store *store, const Track *track, Walk *walk) {
+    if (walk->link == IN_RING) {
+        walk->slot = (walk->slot ? walk->slot : slots_of(store, walk->lane)) - 1;
+        const char *links = record_at(store, walk->lane, walk->slot) + track->links;
+        if (!(walk->link = read_link(links + NEXT_OBS_LINK))) walk->link = read_link(links + OBS_LINK);
+    } else if (walk->link >= FIRST_ENTRY) {
+        walk->link = read_link(walk->frame + track->frame_bytes + OLDER_LINK);
+    }
+    if (walk->link == ZEROS) walk->frame = store->zeros;
+    else if (walk->link != REPEATS) *walk = walk_from(store, track, walk->lane, walk->slot, walk->link);
+}
+
+/* A step's mass is its weight in prioritized draws. It shares a word with the low half of the step's
+   number, so that an update cannot land on the step that took its slot. */
+INLINE uint64_t mass_word(uint64_t step, uint32_t bits) { return step << 32 | bits; }
+
+/* SplitMix64 (Steele, Lea and Flood, 2014), as in _buffers/device_draws.py. */
+INLINE uint64_t next_random(unsigned long long *state) {
+    uint64_t z = *state += UINT64_C(0x9e3779b97f4a7c15);
+    z = (z ^ z >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+    z = (z ^ z >> 27) * UINT64_C(0x94d049bb133111eb);
+    return z ^ z >> 31;
+}
+
+/* The results of `add`, mirrored in _buffers/host_storage.py. Negative ones changed nothing. */
 enum { REFUSED = -2, NEEDS_MEMORY = -1, ADDED = 0, KEEPS_BREAKING = 1, LOOKS_NEXT_STEP = 2 };
 
+/* overflow.c. `take_entry` drafts an entry, and gives IN_RING if there is no room. */
+Link take_entry(Store *store, ptrdiff_t lane, ptrdiff_t leaf);
+void free_entries(Store *store, ptrdiff_t lane, const char *record);
+void find_free_entries(Store *store, ptrdiff_t lane);
+
+/* draw.c. `look_at_lanes` fills `spans` for windows of `length` steps and returns their number. */
+uint64_t look_at_lanes(Store *store, uint64_t length);
+/* Fills `count` picks, in runs of `length`; 0 is for transitions. 1: done. 0: no such run. -1: error. */
+int draw_picks(Store *store, Pick *picks, ptrdiff_t count, ptrdiff_t length);
+
+/* priorities.c. Sets the lane, slot and mass of every `stride`th pick, from `spans`. */
+bool draw_by_mass(Store *store, Pick *picks, ptrdiff_t count, ptrdiff_t stride);
+float mass_at(const Store *store, ptrdiff_t place);
+void free_tree(Tree *tree);
+
 PyObject *store_add(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
-PyObject *store_draw(PyObject *self, PyObject *count);
+PyObject *store_extend(PyObject *self, PyObject *args);
+PyObject *store_draw(PyObject *self, PyObject *args);
+PyObject *store_find(PyObject *self, PyObject *args);
 PyObject *store_gather(PyObject *self, PyObject *args);
-PyObject *store_sample(PyObject *self, PyObject *targets);
+PyObject *store_sample(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
+PyObject *store_prioritize(PyObject *self, PyObject *args);

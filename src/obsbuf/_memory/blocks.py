@@ -1,33 +1,41 @@
-"""Zeroed memory, private or shared. A block is unmapped when its last view dies, never before."""
+"""Zeroed memory: private, shared or on disk. A block is unmapped only when its last view dies."""
 
 import contextlib
+import functools
 import mmap
 import os
 import secrets
+import stat
 import sys
+import tempfile
 import weakref
+from collections.abc import Callable
 from multiprocessing import context, reduction, shared_memory
 from pathlib import Path
 from typing import Any
 
 from obsbuf._memory.limits import promise
 
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # named from Python 3.13
+
 # Blocks mapped in this process, so that a handle which comes home costs nothing.
 _mapped: weakref.WeakValueDictionary[str, "SharedBlock"] = weakref.WeakValueDictionary()
 _private: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
-def private_block(size: int, *, sparse: bool = False) -> mmap.mmap:
-    """Map memory. Most of a `sparse` block is expected never to be written."""
+def private_block(size: int, dense: int) -> mmap.mmap:
+    """Map memory. Past its first `dense` bytes, most of it is expected never to be written."""
     try:
-        mapping = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
+        if sys.platform == "linux":
+            mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
+        else:
+            mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"The system refused to map {size:,} bytes: {error}") from None
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # a kernel built without huge pages
-            mapping.madvise(mmap.MADV_NOHUGEPAGE if sparse else mmap.MADV_HUGEPAGE)
-    if not sparse:
-        promise(mapping)
+            mapping.madvise(mmap.MADV_NOHUGEPAGE)
+            mapping.madvise(mmap.MADV_HUGEPAGE, 0, dense)
     _private.add(mapping)
     return mapping
 
@@ -53,10 +61,14 @@ class SharedBlock:
 
 
 def shared_block(size: int) -> SharedBlock:
-    kind = _Memfd if hasattr(os, "memfd_create") else _Named
-    block = kind.create(f"obsbuf-{secrets.token_hex(8)}", max(size, 1))
-    promise(block.mapping)
+    kind = FileBlock if hasattr(os, "memfd_create") else _Named
+    block = kind.create(new_name(), max(size, 1))
+    promise(block.mapping, size)
     return block
+
+
+def new_name() -> str:
+    return f"obsbuf-{secrets.token_hex(8)}"
 
 
 def _gone(reason: object) -> RuntimeError:
@@ -67,16 +79,18 @@ def _gone(reason: object) -> RuntimeError:
     )
 
 
-class _Memfd(SharedBlock):
-    """Linux: a nameless file, which is not limited by /dev/shm and dies with its last holder."""
+class FileBlock(SharedBlock):
+    """Linux: a block that is opened through its descriptor."""
 
     def __init__(self, name: str, fd: int) -> None:
-        self._fd = fd
+        self.fd = fd
+        self.remove_file: Callable[[], object] = lambda: None
         weakref.finalize(self, os.close, fd).atexit = False
         super().__init__(name, mmap.mmap(fd, 0))
 
     @classmethod
-    def create(cls, name: str, size: int) -> SharedBlock:
+    def create(cls, name: str, size: int) -> "FileBlock":
+        """In a nameless file, which is not limited by /dev/shm and dies with its last holder."""
         import fcntl
 
         fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -88,32 +102,70 @@ class _Memfd(SharedBlock):
             raise
         return cls(name, fd)
 
+    @classmethod
+    def on_disk(cls, path: Path, size: int, reserved: int) -> "FileBlock":
+        """In a sparse file at `path`, or a nameless one if that is a folder. It ends with its name.
+
+        The file is removed when this process lets go of the block.
+        """
+        name, named = new_name(), None if path.is_dir() else path.resolve()
+        if named and named.exists() and (not named.is_file() or named.stat().st_size):
+            fix = "Remove it, or name a folder. To go on from a saved file, use ReplayBuffer.load."
+            raise FileExistsError(f"storage: expected a new file, found {str(path)!r}. {fix}")
+        with named.open("ab+") if named else tempfile.TemporaryFile(dir=path) as file:
+            remove = functools.partial(_remove, named, os.fstat(file.fileno()), os.getpid())
+            try:
+                fd = os.open(f"/proc/self/fd/{file.fileno()}", os.O_RDWR | os.O_CLOEXEC)
+                block = cls(name, _sized(fd, size, reserved, name.encode()))
+            except BaseException:
+                remove()
+                raise
+        block.remove_file = weakref.finalize(block, remove)
+        return block
+
     def __reduce__(self) -> tuple[Any, ...]:
         # A process that is being started inherits the descriptor, so its parent may let go at once.
         # At any other time DupFd would load only once, and only in a relative.
         if context.get_spawning_popen() is not None:
-            return _inherit, (self.name, reduction.DupFd(self._fd))
-        return _reopen, (self.name, os.getpid(), self._fd)
+            return _inherit, (self.name, reduction.DupFd(self.fd))
+        return _reopen, (self.name, os.getpid(), self.fd)
+
+
+def _sized(fd: int, size: int, reserved: int, ending: bytes) -> int:
+    try:
+        os.posix_fallocate(fd, 0, reserved)  # a full disk fails here, not as SIGBUS later
+        os.pwrite(fd, ending, size)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def _remove(path: Path | None, made: os.stat_result, creator: int) -> None:
+    with contextlib.suppress(OSError):
+        if path and os.getpid() == creator and os.path.samestat(path.stat(), made):
+            path.unlink()
 
 
 def _inherit(name: str, descriptor: Any) -> SharedBlock:
     fd = descriptor.detach()
     os.set_inheritable(fd, False)
-    return _Memfd(name, fd)
+    return FileBlock(name, fd)
 
 
 def _reopen(name: str, pid: int, fd: int) -> SharedBlock:
     if block := _mapped.get(name):
         return block
 
-    def is_ours(link: Path) -> bool:  # pids and descriptors get reused; the name is random
-        return str(link.readlink()).startswith(f"/memfd:{name}")
+    def is_ours(fd: int) -> bool:  # pids and descriptors get reused; the name is random
+        ending = os.pread(fd, len(name), max(0, os.fstat(fd).st_size - len(name)))
+        link = str(Path(f"/proc/self/fd/{fd}").readlink())
+        return link.startswith(f"/memfd:{name}") or ending == name.encode()
 
     try:
-        if is_ours(link := Path(f"/proc/{pid}/fd/{fd}")):
-            fd = os.open(link, os.O_RDWR | os.O_CLOEXEC)
-            if is_ours(Path(f"/proc/self/fd/{fd}")):
-                return _Memfd(name, fd)
+        if stat.S_ISREG((link := Path(f"/proc/{pid}/fd/{fd}")).stat().st_mode):
+            if is_ours(fd := os.open(link, os.O_RDWR | os.O_CLOEXEC)):
+                return FileBlock(name, fd)
             os.close(fd)
     except OSError as error:
         raise _gone(error) from None

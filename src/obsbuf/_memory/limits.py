@@ -15,12 +15,12 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _TOO_SMALL_TO_CHECK = 1 << 24  # reading the limits would cost more than allocating
 
 # The system counts a page only once it is written, so blocks that will fill up are counted here.
-_promised: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_promised: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
 
-def promise(mapping: mmap.mmap) -> None:
-    """Count all of a mapping as used for as long as it exists."""
-    _promised.add(mapping)
+def promise(mapping: mmap.mmap, size: int) -> None:
+    """Count the start of a mapping as used for as long as it exists."""
+    _promised[mapping] = size
 
 
 def require_memory(what: str, sizes: Mapping[str, int], fix: str) -> None:
@@ -63,7 +63,8 @@ def available_memory() -> float:
                 for name in ("active_file", "inactive_file")
             )
             room = min(room, limit[0] - used[0] + cached)
-    return max(0, room - sum(map(native.untouched_bytes, list(_promised))))
+    promised = [memoryview(mapping)[:size] for mapping, size in list(_promised.items())]
+    return max(0, room - sum(map(native.untouched_bytes, promised)))
 
 
 def available_cores() -> int:

@@ -1,0 +1,36 @@
+"""Notices a frame stack that was not declared, and so is stored whole at every step."""
+
+import numpy as np
+
+from obsbuf._contract import axes
+from obsbuf._contract.field import Field
+from obsbuf._errors import printable
+from obsbuf._memory.packing import Array
+
+RECENT_STEPS = 12
+_MOVING_STEPS = 6  # in which the older frames change too, as a still picture fits any shift
+
+
+def stack_warning(path: str, field: Field, obs: Array, next_obs: Array) -> str | None:
+    """`obs` and `next_obs` hold the field's values in some recent steps."""
+    for axis, size in enumerate(field.shape if field.history is None else ()):
+        old, new = np.moveaxis(obs, 1 + axis, 1), np.moveaxis(next_obs, 1 + axis, 1)
+        for width in 1 + np.flatnonzero(size % np.arange(1, size // 2 + 1) == 0):
+            steps = list(zip(old[:, width:], old[:, :-width], new[:, :-width], strict=True))
+            if all(np.array_equal(shifted, found) for shifted, _, found in steps) and (
+                sum(not np.array_equal(still, found) for _, still, found in steps) >= _MOVING_STEPS
+            ):
+                return _advice(path, field, axis, size // int(width))
+    return None
+
+
+def _advice(path: str, field: Field, axis: int, depth: int) -> str:
+    names = list(field._names)
+    name = names[axis] = names[axis] or ("frames" if "T" in names else "T")
+    history = name if depth == field.shape[axis] else (name, depth)
+    shape = axes.shape_text(tuple(names), field.shape)
+    return (
+        f"obsbuf: {printable(path)} keeps shifting like a stack of {depth} frames, so each frame "
+        f"is stored {depth} times. To store it once, declare "
+        f"Field({shape!r}, {field.dtype.name!r}, history={history!r})."
+    )

@@ -1,0 +1,103 @@
+"""Exclusive claims on numbered parts of a block, which the kernel drops when their holder dies."""
+
+import os
+import struct
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from obsbuf._memory.blocks import FileBlock
+
+_LOCK = struct.Struct("hhqqi4x")  # struct flock
+
+_opening = threading.RLock()  # so that no fork copies a descriptor that is not yet listed
+_opened: weakref.WeakSet["Claim"] = weakref.WeakSet()
+
+
+class Claim:
+    """Locks on bytes of the block's file. They belong to an open file, so each claim opens one."""
+
+    def __init__(self, block: FileBlock) -> None:
+        self._block = block
+        self._fd = -1
+        self._close: Any = None
+        self.is_held = False
+        self.is_used = True  # if not, it is let go at a fork, so that the child can take it
+
+    def take(self, numbers: Iterable[int]) -> int | None:
+        """Take all of `numbers`, or none. Returns one that another claim has, or None."""
+        import fcntl
+
+        if self._fd < 0:
+            self._open()
+        for start, count in _runs(numbers):
+            try:
+                self._lock(fcntl.F_WRLCK, start, count)
+            except (BlockingIOError, PermissionError):
+                self.release()
+                asked = _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, count, 0)
+                found = _LOCK.unpack(fcntl.fcntl(self._fd, fcntl.F_OFD_GETLK, asked))
+                return max(start, int(found[2]))
+        self.is_held = True
+        return None
+
+    def release(self) -> None:
+        import fcntl
+
+        self.is_held = False
+        if self._fd >= 0:
+            self._lock(fcntl.F_UNLCK, 0, 0)
+
+    def _lock(self, kind: int, start: int, count: int) -> None:
+        import fcntl
+
+        fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _LOCK.pack(kind, os.SEEK_SET, start, count, 0))
+
+    def _open(self) -> None:
+        with _opening:
+            self._fd = os.open(f"/proc/self/fd/{self._block.fd}", os.O_RDWR | os.O_CLOEXEC)
+            self._close = weakref.finalize(self, _close, self._fd, os.getpid())
+            self._close.atexit = False
+            _opened.add(self)
+
+
+def _close(fd: int, opener: int) -> None:
+    import fcntl
+
+    if os.getpid() == opener:  # a child that was just forked may not have closed its copy yet
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _LOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0))
+    os.close(fd)
+
+
+def _runs(numbers: Iterable[int]) -> list[list[int]]:
+    if isinstance(numbers, range) and numbers.step == 1 and numbers:
+        return [[numbers.start, len(numbers)]]
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if not runs or sum(runs[-1]) != number:
+            runs.append([number, 0])
+        runs[-1][1] += 1
+    return runs
+
+
+def _before_fork() -> None:
+    _opening.acquire()
+    for claim in _opened:
+        if not claim.is_used:
+            claim.release()
+
+
+def _in_child() -> None:
+    """Its copies of the descriptors would keep the locks after their holder had died."""
+    for claim in _opened:
+        claim._close()
+        claim._fd, claim.is_held = -1, False
+    _opened.clear()
+    _opening.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_opening.release, after_in_child=_in_child
+    )

@@ -1,0 +1,38 @@
+import pytest
+from hypothesis import settings
+from hypothesis.stateful import run_state_machine_as_test
+
+from obsbuf._buffers import replay
+from obsbuf._buffers.device_storage import DeviceStorage
+from tests.replay_model import ReplayMachine
+from tests.support import linux_only
+
+pytestmark = pytest.mark.filterwarnings("ignore:obsbuf")
+
+
+def run(examples, options):
+    machine = type("Machine", (ReplayMachine,), {"options": options})
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=examples, stateful_step_count=30)
+    )
+
+
+@pytest.mark.core
+def test_in_memory():
+    run(100, lambda _: {"device": None})
+
+
+@linux_only
+def test_shared():
+    run(25, lambda _: {"shared": True})
+
+
+@linux_only
+def test_in_a_file():
+    run(25, lambda machine: {"storage": machine.folder})
+
+
+def test_in_tensors(monkeypatch):
+    """The storage of GPUs, on the CPU, where it runs many more cases than the simulator could."""
+    monkeypatch.setattr(replay, "_storage", lambda settings, *_: DeviceStorage(settings, "cpu"))
+    run(30, lambda _: {})
