@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import mutants
 from tests.support import leak_counts, wait_until
 
 settings.register_profile(
@@ -19,3 +20,9 @@ def no_leaks():
 
 def pytest_addoption(parser):
     parser.addoption("--simulate", action="store_true", help="run tests/gpu on simulated GPUs")
+
+
+@pytest.fixture(scope="session")
+def mutant(tmp_path_factory):
+    """The library for `mutants.run`."""
+    return mutants.build(tmp_path_factory.mktemp("mutant"))

@@ -212,7 +212,7 @@ def test_a_device_without_streams_gets_plain_copies(gpu, machine, monkeypatch):
         obs = {"rgb": np.zeros((1, 3, 64, 48), "uint8"), "state": np.zeros((1, 3))}
         with pytest.raises(obsbuf.DTypeError, match="terminated"):
             buffer.add(obs, [0], [0], obs, torch.tensor([2]).to(gpu.name), [False])
-        assert buffer.sample(99).action.cpu().max() == 49
+        assert buffer.sample(999).action.cpu().max() == 49
     finally:
         cuda.gpu_for.cache_clear()
     assert not any(is_pinned for _, _, is_pinned, _ in machine.uploads)

@@ -1,0 +1,174 @@
+"""Writers and readers in real processes, on rows that check themselves. Needs no torch.
+
+Every byte of a step follows from its serial number, which the action carries. A stream goes on for
+five steps, jumps at each of the next five, and then has five whose frames never repeat.
+"""
+
+import contextlib
+import mmap
+import multiprocessing
+import os
+import random
+import signal
+import time
+import warnings
+
+import numpy as np
+
+from obsbuf import Field, Prioritized, ReplayBuffer
+from tests.mutants import KILL_POINTS, LOG_POINTS, SWITCH
+from tests.support import wait_until
+
+WIDTH = 512
+OBS = {"stack": Field(f"T=3 {WIDTH}", "int64", history="T"), "state": Field((), "int64")}
+RUN = 10**9  # serial numbers of one writer in one lane
+
+
+def new_buffer(capacity, **options):
+    defaults = {"n_step": 2, "gamma": 0.5, "shared": True, "device": None, "seed": 0}
+    return ReplayBuffer(capacity, obs=OBS, action=Field((), "int64"), **defaults | options)
+
+
+def values(serials, *, after):
+    kind = serials // 5 % 3
+    start = serials + after + (kind > 0) * 7 * serials + (kind == 2) * after * 100
+    return {
+        "stack": (start[..., None] + np.arange(3))[..., None] + np.arange(WIDTH),
+        "state": start,
+    }
+
+
+def step(serials):
+    serials, no = np.asarray(serials), np.zeros(len(serials), bool)
+    return values(serials, after=0), serials, serials % 100, values(serials, after=1), no, no
+
+
+def verify(batch):
+    further = (batch.discount == 0.25).astype(int)
+    for found, serials, after in [
+        (batch.obs, batch.action, 0),
+        (batch.next_obs, batch.action + further, 1),
+    ]:
+        for key, expected in values(serials, after=after).items():
+            assert (found[key] == expected).all(), "a torn row"
+    assert (batch.reward == batch.action % 100 + further * ((batch.action + 1) % 100) / 2).all()
+    if batch.first is not None:
+        assert ((np.diff(batch.action) == 1) | batch.first[:, 1:]).all()
+    return batch
+
+
+def write(writer, run, progress=None, steps=None):
+    """`progress` gets the number of adds begun, and of those that have returned."""
+    warnings.simplefilter("ignore")
+    progress = np.zeros(2, int) if progress is None else progress
+    starts = (run * 8 + np.array(writer.envs)) * RUN
+    while progress[1] != steps:
+        arguments = step(starts + progress[1])
+        progress[0] += 1
+        writer.add(*arguments)
+        progress[1] += 1
+
+
+def counters():
+    return np.frombuffer(mmap.mmap(-1, 16), np.int64)
+
+
+@contextlib.contextmanager
+def running(target, *arguments, method="fork"):
+    process = multiprocessing.get_context(method).Process(target=target, args=arguments)
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+def lap_a_tiny_ring(prioritized=False, redraws=300):
+    buffer = new_buffer(8, num_envs=2, sampler=Prioritized() if prioritized else None)
+    write(buffer.writer(), 0, steps=4)
+    store, deadline = buffer._storage._store, time.monotonic() + 100
+    with running(write, buffer.writer([0]), 1), running(write, buffer.writer([1]), 1):
+        batches = buffer.prefetch(16)
+        while store.redraws < redraws:
+            verify(next(batches))
+            verify(buffer.sample_sequences(8, 3))
+            batch = verify(buffer.sample(64))
+            if prioritized:
+                buffer.update_priorities(batch.index, batch.action % 3 + 1)
+            assert time.monotonic() < deadline
+
+
+def check_lane(buffer, run, progress):
+    """Steps whose `add` returned are there until evicted, and the one in progress may be."""
+    found = np.unique(verify(buffer.sample(200)).action)
+    steps = found[found // RUN == run * 8] % RUN
+    newest = steps.max(initial=-1)
+    assert progress[1] - 1 <= newest < progress[0]
+    assert steps.tolist() == list(range(max(0, newest - 2), newest + 1))
+
+
+def kill_writers(kills):
+    """Returns how many of the kills came inside `add`."""
+    buffer, delays, inside, bystander = new_buffer(6, num_envs=2), random.Random(0), 0, counters()
+    with running(write, buffer.writer([1]), 0, bystander):
+        for run in range(1, kills + 1):
+            with running(write, buffer.writer([0]), run, progress := counters()):
+                while progress[1] < 1:
+                    time.sleep(1e-4)
+                time.sleep(delays.random() * 1e-3)
+            inside += progress[0] > progress[1]
+            check_lane(buffer, run, progress)
+        wait_until(lambda steps=bystander[1]: bystander[1] > steps, "the other writer to go on")
+    assert buffer.nbytes <= 2 * 7 * 6 * (8 * WIDTH + 200)  # as if nothing were shared
+    return inside
+
+
+def _write_until_killed(writer, run, progress, steps, point):
+    write(writer, run, progress, steps)
+    os.environ[SWITCH] = point
+    write(writer, run, progress)
+
+
+def kill_at_each_point():
+    """In the build of mutants.py."""
+    buffer, run = new_buffer(3), 0
+    for steps in range(1, 16):
+        for point in KILL_POINTS:
+            run, progress = run + 1, counters()
+            with running(
+                _write_until_killed, buffer.writer(), run, progress, steps, point
+            ) as child:
+                child.join(30)
+                assert child.exitcode == -signal.SIGKILL, point
+            check_lane(buffer, run, progress)
+    assert buffer.nbytes <= 7 * 6 * (8 * WIDTH + 200), "entries have leaked"
+
+
+def _update_until_killed(buffer, indices, point):
+    os.environ[SWITCH] = point
+    buffer.update_priorities(indices, np.full(len(indices), 3.0))
+
+
+def kill_in_a_priority_update():
+    """In the build of mutants.py. The survivor's draws follow the weights that it reports."""
+    for point in LOG_POINTS:
+        buffer = new_buffer(10, sampler=Prioritized(1, 1, eps=0))
+        write(buffer.writer(), 0, steps=10)
+        indices = np.unique(buffer.sample(300).index)
+        with running(_update_until_killed, buffer, indices[:5], point) as child:
+            child.join(30)
+            assert child.exitcode == -signal.SIGKILL
+        buffer.update_priorities(indices[-1:], [2.0])
+        batch = buffer.sample(4000)
+        _, places, counts = np.unique(batch.index, return_index=True, return_counts=True)
+        masses = 1 / batch.weight[places]
+        assert masses.round(3).tolist() in ([3] * 5 + [1] * 4 + [2], [1] * 9 + [2])
+        expected = 4000 * masses / masses.sum()
+        assert ((counts - expected) ** 2 / expected).sum() < 30  # chi-square, 9 degrees, 0.05%
+
+
+def follow_a_stream():
+    buffer = new_buffer(20)
+    write(buffer.writer(), 0, steps=20)
+    verify(buffer.sample(200))
