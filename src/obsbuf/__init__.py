@@ -4,6 +4,7 @@ from obsbuf._arraydict.arraydict import ArrayDict
 from obsbuf._arraydict.pytree import register_with_torch as _register_with_torch
 from obsbuf._buffers.batch import Batch
 from obsbuf._buffers.replay import ReplayBuffer
+from obsbuf._buffers.rollout import RolloutBatch, RolloutBuffer
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
 from obsbuf._device.doctor import doctor
@@ -20,6 +21,8 @@ __all__ = [
     "DeviceError",
     "Field",
     "ReplayBuffer",
+    "RolloutBatch",
+    "RolloutBuffer",
     "Schema",
     "ShapeError",
     "StructureError",
