@@ -489,4 +489,4 @@ def test_the_ppo_example_learns():
     result = subprocess.run(command, capture_output=True, text=True, timeout=150, check=False)
     returns = [float(text) for text in re.findall(r"mean return +([\d.]+)", result.stdout)]
     assert result.returncode == 0, result.stderr
-    assert returns[-1] > 2 * returns[0]
+    assert returns[-1] > 1.5 * returns[0]

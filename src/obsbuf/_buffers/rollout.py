@@ -114,7 +114,8 @@ class RolloutBuffer:
 
         Raises:
             ContractError: A value does not fit its field, or a truncated step has no
-                `final_value`. The buffer is unchanged.
+                `final_value`. The buffer is unchanged. Storage on a GPU reports faulty values on a
+                later call, and their rollout is spoilt.
         """
         columns, parts = self._open(), self._settings.parts
         final = columns.zeros if final_value is None else final_value
