@@ -18,7 +18,7 @@ from obsbuf._buffers.rollout_columns import (
 from obsbuf._core import native
 from obsbuf._device.transfer import Courier, Staging, staging_for
 from obsbuf._memory.blocks import private_block
-from obsbuf._memory.limits import available_cores, require_memory
+from obsbuf._memory.limits import available_cores, promise, require_memory
 from obsbuf._memory.packing import Array, Packing, Shape, Spec
 
 _TELLING_ROWS = 10
@@ -54,7 +54,8 @@ class HostColumns(Columns):
         sizes = {path: spec.nbytes for path, spec in specs.items()}
         require_memory(what, sizes, "Take fewer steps, or declare smaller fields.")
         packing = Packing(specs.values())
-        return packing.views(np.frombuffer(private_block(packing.nbytes), np.uint8))
+        promise(mapping := private_block(packing.nbytes, packing.nbytes), packing.nbytes)
+        return packing.views(np.frombuffer(mapping, np.uint8))
 
     def _write(self, step: tuple[Any, ...], *, refuse_timeouts: bool) -> None:
         t = self.steps
