@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from obsbuf import ReplayBuffer
 from obsbuf._core import native
 
 
@@ -29,6 +30,14 @@ def test_collect_prints_only_json_on_stdout():
     assert min(report["steps_per_second"], report["bytes_per_step"], report["batches"]) > 0
 
 
+def test_collect_saves_a_buffer_and_never_overwrites(tmp_path):
+    arguments = "collect", "CartPole-v1", "--steps", "200", "--out", str(tmp_path / "steps.h5")
+    assert obsbuf(*arguments).returncode == 0
+    again = obsbuf(*arguments)
+    assert (again.returncode, "exists" in again.stderr) == (2, True)
+    assert len(ReplayBuffer.load(tmp_path / "steps.h5")) == 200
+
+
 def test_doctor_measures_this_machine():
     report = json.loads(obsbuf("doctor", "--json").stdout)
     assert report["kernel"] == native.KERNEL
@@ -47,6 +56,7 @@ def test_doctor_measures_this_machine():
         (["no_such_module:Env-v0"], "no_such_module"),
         (["CartPole-v1", "--device", "cuda:99"], "cuda:99"),
         (["CartPole-v1", "--envs", "0"], "envs"),
+        (["CartPole-v1", "--out", "no/such/folder.h5"], "no/such"),
         (["CartPole-v1", "--steps", "1000000000000000"], "is available"),
     ],
 )

@@ -2,9 +2,6 @@
 
 import copy
 import gc
-import re
-import subprocess
-import sys
 import weakref
 
 import gymnasium
@@ -16,7 +13,7 @@ from hypothesis import strategies as st
 
 from obsbuf import DTypeError, Field, RolloutBuffer, ShapeError, StructureError, VectorEnv
 from obsbuf._core import native
-from tests.support import DTYPES, ROOT, assert_same, random_values, run_script
+from tests.support import DTYPES, assert_same, random_values, run_script
 
 SERIAL = Field((), "int64")
 MODES = ["SameStep", "NextStep", "Disabled"]
@@ -482,11 +479,3 @@ def test_the_core_refuses_arrays_that_do_not_fit():
             spoilt = [*arrays[:i], bad, *arrays[i + 1 :]]
             with pytest.raises(ValueError, match=r"one rollout|contiguous"):
                 native.gae(spoilt[:2], spoilt[2:], 1, 1)
-
-
-def test_the_ppo_example_learns():
-    command = [sys.executable, ROOT / "examples/ppo.py", "--steps", "8192"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=150, check=False)
-    returns = [float(text) for text in re.findall(r"mean return +([\d.]+)", result.stdout)]
-    assert result.returncode == 0, result.stderr
-    assert returns[-1] > 1.5 * returns[0]

@@ -132,3 +132,10 @@ def exit_when_ready(handle: int, /) -> None:
 
 def untouched_bytes(mapping: Buffer, /) -> int:
     """How much of a mapping has no memory behind it yet (0 outside Linux)."""
+
+def gae(outputs: list[Any], inputs: list[Any], gamma: float, decay: float, /) -> None:
+    """Fill advantage and returns, from reward, value, final_value, terminated, truncated and mask,
+    each `(steps, lanes)`, and last_value. `decay` is gamma * lambda."""
+
+def take_rows(targets: list[Any], columns: list[Any], rows: Any, threads: int, /) -> None:
+    """Copy the int64 `rows` of each column into its target, which gives the size of a row."""
