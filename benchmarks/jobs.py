@@ -1,6 +1,7 @@
 """The benchmarks. Each yields lines of the results table."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import hashlib
@@ -9,15 +10,18 @@ import mmap
 import time
 from pathlib import Path
 
+import cpprb
 import gymnasium
 import numpy as np
+import torch
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 import obsbuf
-from benchmarks.contenders import PEERS, with_obsbuf
+from benchmarks.contenders import PEERS, SHARING_PEERS, with_cpprb, with_obsbuf
 from benchmarks.gpu import gpu
+from benchmarks.rollout import gae
 from benchmarks.timing import Figure, faster, hidden, race, race_overlap, row, within
-from benchmarks.workloads import ACTION, RGBD, STATE, CameraEnv
+from benchmarks.workloads import ACTION, ATARI, RGBD, STATE, CameraEnv
 
 
 def transpose():
@@ -43,15 +47,15 @@ def _memcpy(workload):
     return lambda: np.copyto(target, next(sources))
 
 
-def _replay(workload, add_goal, sample_goal, memcpy_goal=None):
+def _replay(workload, add_goal, sample_goal, memcpy_goal=None, peers=PEERS, adders=("SB3",)):
     buffers = {"obsbuf": with_obsbuf(workload)}
-    buffers |= {name: make(workload) for name, make in PEERS.items()}
+    buffers |= {name: make(workload) for name, make in peers.items()}
     figures = race({name: buffer.add for name, buffer in buffers.items()})
-    yield row(f"`add`, `{workload.name}`", figures, faster(figures, ["SB3"], add_goal))
+    yield row(f"`add`, `{workload.name}`", figures, faster(figures, adders, add_goal))
 
     samplers = {name: buffer.sample for name, buffer in buffers.items()}
     figures = race(samplers | {"memcpy": _memcpy(workload)})
-    verdicts = [faster(figures, PEERS, sample_goal)]
+    verdicts = [faster(figures, peers, sample_goal)]
     verdicts += [within(figures, "memcpy", memcpy_goal)] if memcpy_goal else []
     yield row(f"`sample`, `{workload.name}`", figures, *verdicts)
 
@@ -62,6 +66,37 @@ def state():
 
 def rgbd():
     return _replay(RGBD, add_goal=1.5, sample_goal=2.5, memcpy_goal=1.2)
+
+
+def atari():
+    peers = PEERS | SHARING_PEERS
+    return _replay(ATARI, add_goal=2, sample_goal=3, peers=peers, adders=peers)
+
+
+def prioritized():
+    """Both sides end with tensors, and are given the new priorities as one."""
+    ours = with_obsbuf(STATE, sampler=obsbuf.Prioritized(alpha=0.6, beta=0.4))
+    theirs = with_cpprb(STATE, cpprb.PrioritizedReplayBuffer)
+    errors = torch.rand(STATE.batch) * 2
+    jobs = {
+        "obsbuf": lambda: ours.buffer.update_priorities(ours.sample().index, errors),
+        "cpprb": lambda: theirs.buffer.update_priorities(
+            theirs.sample()["indexes"].numpy(), errors.numpy()
+        ),
+    }
+    figures = race(jobs)
+    yield row("prioritized `sample` and update, `state`", figures, faster(figures, ["cpprb"], 5))
+
+
+def capacity():
+    for workload in (STATE, ATARI):
+        larger = dataclasses.replace(workload, capacity=10 * workload.capacity)
+        buffers = {"obsbuf": with_obsbuf(larger), "at the usual capacity": with_obsbuf(workload)}
+        for call in ("add", "sample"):
+            figures = race({name: getattr(buffer, call) for name, buffer in buffers.items()})
+            ratio = figures["obsbuf"].median / figures["at the usual capacity"].median
+            job = f"`{call}`, `{workload.name}`, {larger.capacity:,} steps"
+            yield row(job, figures, f"**{ratio:.2f}** of the usual time")
 
 
 def prefetch():
@@ -118,11 +153,16 @@ def _growth(make, workload):
 
 
 def memory():
-    makers = {"obsbuf": with_obsbuf} | PEERS
-    figures = {name: _growth(make, RGBD) for name, make in makers.items()}
-    figures["one observation"] = Figure(RGBD.obs_bytes)
-    verdict = within(figures, "one observation", 1.05)
-    yield row("memory per step, `rgbd`", figures, verdict, show=lambda f: f"{f.median:,.0f} B")
+    for workload, peers, unit, size in [
+        (RGBD, PEERS, "one observation", RGBD.obs_bytes),
+        (ATARI, PEERS | SHARING_PEERS, "one frame", ATARI.obs_bytes / 4),
+    ]:
+        makers = {"obsbuf": with_obsbuf} | peers
+        figures = {name: _growth(make, workload) for name, make in makers.items()}
+        figures[unit] = Figure(size)
+        job, verdict = f"memory per step, `{workload.name}`", within(figures, unit, 1.05)
+        yield row(job, figures, verdict, show=lambda figure: f"{figure.median:,.0f} B")
 
 
-JOBS = {job.__name__: job for job in (transpose, vector, state, rgbd, prefetch, memory, gpu)}
+_REPLAY = state, rgbd, atari, prioritized, capacity, prefetch, memory
+JOBS = {job.__name__: job for job in (transpose, vector, *_REPLAY, gae, gpu)}

@@ -1,5 +1,6 @@
 """The data that every contender is given."""
 
+import functools
 from dataclasses import dataclass
 
 import gymnasium
@@ -33,16 +34,26 @@ class Workload:
     def episode(self, channels_last=False):
         """The arguments of `add` for one episode, which cycles through a few observations."""
         rng = np.random.default_rng(0)
-        frames = [_arrays(self, rng, channels_last) for _ in range(3)]
-        frames = [frame.get("", frame) for frame in frames]
+        frames = self._observations(rng, channels_last)
         action = rng.random((self.envs, *ACTION.shape), np.float32)
         reward = rng.random(self.envs, np.float32)
         no, yes = np.zeros(self.envs, bool), np.ones(self.envs, bool)
         return [
-            (frames[t % 3], action, reward, frames[(t + 1) % 3], yes if last else no, no)
+            (frames[t], action, reward, frames[t + 1], yes if t == EPISODE_STEPS - 1 else no, no)
             for t in range(EPISODE_STEPS)
-            for last in [t == EPISODE_STEPS - 1]
         ]
+
+    def _observations(self, rng, channels_last):
+        few = [_arrays(self, rng, channels_last) for _ in range(3)]
+        return [few[t % 3].get("", few[t % 3]) for t in range(EPISODE_STEPS + 1)]
+
+
+class Stacked(Workload):
+    def _observations(self, rng, channels_last):
+        """Stacks of the last four frames, padded at the start with the first."""
+        frames = rng.integers(0, 256, (3, self.envs, 84, 84), np.uint8)
+        stack = functools.cache(lambda *numbers: np.stack(frames[list(numbers)], 1))
+        return [stack(*(max(t - k, 0) % 3 for k in (3, 2, 1, 0))) for t in range(EPISODE_STEPS + 1)]
 
 
 def _arrays(workload, rng, channels_last):
@@ -73,6 +84,7 @@ RGBD = Workload(
     batch=256,
     capacity=6_000,
 )
+ATARI = Stacked("atari", Schema(Field("T=4 H=84 W=84", "uint8", history="T")), 8, 32, 40_000)
 
 
 class CameraEnv(gymnasium.Env):
