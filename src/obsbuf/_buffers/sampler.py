@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from obsbuf._buffers.declarations import fraction
-from obsbuf._contract.values import read_array
+from obsbuf._contract.values import quick_array, read_array
 from obsbuf._device.tensors import dtype_name
 from obsbuf._errors import ContractError, DTypeError, ShapeError, brief
 from obsbuf._memory.packing import Array
@@ -48,16 +48,22 @@ class Prioritized:
         return f"Prioritized(alpha={self._alpha}, beta={self._beta}, eps={self._eps})"
 
 
-def read_indices(index: Any) -> Any:
-    """An array or a tensor of integers."""
-    array = index if type(index) is np.ndarray else read_array(index, "index")
-    if "int" not in dtype_name(array) and math.prod(array.shape):
-        raise DTypeError("index", "integers", dtype_name(array), "Pass values of `batch.index`.")
+def _read(value: Any, path: str, kinds: str) -> Any:
+    """An array, or a tensor on another device, whose dtype is of one of NumPy's `kinds`."""
+    array = value if type(value) is np.ndarray else quick_array(value)
+    if array is None or array.dtype.kind not in kinds:
+        array = read_array(value, path)
+        if "f" not in kinds and "int" not in dtype_name(array) and math.prod(array.shape):
+            raise DTypeError(path, "integers", dtype_name(array), "Pass values of `batch.index`.")
     return array
 
 
+def read_indices(index: Any) -> Any:
+    return _read(index, "index", "iu")
+
+
 def read_priorities(index: Any, priorities: Any) -> tuple[Any, Any]:
-    index, priorities = read_indices(index), read_array(priorities, "priorities")
+    index, priorities = _read(index, "index", "iu"), _read(priorities, "priorities", "biuf")
     if priorities.shape != index.shape and priorities.shape != (*index.shape, 1):
         fix = "Pass one priority for each index."
         raise ShapeError("priorities", tuple(index.shape), tuple(priorities.shape), fix)

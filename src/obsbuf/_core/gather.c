@@ -7,11 +7,7 @@
 enum { DISCOUNT, INDEX, WEIGHT, FIRST };
 
 enum {
-    TASK_BYTES = 1 << 15,        /* rows are copied a field at a time, in runs that stay in cache */
-    TASK_ROWS = 256,
-    BYTES_PER_THREAD = 1 << 20,  /* less would not repay starting one */
-    STREAMED_BATCH = 1 << 23,    /* a larger batch leaves the cache before anyone reads it */
-    STREAMED_FIELD = 1 << 12,
+    RUN_ROWS = 32,               /* rows are copied a field at a time, in runs */
     PREFETCHED_BYTES = 1 << 10,  /* of a row; the CPU follows longer runs by itself */
     JOINED_BYTES = 1 << 14,
     MAX_ROUNDS = 1000,
@@ -50,20 +46,31 @@ static void spread(char *out, ptrdiff_t stride, const char *in, ptrdiff_t count,
     COPY_EACH(PIECES)
 }
 
-static void copy_stack(const Gather *gather, const Track *track, char *out, Walk newest) {
-    ptrdiff_t piece = track->piece_bytes, run = track->depth * piece;
-    /* Frames that interleave element by element are lined up as planes, and shuffled together. */
-    bool joins = track->outer > 1 && track->depth <= MAX_GROUP && piece <= 8 && !(piece & (piece - 1));
+/* Frames that interleave element by element are lined up as planes, and shuffled together. */
+static void join_frames(char *out, const char **frames, const Track *track) {
     _Alignas(64) char planes[JOINED_BYTES];
-    for (ptrdiff_t at = 0, block = joins ? JOINED_BYTES / run & ~31 : track->outer; at < track->outer; at += block) {
+    ptrdiff_t piece = track->piece_bytes, run = track->depth * piece, block = JOINED_BYTES / run & ~31;
+    for (ptrdiff_t at = 0; at < track->outer; at += block) {
         ptrdiff_t count = MIN_OF(block, track->outer - at);
-        Walk walk = newest;
-        for (ptrdiff_t i = track->depth - 1; i >= 0; i--) {
-            if (joins) memcpy(planes + i * count * piece, walk.frame + at * piece, (size_t)(count * piece));
-            else spread(out + i * piece, run, walk.frame, count, piece, gather->streamed);
+        for (ptrdiff_t i = 0; i < track->depth; i++) memcpy(planes + i * count * piece, frames[i] + at * piece, (size_t)(count * piece));
+        kernels.join(out + at * run, planes, count, (Pixels){piece, track->depth, track->depth, count * piece});
+    }
+}
+
+/* Frames are found newest first, but copied oldest first, which the CPU's prefetcher can follow. */
+static void copy_stack(const Gather *gather, const Track *track, char *out, Walk walk) {
+    ptrdiff_t piece = track->piece_bytes;
+    bool joins = track->outer > 1 && track->depth <= MAX_GROUP && piece <= 8 && !(piece & (piece - 1));
+    for (ptrdiff_t end = track->depth; end > 0; end -= MAX_GROUP) {
+        const char *frames[MAX_GROUP];
+        ptrdiff_t start = end - MIN_OF(end, MAX_GROUP);
+        for (ptrdiff_t i = end - 1; i >= start; i--) {
+            frames[i - start] = walk.frame;
             if (i) walk_back(gather->store, track, &walk);
         }
-        if (joins) kernels.join(out + at * run, planes, count, (Pixels){piece, track->depth, track->depth, count * piece});
+        if (joins) join_frames(out, frames, track);
+        for (ptrdiff_t i = start; !joins && i < end; i++)
+            spread(out + i * piece, track->depth * piece, frames[i - start], track->outer, piece, gather->streamed);
     }
 }
 
@@ -74,6 +81,9 @@ static void prefetch_rows(const Store *store, const Pick *picks, ptrdiff_t count
         ptrdiff_t span = pick->reach * store->record_bytes + frames;
         for (ptrdiff_t at = 0; at < MIN_OF(span, PREFETCHED_BYTES); at += 64) PREFETCH(start + (uintptr_t)at);
         PREFETCH(start + (uintptr_t)(span <= PREFETCHED_BYTES ? span - 1 : frames));
+        /* The links that lead back through a stack */
+        for (ptrdiff_t back = MIN_OF(store->slots - store->capacity - 2, MAX_GROUP); back; back--)
+            PREFETCH(start + (uintptr_t)(frames - back * store->record_bytes));
     }
 }
 
@@ -109,13 +119,12 @@ static void sum_rewards(const Gather *gather, ptrdiff_t row, ptrdiff_t steps) {
     }
 }
 
-/* `count` is at most TASK_ROWS. */
+/* `count` is at most RUN_ROWS. */
 static void copy_rows(const Gather *gather, ptrdiff_t first, ptrdiff_t count) {
     const Store *store = gather->store;
     const Pick *picks = gather->picks + first;
-    const char *records[TASK_ROWS], *lasts[TASK_ROWS], *nexts[TASK_ROWS], *frames[TASK_ROWS];
-    ptrdiff_t steps[TASK_ROWS];
-    prefetch_rows(store, picks, count); /* so that the cache misses overlap */
+    const char *records[RUN_ROWS], *lasts[RUN_ROWS], *nexts[RUN_ROWS], *frames[RUN_ROWS];
+    ptrdiff_t steps[RUN_ROWS];
     for (ptrdiff_t i = 0; i < count; i++) {
         ptrdiff_t lane = picks[i].lane, slot = picks[i].slot;
         steps[i] = steps_taken(store, &picks[i]);
@@ -161,13 +170,18 @@ static void copy_rows(const Gather *gather, ptrdiff_t first, ptrdiff_t count) {
 
 static void copy_task(void *context, ptrdiff_t task) {
     const Gather *gather = context;
-    ptrdiff_t first = task * gather->rows_per_task;
-    copy_rows(gather, first, MIN_OF(gather->rows_per_task, gather->count - first));
+    ptrdiff_t first = task * gather->rows_per_task, end = MIN_OF(first + gather->rows_per_task, gather->count);
+    prefetch_rows(gather->store, gather->picks + first, MIN_OF(RUN_ROWS, end - first));
+    for (ptrdiff_t next; first < end; first = next) { /* the next run's cache misses overlap this one's copy */
+        next = MIN_OF(first + RUN_ROWS, end);
+        prefetch_rows(gather->store, gather->picks + next, MIN_OF(RUN_ROWS, end - next));
+        copy_rows(gather, first, next - first);
+    }
 }
 
 static void copy_batch(Gather *gather) {
     ptrdiff_t row_bytes = gather->store->row_bytes, bytes = gather->count * row_bytes;
-    gather->rows_per_task = MIN_OF(TASK_BYTES / row_bytes + 1, TASK_ROWS);
+    gather->rows_per_task = TASK_BYTES / row_bytes + 1;
     gather->streamed = bytes >= STREAMED_BATCH;
     PyThreadState *state = release_gil_for(bytes);
     run_parallel(copy_task, gather, (gather->count + gather->rows_per_task - 1) / gather->rows_per_task,
@@ -196,7 +210,7 @@ static int redraw_evicted(Gather *gather) {
             gather->store->redraws++;
             int drawn = draw_picks(gather->store, &gather->picks[i], run, gather->length);
             if (drawn != 1) return drawn;
-            for (ptrdiff_t at = 0; at < run; at += TASK_ROWS) copy_rows(gather, i + at, MIN_OF(run - at, TASK_ROWS));
+            for (ptrdiff_t at = 0; at < run; at += RUN_ROWS) copy_rows(gather, i + at, MIN_OF(run - at, RUN_ROWS));
         }
     return 1;
 }

@@ -89,5 +89,13 @@ bool copy_run(const Copy *copy, char *out, const char *in);
 /* Whether the copy would succeed and leave `out` as it is. */
 bool copy_matches(const Copy *copy, const char *out, const char *in);
 
+/* How a batch is gathered. */
+enum {
+    TASK_BYTES = 1 << 16,
+    BYTES_PER_THREAD = 1 << 19, /* less would not repay waking one */
+    STREAMED_BATCH = 1 << 23,   /* a larger batch leaves the cache before anyone reads it */
+    STREAMED_FIELD = 1 << 12,
+};
+
 /* Calls `task(context, i)` for each i below `count`, on up to `threads` threads with the caller's. */
 void run_parallel(void (*task)(void *, ptrdiff_t), void *context, ptrdiff_t count, int threads);

@@ -4,8 +4,11 @@
 #include "store.h"
 
 #include <math.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
-enum { WIDTH = 8, MAX_LEVELS = 22, RUN = 256, PLACE_BITS = 40 };
+enum { WIDTH = 8, MAX_LEVELS = 22, RUN = 256, PLACE_BITS = 40, HUGE_TREE = 1 << 19 };
 
 /* Level 0 has a mass for each place: positive if its step can be drawn, else 0. A node above is
    summed afresh from its children, which fill a cache line, so no error builds up. */
@@ -36,6 +39,9 @@ static Tree *new_tree(const Store *store) {
     ptrdiff_t size = store->all_slots;
     if (!tree || !(tree->memory = PyMem_Calloc((size_t)(size + size / (WIDTH - 1) + 2 * WIDTH * MAX_LEVELS), sizeof(double))))
         return free_tree(tree), PyErr_NoMemory(), NULL;
+#ifdef MADV_HUGEPAGE
+    if (size > HUGE_TREE) madvise((void *)(((uintptr_t)tree->memory + 0xffff) & ~0xffff), (size_t)size * sizeof(double), MADV_HUGEPAGE);
+#endif
     double *level = tree->memory + (0 - (uintptr_t)tree->memory) % 64 / sizeof(double);
     for (; size > 1; tree->height++, level += size * WIDTH) {
         tree->levels[tree->height] = level;

@@ -82,13 +82,6 @@ static PyObject *gae(PyObject *module, PyObject *args) {
     return done ? Py_NewRef(Py_None) : NULL;
 }
 
-enum {
-    TASK_BYTES = 1 << 16,
-    BYTES_PER_THREAD = 1 << 20, /* less would not repay starting one */
-    STREAMED_BATCH = 1 << 23,   /* a larger batch leaves the cache before anyone reads it */
-    STREAMED_ITEM = 1 << 12,
-};
-
 typedef struct {
     const Held *targets, *columns;
     const int64_t *rows;
@@ -109,7 +102,7 @@ static void take_task(void *context, ptrdiff_t task) {
         if (bytes == 1) EACH_ROW(memcpy, 1); /* a constant size is one move, and no call */
         else if (bytes == 4) EACH_ROW(memcpy, 4);
         else if (bytes == 8) EACH_ROW(memcpy, 8);
-        else if (take->streamed && bytes >= STREAMED_ITEM) EACH_ROW(kernels.stream, bytes);
+        else if (take->streamed && bytes >= STREAMED_FIELD) EACH_ROW(kernels.stream, bytes);
         else if (bytes) EACH_ROW(memcpy, bytes);
     }
 }

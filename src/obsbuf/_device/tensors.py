@@ -59,9 +59,12 @@ def to_host(value: Any) -> Array:
         return value
     if not value.is_cpu:
         value = value.cpu()  # in stream order, and complete when it returns
-    if value.is_floating_point() and dtype_name(value) not in ("float16", "float32", "float64"):
-        value = value.float()  # exact; NumPy has no bfloat16 or float8
-    array: Array = value.numpy(force=True)
+    try:
+        array: Array = value.numpy(force=True)
+    except TypeError:
+        if not value.is_floating_point():
+            raise
+        array = value.float().numpy(force=True)  # exact; NumPy has no bfloat16 or float8
     return array
 
 
