@@ -21,7 +21,7 @@ _PRELUDE = f"""#include <signal.h>
 # A place in the source, and what goes in front of it.
 _CONTROLS = [
     ("gather.c", "return pick->step + (uint64_t)", 'if (ON("no second look")) return 1;'),
-    ("add.c", "pending->shared = true;", 'if (ON("publish before copying")) head->count++;'),
+    ("add.c", "pending->shared = pending->", 'if (ON("publish before copying")) head->count++;'),
     ("add.c", "pending->record[store->first_offset] =", 'step -= ON("publish before copying");'),
     ("add.c", "Walk walk = walk_from(", 'if (ON("share unseen")) return true;'),
     ("add.c", "find_free_entries(store, lane);", 'if (!ON("no repair"))'),

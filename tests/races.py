@@ -104,8 +104,8 @@ def check_lane(buffer, run, progress):
     found = np.unique(verify(buffer.sample(200)).action)
     steps = found[found // RUN == run * 8] % RUN
     newest = steps.max(initial=-1)
-    assert progress[1] - 1 <= newest < progress[0]
-    assert steps.tolist() == list(range(max(0, newest - 2), newest + 1))
+    assert progress[1] - 1 <= newest < progress[0], "a step is lost"
+    assert steps.tolist() == list(range(max(0, newest - 2), newest + 1)), "a step is lost"
 
 
 def kill_writers(kills):

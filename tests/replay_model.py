@@ -207,7 +207,7 @@ class ReplayMachine(RuleBasedStateMachine):
         for lane in self.lanes:
             if not lane.steps:
                 self.twin = None if lane.ended else self.twin
-                lane.last = None
+                lane.last, lane.cut = None, not lane.ended
 
     @precondition(lambda self: self.indices)
     @rule(data=st.data())

@@ -93,6 +93,24 @@ def test_add_raises_and_loses_nothing_when_unshared_observations_find_no_room(ma
     assert {*zip(batch.obs[:, 0], batch.next_obs[:, 0], strict=True)} == {(0, 1), (1, 2), (60, 61)}
 
 
+def test_extend_may_borrow_the_envs_memory_and_then_both_are_checked_as_they_grow(machine):
+    buffer = ReplayBuffer(100, obs=FRAME["rgb"], action=ACTION)
+    frames, rest = (
+        np.ones((1, MB), np.uint8),
+        {"reward": 0, "terminated": False, "truncated": False},
+    )
+    piece = {"obs": frames, "next_obs": frames, "action": [0]}
+    machine({"proc/meminfo": "MemAvailable: 120000 kB"})  # 20 MB beside the empty slots
+    buffer.extend([piece] * 90, **rest)
+    assert (len(buffer), buffer.nbytes // MB) == (90, 103)
+    machine({"proc/meminfo": "MemAvailable: 30000 kB"})
+    with pytest.raises(MemoryError, match="Extending"):
+        buffer.extend([piece] * 10, **rest)
+    with pytest.raises(MemoryError, match="from `extend` took"):  # noqa: PT012
+        for _ in range(10):
+            buffer.add(frames, [0], [0], frames, [False], [False])
+
+
 def test_what_no_machine_holds_is_refused_on_this_one():
     with pytest.raises(MemoryError, match=r"obs/rgb: 1,000\.0 TB"):
         ReplayBuffer(10**9, obs=FRAME, action=ACTION)

@@ -295,7 +295,7 @@ def test_envs_may_step_out_of_turn():
     buffer.add([20, 0], [0, 0], [0, 0], [21, 1], NO * 2, NO * 2, envs=np.array([2, 0]))
     for t in range(1, 4):
         buffer.add([t], [0], [0], [t + 1], NO, NO, envs=range(1))
-    for envs in ([0, 0], [0, 3], [-1, 0], [0.5, 1], [True, False]):
+    for envs in ([0, 0], [0, 3], [-1, 0], [0.5, 1], [True, False], {0, 1}):
         with pytest.raises((ValueError, TypeError), match="envs"):
             buffer.add([9, 9], [0, 0], [0, 0], [9, 9], NO * 2, NO * 2, envs=envs)
     assert transitions(buffer) == {(20, 21), (2, 3), (3, 4)}
@@ -322,6 +322,15 @@ def test_next_step_rows_in_the_default_mode_get_one_warning():
         for t in range(90):
             buffer.add([t % 3], [0], [t % 3 != 2], [(t + 1) % 3], [t % 3 == 1], NO)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("is_next_step", [False, True])
+def test_real_steps_that_next_step_mode_drops_get_one_warning(is_next_step, recwarn):
+    buffer, period = counting(100, autoreset_mode="NextStep"), 2 + is_next_step
+    for t in range(90):
+        at = t % period
+        buffer.add([at], [0], [at != 2], [(at + 1) % 3], [at == 1], NO)
+    assert ["like real steps" in str(each.message) for each in recwarn] == [True] * (3 - period)
 
 
 def test_a_field_that_would_be_transposed_twice_is_refused():

@@ -1,6 +1,7 @@
 import copy
 import os
 import pickle
+import re
 import signal
 import time
 
@@ -175,14 +176,64 @@ def test_a_data_loaders_workers_draw_apart_and_see_later_steps(method):
     del batches
 
 
+def test_a_persistent_worker_draws_anew_in_each_epoch():
+    buffer = new_buffer(100)
+    write(buffer.writer(), 0, steps=100)
+    loader = DataLoader(buffer.dataset(16), batch_size=None, num_workers=1, persistent_workers=True)
+    assert len({next(iter(loader)).action.tobytes() for _ in range(3)}) == 3
+
+
+def test_what_a_fork_cannot_carry_on_is_said(tmp_path):
+    source = """
+        import os, threading
+        from tests.races import new_buffer, step
+
+        buffer = new_buffer(4, shared=False)
+        buffer.add(*step([0]))
+        next(batches := buffer.prefetch(2))
+        if not os.fork():
+            buffer.add(*step([1]))
+            buffer.add(*step([2]))
+            next(batches)
+        os.wait()
+
+        def learn():
+            threading.main_thread().join()
+            print(len([next(batches) for _ in range(5)]))
+
+        threading.Thread(target=learn).start()
+    """
+    out, error = run_script(tmp_path, source)
+    assert (out, error.count("its own copy"), "no prefetch thread" in error) == ("5\n", 1, True)
+
+
+@pytest.mark.core
+def test_links_and_picks_that_hold_anything_lead_nowhere_outside_the_block():
+    """As a reader may find them in the middle of an overwrite."""
+    buffer, rng = new_buffer(3), np.random.default_rng(0)
+    write(buffer.writer(), 0, steps=9)
+    records, store = buffer._storage._records, buffer._storage._store
+    words = np.frombuffer(records.block.mapping, np.uint32)[256:]  # all but the lanes' heads
+    picks, _ = store.draw(8, 0)
+    targets = [np.empty(*spec) for spec in buffer._settings.batch_specs((8,), first=False).values()]
+    for _ in range(200):
+        words[:] = rng.choice([0, 1, 2, 3, 9, 40, 2**31, 2**32 - 1], len(words))
+        assert store.gather(picks, 0, 0.0, False, False, targets)
+    for column, value in [(1, -1), (1, 7), (2, -1), (2, 2), (3, 99)]:
+        np.frombuffer(bad := picks.copy(), np.int64).reshape(8, 4)[-1, column] = value
+        with pytest.raises(ValueError, match="not those of this batch"):
+            store.gather(bad, 0, 0.0, False, False, targets)
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_no_reader_sees_part_of_a_step(prioritized):
     races.lap_a_tiny_ring(prioritized)
 
 
-def test_killed_writers_lose_only_the_step_in_progress_and_block_no_one():
-    assert races.kill_writers(200) >= 10
+def test_killed_writers_lose_only_the_step_in_progress_and_block_no_one(tmp_path):
+    source = "from tests import races; print(races.kill_writers(1000))"  # small, so it forks fast
+    assert int(run_script(tmp_path, source)[0]) >= 50
 
 
 def _read_until_told(buffer, progress):
@@ -207,15 +258,16 @@ def test_a_reader_that_is_stopped_while_the_ring_turns_gets_whole_rows():
 
 
 def test_saving_beside_writers_keeps_only_whole_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("obsbuf._buffers.bulk._PIECE_BYTES", 100_000)
+    monkeypatch.setattr("obsbuf._buffers.storage._PIECE_BYTES", 100_000)
     buffer = new_buffer(200, num_envs=2, sampler=Prioritized())
     with running(write, buffer.writer([0]), 1), running(write, buffer.writer([1]), 1):
         wait_until(lambda: len(buffer) == 200, "the buffer to fill")
         for _ in range(10):
             buffer.save(tmp_path / "saved.h5")
             with ReplayBuffer.load(tmp_path / "saved.h5") as loaded:
+                assert len(loaded) > 150
                 verify(loaded.sample(1000))
-                verify(loaded.sample_sequences(100, min(2, len(loaded) // 2) or 1))
+                verify(loaded.sample_sequences(100, 2))
 
 
 @pytest.mark.parametrize("scenario", ["kill_at_each_point", "kill_in_a_priority_update"])
@@ -234,4 +286,4 @@ def test_a_kill_at_each_point_of_the_protocol(scenario, mutant):
 )
 def test_without_each_protection_those_tests_fail(mutation, call, mutant):
     _, error = mutants.run(mutant, f"tests.races.{call}", mutation, status=1)
-    assert "a torn row" in error or "entries have leaked" in error
+    assert re.search("AssertionError: (a torn row|a step is lost|entries have leaked)", error)

@@ -135,6 +135,9 @@ def test_extend_reads_buffers_batches_and_iterables():
     buffer.extend(holding(10, 11).sample(1))
     buffer.extend(rows(start, start + 1) for start in (20, 30))
     assert {obs for obs, _ in transitions(buffer)} == {0, 1, 2, 3, 10, 20, 30}
+    buffer.add([0], [0], [0], [1], NO, NO)
+    buffer.extend(buffer)
+    assert len(buffer) == 16
 
 
 def test_extend_names_the_keyword_for_what_is_missing_and_never_overrides():

@@ -147,6 +147,7 @@ def check_sequences(rollout, models, size, length):
 
 
 @pytest.mark.core
+@pytest.mark.filterwarnings("ignore:obsbuf")
 @settings(max_examples=200)
 @given(st.data(), st.sampled_from([np.asarray, torch.from_numpy]), st.sampled_from([None, "cpu"]))
 def test_an_epoch_holds_each_step_once_with_the_models_advantage_to_the_bit(data, move, device):
@@ -245,6 +246,14 @@ def test_next_step_rows_in_the_default_mode_get_one_warning():
     with pytest.warns(UserWarning, match='autoreset_mode="NextStep"') as caught:
         play(20)
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_real_steps_that_next_step_mode_leaves_out_get_one_warning():
+    rollout = small(60, autoreset_mode="NextStep")
+    for t in range(60):
+        rollout.add(**step(t, reward=[1], terminated=[t % 4 == 3]))
+    with pytest.warns(UserWarning, match="keep having a reward"):
+        rollout.finish([0])
 
 
 def test_sparse_rewards_get_no_warning(recwarn):

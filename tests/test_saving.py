@@ -82,6 +82,13 @@ def test_an_empty_buffer_and_one_without_observations_load(tmp_path):
     assert ReplayBuffer.load(tmp_path / "saved.h5").sample(1).action.tolist() == [7]
 
 
+def test_a_long_column_of_empty_values_loads(tmp_path):
+    buffer, nothing = counting(50_000, obs=Field("0 3", "uint8")), np.zeros((50_000, 0, 3), int)
+    buffer.extend({"obs": nothing, "next_obs": nothing}, 0, 0, None, False, False)
+    buffer.save(tmp_path / "saved.h5")
+    assert len(ReplayBuffer.load(tmp_path / "saved.h5")) == 50_000
+
+
 def edited(tmp_path, change):
     with h5py.File(shutil.copy(KEPT, tmp_path / "edited.h5"), "r+") as file:
         header = json.loads(file["header"][0])

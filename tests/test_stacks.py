@@ -131,6 +131,14 @@ def test_an_undeclared_stack_gets_one_warning_with_its_declaration(shape, axis, 
     assert [(advice in str(each.message), each.filename) for each in caught] == [(True, __file__)]
 
 
+def test_a_declared_stack_with_its_newest_frame_first_gets_one_warning():
+    buffer, frames = stacked(100, Field("T=3", "int64", history="T")), np.arange(3)[None]
+    with pytest.warns(UserWarning, match="newest frame goes last") as caught:  # noqa: PT031
+        for t in range(50):
+            buffer.add(t - frames, [t], [0], t + 1 - frames, NO, NO)
+    assert len(caught) == 1
+
+
 def test_pictures_that_stand_still_or_flicker_get_no_warning(recwarn):
     buffer = stacked(100, {"still": Field("4 5", "uint8"), "flicker": Field("4 5", "uint8")})
     for t in range(100):

@@ -1,16 +1,18 @@
 """n-step returns, sequences, priorities, mixtures and files, with a GPU as storage or as device."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from obsbuf import DeviceError, Field, Mixture, Prioritized, ReplayBuffer
+from obsbuf import DeviceError, DTypeError, Field, Mixture, Prioritized, ReplayBuffer
 from tests.gpu.test_storage import SERIAL, on, resident
 from tests.replay_model import ReplayMachine
 from tests.test_priorities import add, chi_square
-from tests.test_returns_and_bulk import holding
+from tests.test_returns_and_bulk import holding, rows
 
 
 @pytest.mark.filterwarnings("ignore:obsbuf")
@@ -57,15 +59,23 @@ def test_a_bad_update_is_dropped_whole_and_reported_later(shift, bad, path, gpu)
     indices = np.unique(buffer.sample(50).index.cpu()) + np.array([0, shift])
     with pytest.raises(ValueError, match=f"^{path}: "):  # noqa: PT012
         buffer.update_priorities(*on(gpu, indices, np.array([9.0, bad])))
-        buffer.get([0])
+        buffer._storage._home.report(wait=True)
     assert set(buffer.sample(50).weight.cpu().tolist()) == {1}
 
 
-def test_a_saved_buffer_goes_on_alike_on_either_side_of_the_bus(gpu, tmp_path):
-    buffer = resident(gpu, 12, num_envs=2, n_step=2)
-    add(buffer, range(9))
+@pytest.mark.parametrize("sampler", [None, Prioritized()])
+def test_a_saved_buffer_goes_on_alike_on_either_side_of_the_bus(sampler, gpu, tmp_path):
+    buffer = resident(gpu, 12, num_envs=2, n_step=2, sampler=sampler)
+    add(buffer, range(19))
+    buffer.extend(rows(100, 102))
+    if sampler:
+        buffer.update_priorities((batch := buffer.sample(9)).index, batch.action)
+    with contextlib.suppress(DTypeError):  # a fault that is still on its way costs no checkpoint
+        buffer.add(*on(gpu, [0, 0], [0, 0], np.full(2, 1e300), [0, 0], [False] * 2, [False] * 2))
     buffer.save(path := tmp_path / "saved.h5")
     loaded = [ReplayBuffer.load(path), ReplayBuffer.load(path, device="cpu")]
+    with contextlib.suppress(DTypeError):
+        buffer._storage._home.report(wait=True)
     batches = [each.sample(40) for each in (buffer, *loaded)]
     assert [batch.obs.device for batch in batches] == [gpu.device, gpu.device, torch.device("cpu")]
     assert len({(*b.index.cpu().tolist(), *b.next_obs.cpu().tolist()) for b in batches}) == 1

@@ -9,7 +9,10 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True, eq=False)
 class Batch:
-    """Transitions as tensors, with the batch axis first. They are yours to keep or change."""
+    """Transitions as tensors, with the batch axis first. They are yours to keep or change.
+
+    In a batch of demonstrations, what their file lacks is None.
+    """
 
     obs: Any
     action: Any

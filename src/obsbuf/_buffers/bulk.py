@@ -13,37 +13,37 @@ from obsbuf._contract.values import read_array
 from obsbuf._device.tensors import to_host
 from obsbuf._errors import ContractError, ShapeError, StructureError, brief
 from obsbuf._memory.packing import Array
+from obsbuf._memory.pool import Pool
 
-_PIECE_BYTES = 1 << 22
-_MOST_TRIES = 1000
+_MOST_FAILURES = 1000
 _FILLS = {"reward": "0.0", "terminated": "False", "truncated": "False"}
 
 
-def rows_per_piece(settings: Settings) -> int:
-    return _PIECE_BYTES // sum(spec.nbytes for spec in settings.plan.specs(())) + 1
+def read_lane(
+    storage: Storage, settings: Settings, lane: int, span: Array
+) -> Iterator[list[Array]]:
+    """The steps of a span, oldest first, in pieces.
 
-
-def read_lane(storage: Storage, settings: Settings, lane: int) -> Iterator[tuple[int, list[Array]]]:
-    """The steps that a lane holds, oldest first, in pieces: the first one's number, and leaves.
-
-    Steps that another process evicts before they are read are left out.
+    Newer steps make up for those that another process evicts before they are read.
     """
-    rows, stop, expected = rows_per_piece(settings), 0, None
-    start, tries = 0, 0
-    while True:
-        oldest, count = storage.spans()[lane].tolist()
-        if expected is None and (tries := tries + 1) <= _MOST_TRIES:
-            stop = count
-        if (start := max(start, oldest)) >= stop:
-            return
-        end = min(stop, start + rows)
-        leaves = storage.read(settings.indices(lane, np.arange(start, end)))
-        if (kept := max(start, int(storage.spans()[lane, 0]))) < end:
+    (start, count), capacity = span.tolist(), settings.capacity_of(lane)
+    left, expected, failures = count - start, None, 0
+    rows = min(left, settings.rows_per_piece)
+    pool = Pool(settings.batch_specs((rows,), first=True).values())
+    while left and start < count:
+        end = min(start + min(left, rows), count)
+        leaves = [leaf[: end - start] for leaf in pool.take()]
+        storage.read(settings.indices(lane, np.arange(start, end)), leaves)
+        if (kept := max(start, storage.lane(lane)[0] - capacity)) < end:
             leaves = [leaf[kept - start :] for leaf in leaves]
             leaves[-1][0] |= expected not in (None, kept)  # after a gap, as after a break
-            yield kept, leaves
-            expected = end
-        start = end
+            yield leaves
+            left, expected, failures = left - (end - kept), end, 0
+        elif (failures := failures + 1) > _MOST_FAILURES:
+            raise RuntimeError("Steps are overwritten faster than they can be read.")
+        count = storage.lane(lane)[0]
+        head_start = min(rows * (failures // 4), capacity - 1)  # on a writer that keeps winning
+        start = max(end, count - capacity + head_start)
 
 
 def pieces_of(given: dict[str, Any], settings: Settings) -> Iterator[tuple[object, Array]]:
@@ -90,14 +90,15 @@ def _ordered(
         if fill is not None and values[name] is not None:
             fix = f"Leave out {name}=, which only fills in what is missing."
             raise StructureError(name, "it in the steps or as a keyword", "both", fix)
+    given = [name for name in PARTS if values[name] is not None or fills.get(name) is not None]
+    if missing := [name for name in reversed(PARTS[:-1]) if name not in given]:
+        keywords = [f"{name}={_FILLS[name]}" for name in missing if name in _FILLS and fills]
+        fix = f"To fill in, pass {', '.join(keywords)}." if keywords else "Pass them."
+        raise StructureError(", ".join(missing), "a value for each step", "none", fix)
     rows = _row_count(values, settings)
-    for name in PARTS:
-        if values[name] is None and (fill := fills.get(name)) is not None:
-            node = settings.parts[name]
-            values[name] = _repeated(fill, rows, name) if isinstance(node, Field) else [fill] * rows
-        elif values[name] is None and name != "extras":
-            fix = f"To fill it in, pass {name}={_FILLS[name]}." if name in _FILLS else "Record it."
-            raise StructureError(name, "a value for each step", "none", fix)
+    for name in [name for name in given if values[name] is None]:
+        is_array = isinstance(settings.parts[name], Field)
+        values[name] = _repeated(fills[name], rows, name) if is_array else [fills[name]] * rows
     values["extras"] = {} if values["extras"] is None else values["extras"]
     firsts = np.zeros(rows, bool) if piece.get("first") is None else piece["first"]
     return tuple(values.values()), Field((), "bool").conform(firsts, rows)

@@ -15,12 +15,13 @@ if TYPE_CHECKING:
 class Batches(IterableDataset[Batch]):
     def __init__(self, buffer: "ReplayBuffer", size: int, length: int) -> None:
         self._buffer, self._size, self._length = buffer, size, length
-        self._seed = buffer._open().random
+        self._seed, self._epochs = buffer._open().random, 0
 
     def __iter__(self) -> Iterator[Batch]:
         if worker := get_worker_info():
             if not self._buffer._shared:
                 raise ValueError("A worker would miss later steps: pass shared=True to the buffer.")
-            self._buffer._open().random = random_state(self._seed, 2, worker.seed)
+            self._epochs += 1  # a persistent worker keeps its seed
+            self._buffer._open().random = random_state(self._seed, 2, worker.seed, self._epochs)
         while True:
             yield self._buffer._sample(self._size, self._length)

@@ -1,6 +1,6 @@
 """Reads the arguments that buffers have in common."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,8 @@ def fraction(name: str, value: Any) -> float:
 
 
 def env_numbers(envs: Iterable[int], count: int) -> list[int]:
+    if isinstance(envs, Set):
+        raise TypeError(f"envs: expected a list or range, in the rows' order, found {brief(envs)}.")
     envs = to_host(envs).tolist() if is_tensor(envs) or isinstance(envs, np.ndarray) else envs
     lanes = [whole_number("envs", env, least=0) for env in envs]
     if len(set(lanes)) < len(lanes) or max(lanes, default=0) >= count:

@@ -33,17 +33,27 @@ def live_steps(held: Any, limits: Any) -> Any:
     return live
 
 
-def draw(numbers: Any, shares: Any) -> tuple[Any, Any]:
-    """Positions in proportion to integer `shares`, and how far into its share each draw fell."""
+def draw_uniformly(numbers: Any, counts: Any) -> tuple[Any, Any]:
+    """Lanes in proportion to `counts`, and a number below its count for each."""
     import torch
 
-    ends = shares.cumsum(0)
+    ends = counts.cumsum(0)
     ranks = numbers % ends[-1]
-    found = torch.searchsorted(ends, ranks, right=True)
-    return found, ranks - (ends - shares).index_select(0, found)
+    lanes = torch.searchsorted(ends, ranks, right=True)
+    return lanes, ranks - (ends - counts).index_select(0, lanes)
 
 
-def shares_of(masses: Any) -> Any:
-    """Integers in proportion, as their running sum is exact in whatever order a GPU adds."""
+def draw_by_mass(numbers: Any, masses: Any, order: Any, size: int) -> Any:
+    """Rows in proportion to `masses`, lined up by `order`, which is below `size`."""
+    import torch
+
+    # As integers, whose running sum is exact in whatever order a GPU adds.
     scaled = masses / masses.max()
-    return (scaled * (_UNITS / scaled.sum())).ceil().long()
+    shares = (scaled * (_UNITS / scaled.sum())).ceil().long()
+    ends = shares.new_zeros(size).index_add_(0, order, shares).cumsum(0)
+    row_numbers = (torch.ones_like(shares).cumsum(0) - 1) * (shares > 0)
+    rows = shares.new_zeros(size).index_add_(0, order, row_numbers)
+    ranks = 0
+    for shift in (9, 27, 45):  # numbers / 2**63 of the total, with no product past 63 bits
+        ranks = (ranks + (numbers >> shift & 2**18 - 1) * ends[-1]) >> 18
+    return rows.index_select(0, torch.searchsorted(ends, ranks, right=True))

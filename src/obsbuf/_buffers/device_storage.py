@@ -12,15 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._buffers.device_draws import draw, lane_limits, live_steps, random_numbers, shares_of
+from obsbuf._buffers.device_draws import (
+    draw_by_mass,
+    draw_uniformly,
+    lane_limits,
+    live_steps,
+    random_numbers,
+)
 from obsbuf._buffers.resident import Residence, range_faults
 from obsbuf._buffers.sampler import LEAST_MASS, bad_index, bad_priority, refuse_bad_priorities
-from obsbuf._buffers.storage import Settings, empty
+from obsbuf._buffers.storage import Settings, empty, stack_of
 from obsbuf._contract.placement import conform_onto, place
 from obsbuf._device.faults import watched
 from obsbuf._device.names import device_of
 from obsbuf._device.tensors import indexable, to_host, torch_dtype
-from obsbuf._device.transfer import Delivery, upload
+from obsbuf._device.transfer import Delivery, copying, upload
 from obsbuf._memory.packing import Array, Spec
 
 _NOTES = {"first": "bool", "index": "int64", "mass": "float32"}  # columns beside the fields
@@ -97,9 +103,9 @@ class DeviceStorage:
 
         settings, state, rows = self.settings, self._lanes, len(firsts)
         with self._home.in_order():
-            (oldest, count), (ended, cut) = self.spans()[lane], self.lane(lane)
+            oldest, (count, ended, cut) = self.spans()[lane, 0], self.lane(lane)
             leaves = conform_onto(settings.plan, steps, (rows,), [self._device] * len(self._fields))
-            room = settings.capacity * (settings.envs if lane == settings.envs else 1)
+            room = settings.capacity_of(lane)
             self._lengthen(lane * (settings.capacity + 1) + min(count + rows, room + 1))
             numbers = self._upload(np.full(rows, lane)), self._upload(count + np.arange(rows))
             n, ends = len(settings.obs_fields), self._ends(leaves)
@@ -133,11 +139,13 @@ class DeviceStorage:
                 masses = self._columns["mass"] * (
                     (ages >= 0) & (ages < starts.index_select(0, lanes))
                 )
-                places, _ = draw(self._upload(numbers), shares_of(masses))
+                places = draw_by_mass(
+                    self._upload(numbers), masses, *self._host_order(lanes, steps)
+                )
                 lanes, steps, masses = (x.index_select(0, places) for x in (lanes, steps, masses))
                 weights = ((masses.min() / masses) ** beta).clamp(min=LEAST_MASS)
             else:
-                lanes, ages = draw(self._upload(numbers), starts)
+                lanes, ages = draw_uniformly(self._upload(numbers), starts)
                 steps, weights = oldest.index_select(0, lanes) + ages, self._top.new_ones(size)
             if length:
                 steps = steps[:, None] + self._upload(np.arange(length))
@@ -159,27 +167,24 @@ class DeviceStorage:
 
         return deliver
 
-    def get(self, indices: Array) -> list[Any] | None:
+    def get(self, indices: Array) -> list[Any]:
         with self._home.in_order():
-            steps, lanes = np.divmod(indices, self._lane_count)
-            if ((steps < 0) | (steps >= self.spans()[lanes, 1])).any():
-                return None
             found = self._split(self._upload(indices))
             return self._deliver(self._gather(*found, self._top.new_ones(indices.shape), False))
 
-    def read(self, indices: Array) -> list[Array]:
+    def read(self, indices: Array, targets: list[Array]) -> None:
         with self._home.in_order():
             found = self._split(self._upload(indices))
             masses = self._top.new_ones(indices.shape)
             if self.settings.prioritized:
                 masses = self._columns["mass"].index_select(0, self._places(*found))
-            return list(map(to_host, self._gather(*found, masses, True)))
+            copying(map(to_host, self._gather(*found, masses, True)))(targets)
 
     def prioritize(self, indices: Any, priorities: Any, alpha: float, eps: float) -> None:
         import torch
 
         if device_of(priorities) == "cpu":
-            refuse_bad_priorities(to_host(priorities))
+            refuse_bad_priorities(to_host(priorities), alpha)
         if not math.prod(indices.shape):
             return
         with self._home.in_order():
@@ -205,13 +210,13 @@ class DeviceStorage:
 
     def spans(self) -> Array:
         with self._home.in_order():
-            self._home.report(wait=True)
             counts = to_host(self._lanes["counts"])
         return np.stack([counts - live_steps(counts - self._floors, self._limits), counts], 1)
 
-    def lane(self, lane: int) -> tuple[bool, bool]:
+    def lane(self, lane: int) -> tuple[int, bool, bool]:
         with self._home.in_order():
-            return bool(self._lanes["ended"][lane]), bool(self._lanes["cut"][lane])
+            count, ended, cut = (self._lanes[name][lane] for name in ("counts", "ended", "cut"))
+            return int(count), bool(ended), bool(cut)
 
     def set_lane(self, lane: int, start: int, ended: bool, cut: bool) -> None:
         with self._home.in_order():
@@ -268,6 +273,14 @@ class DeviceStorage:
     def _places(self, lanes: Any, steps: Any) -> Any:
         slots = self._lanes["slots"].index_select(0, lanes)
         return lanes * (self.settings.capacity + 1) + steps % slots
+
+    def _host_order(self, lanes: Any, steps: Any) -> tuple[Any, int]:
+        """The places that steps would have in _core/store.h, and how many there are."""
+        settings = self.settings
+        depth = max((stack_of(field)[1] for field in settings.obs_fields), default=1)
+        slots = self._lanes["slots"].index_select(0, lanes) + depth
+        places = lanes * (settings.capacity + 1 + depth) + steps % slots
+        return places, 2 * settings.envs * settings.capacity + self._lane_count * (1 + depth)
 
     def _live(self) -> Any:
         return live_steps(self._lanes["counts"] - self._lanes["floors"], self._lanes["limits"])

@@ -26,10 +26,18 @@ _WARNINGS = {
     1: "obsbuf: obs keeps differing from the previous next_obs although no episode ended, so each "
     "step starts a new episode and both observations are stored. Pass the same values twice, and "
     "normalize after sampling.",
-    2: "obsbuf: the row after an episode's end keeps starting from its last observation, with no "
+    2: "obsbuf: next_obs keeps not being obs moved on by one frame, so its frames are stored "
+    "again. Check history=: the newest frame goes last.",
+    4: "obsbuf: the row after an episode's end keeps starting from its last observation, with no "
     'reward. If the env resets on the next step, pass autoreset_mode="NextStep" to drop such rows; '
     "if it resets on the same step, pass with_final_obs(obs, info) as next_obs.",
+    8: 'obsbuf: the rows that autoreset_mode="NextStep" drops keep looking like real steps. If '
+    "the env resets on the same step, as obsbuf's VectorEnv does by default, remove it.",
 }
+_FORKED = (
+    "obsbuf: this process adds to its own copy of a buffer that it inherited in a fork, and the "
+    "parent will not see the steps. Pass shared=True to the buffer."
+)
 _FIRST_LOOK, _LAST_LOOK = 16, 4096  # adds, after which to look for an undeclared stack
 _MASSES = -1.0  # as beta
 
@@ -48,7 +56,7 @@ class HostStorage:
         self.settings, self._records, self._store = settings, records, records.store
         self._unsaid = dict(_WARNINGS)
         self._adds = self._forks = 0
-        self._next_look = _FIRST_LOOK
+        self._next_look, self._is_inherited = _FIRST_LOOK, False
         self._start()
         _storages.add(self)
 
@@ -116,18 +124,16 @@ class HostStorage:
             self._reservations.append(_Reservation(self._adds + margin, done))
         return lambda: gathering.result()()
 
-    def get(self, indices: Array) -> list[Any] | None:
-        if (picks := self._store.find(indices, False)) is None:
-            return None
+    def get(self, indices: Array) -> list[Any]:
+        picks = self._store.find(indices, False)
+        assert picks is not None
         fill = functools.partial(self._store.gather, picks, 0, 0.0, False, False)
         return self._courier(indices.shape, False).ship(fill)()
 
-    def read(self, indices: Array) -> list[Array]:
+    def read(self, indices: Array, targets: list[Array]) -> None:
         picks = self._store.find(indices, True)
         assert picks is not None
-        specs = self.settings.batch_specs(indices.shape, first=True).values()
-        self._store.gather(picks, 1, _MASSES, False, False, leaves := [np.empty(*s) for s in specs])
-        return leaves
+        self._store.gather(picks, 1, _MASSES, False, False, targets)
 
     def prioritize(self, indices: Any, priorities: Any, alpha: float, eps: float) -> None:
         indices = np.ascontiguousarray(to_host(indices), np.int64)
@@ -140,8 +146,8 @@ class HostStorage:
     def spans(self) -> Array:
         return np.frombuffer(self._store.spans(), np.int64).reshape(-1, 2)
 
-    def lane(self, lane: int) -> tuple[bool, bool]:
-        return self._store.lane(lane)[1:3]
+    def lane(self, lane: int) -> tuple[int, bool, bool]:
+        return self._store.lane(lane)[:3]
 
     def set_lane(self, lane: int, start: int, ended: bool, cut: bool) -> None:
         self._store.set_lane(lane, start, ended, cut)
@@ -188,7 +194,8 @@ class HostStorage:
     def _finish_add(self, step: object, lanes: list[int] | None, result: int) -> None:
         plan, rows = self.settings.plan, self.settings.envs if lanes is None else len(lanes)
         looks = self._adds == self._next_look
-        self._next_look *= 4 if looks and self._adds < _LAST_LOOK else 1
+        if looks and self._adds < _LAST_LOOK:
+            self._next_look = max(_FIRST_LOOK, 4 * self._adds)
         while result < 0:
             if result == _NEEDS_MEMORY:
                 self._records.grow_overflow("The step was not added.")
@@ -196,6 +203,8 @@ class HostStorage:
                 step = plan.nest(plan.conform(step, (rows,)))
             result = self._store.add(step, lanes)
         messages = [self._unsaid.pop(flag) for flag in list(self._unsaid) if result & flag]
+        messages += [_FORKED] * self._is_inherited
+        self._is_inherited = False
         if looks and rows:
             messages += self._undeclared_stacks(lanes[0] if lanes else 0)
         for message in messages:
@@ -204,7 +213,11 @@ class HostStorage:
     def _undeclared_stacks(self, lane: int) -> list[str]:
         settings, (oldest, count) = self.settings, self.spans()[lane]
         steps = np.arange(max(oldest, count - RECENT_STEPS), count)
-        leaves, n = self.read(settings.indices(lane, steps)), len(settings.obs_fields)
+        leaves = [
+            np.empty(*spec) for spec in settings.batch_specs(steps.shape, first=True).values()
+        ]
+        self.read(settings.indices(lane, steps), leaves)
+        n = len(settings.obs_fields)
         running = ~(leaves[2 * n] | leaves[2 * n + 1])  # a last next_obs may be the reset's
         found = [
             stack_warning(path, field, leaves[i][running], leaves[n + i][running])
@@ -229,6 +242,8 @@ def _count_fork() -> None:
 def _start_in_child() -> None:
     for storage in _storages:
         storage._start()
+        if storage._records.block is None:
+            storage._next_look, storage._is_inherited = storage._adds + 1, True
         storage.random = random_state(storage.random, 0, storage._forks)
 
 

@@ -61,9 +61,10 @@ class Mixture:
         origins, index = np.divmod(index.astype(np.int64), 1 << _SOURCE_SHIFT)
         if ((origins < 1) | (origins > len(self._sources))).any():
             raise bad_index("another")
-        refuse_bad_priorities(priorities)
         if not any(samplers := [getattr(source, "sampler", None) for source in self._sources]):
             raise ValueError("Every source samples uniformly: pass sampler=Prioritized() to one.")
+        alphas = np.array([0, *(sampler.alpha if sampler else 0 for sampler in samplers)])
+        refuse_bad_priorities(priorities, alphas[origins])
         for number, (source, sampler) in enumerate(zip(self._sources, samplers, strict=True), 1):
             if sampler:
                 source.update_priorities(index[origins == number], priorities[origins == number])

@@ -1,9 +1,10 @@
 """Batches that are gathered and copied behind the caller."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
 from obsbuf._buffers.batch import Batch
@@ -12,11 +13,22 @@ from obsbuf._device.transfer import Delivery
 _AHEAD = 2  # so that one batch is gathered while the one before it crosses the bus
 
 
+class _Thread(ThreadPoolExecutor):
+    def submit(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Future[Any]:
+        """Once the main thread has returned, Python takes no more work, and it is done here."""
+        try:
+            return super().submit(function, *args, **options)
+        except RuntimeError:
+            done: Future[Any] = Future()
+            done.set_result(function(*args, **options))
+            return done
+
+
 def prefetched(
     order: Callable[[Executor, bool], Delivery], wrap: Callable[[list[Any]], Batch]
 ) -> Iterator[Batch]:
     """`order` starts a batch in an executor, and is told whether to leave the caller a core."""
-    executor = ThreadPoolExecutor(1, "obsbuf-prefetch")
+    executor, pid = _Thread(1, "obsbuf-prefetch"), os.getpid()
     coming: deque[Delivery] = deque()
     is_busy = False
     try:
@@ -26,6 +38,8 @@ def prefetched(
             batch = [wrap(coming.popleft()())]  # in a list, so as not to hold it below
             wall, cpu = time.perf_counter(), time.thread_time()
             yield batch.pop()
+            if os.getpid() != pid:
+                raise RuntimeError("A forked child has no prefetch thread: call `prefetch` in it.")
             # A caller that computes needs a core: sharing it stalls both for whole slices.
             is_busy = time.thread_time() - cpu > (time.perf_counter() - wall) / 4
     finally:

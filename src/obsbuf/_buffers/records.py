@@ -22,9 +22,10 @@ _USUAL_EPISODE = 100  # steps; shorter episodes take memory that construction ha
 _HEADROOM = 1 << 26  # left to the rest of the program: at the very limit, the system would kill it
 _GRANT_BYTES = 1 << 22  # how much the overflow grows between looks at the memory left
 _UNSHARED = (
-    "Each episode's first obs takes room of its own, as does any obs that differs from the "
-    "previous next_obs: lower the capacity."
+    "Each episode's first obs takes room of its own, as do frames that match no earlier ones: "
+    "lower the capacity."
 )
+_LENT = "The steps from `extend` took the memory that was set aside for the envs."
 
 
 class Records:
@@ -53,6 +54,7 @@ class Records:
             allocate=self._allocate,
         )
         self.store.allowance = self._first_allowance
+        self._extendable = self._last_ring_bytes(0)  # how much of the last ring has been checked
 
     def _allocate(
         self, record: int, last_ring: int, sparse: int, size: int
@@ -90,8 +92,12 @@ class Records:
 
     @property
     def nbytes(self) -> int:
+        """Extended steps count against the envs' slots for as long as those are empty."""
         lanes = [self.store.lane(lane) for lane in range(self._settings.envs + 1)]
-        return self._last_ring + self._last_ring_bytes(0) + sum(lane[3] for lane in lanes)
+        slots = self._settings.capacity + self._spare_slots
+        empty = sum(max(0, slots - count) for count, *_ in lanes[:-1]) * self._record_bytes
+        extended = max(0, self._last_ring_bytes(0) - (0 if self.path else empty))
+        return self._last_ring + extended + sum(lane[3] for lane in lanes)
 
     def _last_ring_bytes(self, further_steps: int) -> int:
         settings = self._settings
@@ -100,23 +106,37 @@ class Records:
         return min(steps and steps + 2, most) * self._record_bytes
 
     def make_room_to_extend(self, steps: int) -> None:
-        """The last ring gets its memory only when it is used."""
-        size = self._last_ring_bytes(steps)
+        """The last ring gets its memory only when it is used; if need be, that of the others."""
+        if (needed := (size := self._last_ring_bytes(steps)) - self._extendable) <= 0:
+            return
         if self.path and self.block:
-            os.posix_fallocate(self.block.fd, self._last_ring, size)
-        else:
-            sizes = {"in addition to the envs' steps": size - self._last_ring_bytes(0)}
-            fix = "Lower the capacity, or use a disk with storage=Path(...)."
-            require_memory(f"Extending by {steps:,} steps", sizes, fix)
+            os.posix_fallocate(self.block.fd, self._last_ring + self._extendable, needed)
+            self._extendable = size
+            return
+        if size > _GRANT_BYTES and (needed := needed + _HEADROOM) > (room := self._available()):
+            room += native.untouched_bytes(memoryview(self._mapping)[: self._promised_bytes])
+            if needed > room:
+                fix = "Lower the capacity, or use a disk with storage=Path(...)."
+                raise shortage(f"Extending by {steps:,} steps", {"steps": needed}, room, fix)
+            self.store.lend(True)
+        self._extendable = size + _GRANT_BYTES
 
     def grow_overflow(self, outcome: str) -> None:
         if self.path:
             raise OSError(errno.ENOSPC, f"The buffer's disk is full. {outcome} {_UNSHARED}")
         grant = max(_GRANT_BYTES, 2 * self.store.allowance)
-        if grant + _HEADROOM > (available := available_memory()):
-            sizes = {"unshared observations": grant + _HEADROOM}
-            raise shortage("The buffer", sizes, available, f"{outcome} {_UNSHARED}")
+        if grant + _HEADROOM > (available := self._available()):
+            fix = f"{outcome} {_LENT if self.store.lend(False) else _UNSHARED}"
+            raise shortage("The buffer", {"further steps": grant + _HEADROOM}, available, fix)
         self.store.allowance = grant
+
+    @property
+    def _promised_bytes(self) -> int:
+        return 0 if self.store.lend(False) else self._last_ring
+
+    def _available(self) -> float:
+        promise(self._mapping, self._promised_bytes)
+        return available_memory()
 
 
 def _folder(path: Path) -> Path:

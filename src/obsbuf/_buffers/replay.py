@@ -216,11 +216,18 @@ class ReplayBuffer:
             IndexError: A step is no longer in the buffer.
         """
         storage, indices = self._open(), np.array(to_host(read_indices(index)), np.int64, order="C")
-        if (leaves := storage.get(indices)) is None:
-            raise IndexError(str(bad_index("another")))
         steps, lanes = np.divmod(indices.ravel(), self._settings.envs + 1)
-        if len(gone := indices.ravel()[steps < storage.spans()[lanes, 0]]):
-            raise IndexError(f"index: the step of {gone[0]} has been evicted or cleared.")
+
+        def require_live() -> None:
+            oldest, counts = storage.spans()[lanes].T
+            if len(unknown := indices.ravel()[(steps < 0) | (steps >= counts)]):
+                raise IndexError(str(bad_index(unknown[0])))
+            if len(gone := indices.ravel()[steps < oldest]):
+                raise IndexError(f"index: the step of {gone[0]} has been evicted or cleared.")
+
+        require_live()
+        leaves = storage.get(indices)
+        require_live()  # another thread or process may have overwritten one meanwhile
         return self._batch(leaves)
 
     def update_priorities(self, index: Any, priorities: Any) -> None:
@@ -307,8 +314,8 @@ class ReplayBuffer:
     def _transitions(self) -> Iterator[dict[str, Any]]:
         """What `extend` reads."""
         settings = self._settings
-        for lane in range(settings.envs + 1):
-            for number, (_, leaves) in enumerate(bulk.read_lane(self._open(), settings, lane)):
+        for lane, span in enumerate((storage := self._open()).spans()):
+            for number, leaves in enumerate(bulk.read_lane(storage, settings, lane, span)):
                 leaves[-1][0] |= number == 0
                 piece = dict(zip(PARTS, settings.plan.nest(leaves), strict=True), first=leaves[-1])
                 yield piece if self._nest_extras else piece | {"extras": None}

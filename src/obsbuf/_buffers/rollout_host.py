@@ -27,6 +27,10 @@ _RESET_ROWS = (
     'the env resets on the next step, as Gymnasium does by default, pass autoreset_mode="NextStep" '
     "so that such rows are not trained on."
 )
+_REAL_ROWS = (
+    'obsbuf: the rows that autoreset_mode="NextStep" leaves out keep having a reward. If the env '
+    "resets on the same step, as obsbuf's VectorEnv does by default, leave that option out."
+)
 
 
 class HostColumns(Columns):
@@ -37,7 +41,7 @@ class HostColumns(Columns):
         self._threads = available_cores()
         make_courier = functools.partial(_courier, settings.device, staging_for(settings.device))
         self._courier = functools.lru_cache(4)(make_courier)
-        self._suspects: int | None = None if settings.has_reset_rows else 0  # None: it is settled
+        self._suspects: int | None = 0  # None: it is settled
 
     def in_order(self) -> AbstractContextManager[Any]:
         return self._using
@@ -48,7 +52,12 @@ class HostColumns(Columns):
     def finish(self, last_value: Any) -> None:
         super().finish(last_value)
         if self._suspects is not None:
-            self._look_for_reset_rows(self._suspects)
+            look = (
+                self._look_for_real_rows
+                if self.settings.has_reset_rows
+                else self._look_for_reset_rows
+            )
+            look(self._suspects)
 
     def _allocate(self, what: str, specs: dict[str, Spec]) -> list[Any]:
         sizes = {path: spec.nbytes for path, spec in specs.items()}
@@ -94,10 +103,16 @@ class HostColumns(Columns):
         if after_end.any():
             self._suspects = None
         elif np.count_nonzero(rewarded) > 0.9 * (rewarded.size - after_end.size):
-            self._suspects = suspects + after_end.size
-            if self._suspects >= _TELLING_ROWS:
-                self._suspects = None
-                warnings.warn(_RESET_ROWS, stacklevel=4)
+            self._suspect(suspects + after_end.size, _RESET_ROWS)
+
+    def _look_for_real_rows(self, suspects: int) -> None:
+        left_out = self.columns["reward"][: self.steps][~self.columns["mask"][: self.steps]]
+        self._suspect(suspects + len(left_out) if left_out.all() else 0, _REAL_ROWS)
+
+    def _suspect(self, rows: int, message: str) -> None:
+        self._suspects = rows if rows < _TELLING_ROWS else None
+        if self._suspects is None:
+            warnings.warn(message, stacklevel=5)
 
 
 def _courier(device: str | None, staging: Staging | None, reading: Reading, rows: Shape) -> Courier:

@@ -80,7 +80,9 @@ def bad_priority(found: object) -> ContractError:
     return ContractError("priorities", "numbers from 0 up that fit a float32", found, fix)
 
 
-def refuse_bad_priorities(priorities: Array) -> None:
+def refuse_bad_priorities(priorities: Array, alphas: Any) -> None:
     wide = priorities.astype(np.float64).ravel()
-    if len(bad := np.flatnonzero(~((wide >= 0) & (wide <= _MOST_MASS)))):
+    if len(
+        bad := np.flatnonzero(~((wide >= 0) & (wide < _MOST_MASS ** (1 / np.maximum(alphas, 1)))))
+    ):
         raise bad_priority(f"{wide[bad[0]]} as item {bad[0]}")

@@ -1,13 +1,14 @@
 """Takes a replay buffer's state to a file and back. docs/saving.md describes the format."""
 
 import json
+import math
 import os
 import zlib
 from typing import Any
 
 import numpy as np
 
-from obsbuf._buffers.bulk import read_lane, rows_per_piece
+from obsbuf._buffers.bulk import read_lane
 from obsbuf._buffers.saved import FORMAT, VERSION, SavedSteps, frame_shape, frames_of, row_names
 from obsbuf._buffers.storage import Settings, Storage, stack_of
 from obsbuf._contract.field import Field
@@ -36,21 +37,21 @@ def save(
             for pair in zip(names, settings.obs_fields, strict=True)
         ]
 
-        for lane in range(settings.envs + 1):
-            before, start, stop = columns[-1].rows, None, int(storage.spans()[lane, 1])
-            for step, leaves in read_lane(storage, settings, lane):
-                start, stop = step if start is None else start, step + len(leaves[-1])
+        for lane, span in enumerate(storage.spans()):
+            before = columns[-1].rows
+            for leaves in read_lane(storage, settings, lane, span):
                 for i, log in enumerate(logs):
                     leaves[i], leaves[n + i] = log.enter(leaves[i], leaves[n + i])
                 del leaves[-4 : -2 if settings.prioritized else -1]  # discount, index; mass
                 for column, leaf in zip(columns, leaves, strict=True):
                     column.append(leaf)
                 check()
-            steps, (ended, cut) = columns[-1].rows - before, storage.lane(lane)
-            count = int(storage.spans()[lane, 1])
-            if start is None or (start + steps, stop) != (count, count):
-                # Another process has moved on, so the steps get numbers that none has had.
+            steps, (count, ended, cut) = columns[-1].rows - before, storage.lane(lane)
+            start = int(span[0])
+            if count != span[1]:  # another process has moved on: use numbers that no step has had
                 start, cut = count, True
+            elif not steps and ended:  # there is nothing to tell a reset row by, so expect one
+                cut = False
             header["lanes"].append({"start": start, "steps": steps, "ended": ended, "cut": cut})
 
         header["crc32"] = {each.name: each.finish() for each in [*columns, *logs]}
@@ -61,7 +62,7 @@ def save(
 
 def restore(file: SavedSteps, storage: Storage, settings: Settings) -> None:
     """Fill a new storage."""
-    row, rows = 0, rows_per_piece(settings)
+    row, rows = 0, settings.rows_per_piece
     for lane, saved in zip(range(settings.envs + 1), file.header["lanes"], strict=True):
         start, steps = saved["start"], saved["steps"]
         storage.set_lane(lane, start, False, True)
@@ -82,14 +83,15 @@ class _Column:
 
     def __init__(self, file: Any, name: str, spec: Spec, expected: int) -> None:
         self.name, self.rows, self._crc = name, 0, 0
-        self._chunk = max(1, min(_CHUNK_BYTES // max(spec.nbytes, 1), expected))
+        row = tuple(size or 1 for size in spec.shape)
+        self._chunk = max(1, min(_CHUNK_BYTES // spec.dtype.itemsize // math.prod(row), expected))
         self._waiting: list[Array] = []  # a write costs far more than a small lane's rows
         self._dataset = file.create_dataset(
             name,
             (0, *spec.shape),
             spec.dtype,
             maxshape=(None, *(size or None for size in spec.shape)),
-            chunks=(self._chunk, *(size or 1 for size in spec.shape)),
+            chunks=(self._chunk, *row),
             fletcher32=True,
             rdcc_nbytes=0,
         )
@@ -124,7 +126,7 @@ class _FrameLog(_Column):
 
     def enter(self, obs: Array, next_obs: Array) -> tuple[Array, Array]:
         """Returns the row at which each value starts."""
-        old, new = frames_of(self._field, obs), frames_of(self._field, next_obs)
+        old, new = (_as_words(frames_of(self._field, values)) for values in (obs, next_obs))
         continues = np.zeros(len(old), bool)
         continues[1:] = _same(old[1:], new[:-1])
         if self._last is not None:
@@ -138,11 +140,15 @@ class _FrameLog(_Column):
         frames = np.empty((ends[-1, 1] - self.rows, *old.shape[2:]), old.dtype)
         is_new = written.nonzero()[1] == 1
         frames[~is_new], frames[is_new] = old[written[:, 0]], new[written[:, 1]]
-        self.append(frames)
+        self.append(frames.view(obs.dtype).reshape(len(frames), *frame_shape(self._field)))
         return ends[:, 0] - self._depth, ends[:, 1] - self._depth
 
 
+def _as_words(frames: Array) -> Array:
+    """Each frame as a row of integers, so that bits are compared, and many at a time."""
+    rows = np.ascontiguousarray(frames).reshape(*frames.shape[:2], math.prod(frames.shape[2:]))
+    return rows.view(f"u{math.gcd(rows.shape[2] * rows.itemsize or rows.itemsize, 8)}")
+
+
 def _same(left: Array, right: Array) -> Any:
-    """For each row, whether the bits agree."""
-    bits = f"u{left.itemsize}"
-    return (left.view(bits) == right.view(bits)).all(tuple(range(1, left.ndim)))
+    return (left == right).all((1, 2))

@@ -112,7 +112,7 @@ class Writer:
                 self._claim.is_used = True
                 storage.take(self._claim, self._envs)
                 for lane in self._envs:
-                    storage.set_lane(lane, 0, storage.lane(lane)[0], True)
+                    storage.set_lane(lane, 0, storage.lane(lane)[1], True)
             storage.add_claimed(step, lanes)
 
     def _open(self) -> SharedStorage:

@@ -15,6 +15,7 @@ from obsbuf._device.transfer import Delivery
 from obsbuf._memory.packing import Array, Shape, Spec
 
 PARTS = ("obs", "next_obs", "terminated", "truncated", "reward", "action", "extras")
+_PIECE_BYTES = 1 << 22
 _DERIVED = {"discount": "float32", "index": "int64", "weight": "float32", "first": "bool"}
 
 
@@ -44,11 +45,19 @@ class Settings:
         start = 2 * len(self.obs_fields) + 2
         return range(start, start + len(fields_of(self.parts["reward"])))
 
+    @cached_property
+    def rows_per_piece(self) -> int:
+        """When steps are moved in bulk."""
+        return _PIECE_BYTES // sum(spec.nbytes for spec in self.plan.specs(())) + 1
+
     def batch_specs(self, shape: Shape, *, first: bool) -> dict[str, Spec]:
         """A batch is these leaves: those of a step, then those derived."""
         specs = dict(zip(self.plan.fields, self.plan.specs(shape), strict=True))
         names = list(_DERIVED)[: None if first else -1]
         return specs | {name: Spec(shape, np.dtype(_DERIVED[name])) for name in names}
+
+    def capacity_of(self, lane: int) -> int:
+        return self.capacity * (self.envs if lane == self.envs else 1)
 
     def indices(self, lane: Any, steps: Any) -> Any:
         return steps * (self.envs + 1) + lane
@@ -72,18 +81,18 @@ class Storage(Protocol):
     def sample_later(
         self, size: int, length: int, beta: float, executor: Executor, spare_a_core: bool
     ) -> Delivery: ...
-    def get(self, indices: Array) -> list[Any] | None:
-        """None if a step was never added. Rows that `spans` then shows as evicted are junk."""
+    def get(self, indices: Array) -> list[Any]:
+        """For steps that `spans` has shown. Rows that it then shows as evicted are junk."""
 
-    def read(self, indices: Array) -> list[Array]:
-        """As `get`, but single steps as NumPy arrays, with `first`, and masses for weights."""
+    def read(self, indices: Array, targets: list[Array]) -> None:
+        """As `get`, but single steps into arrays, with `first`, and masses for weights."""
 
     def prioritize(self, indices: Any, priorities: Any, alpha: float, eps: float) -> None: ...
     def spans(self) -> Array:
         """For each lane, its oldest step and its count."""
 
-    def lane(self, lane: int) -> tuple[bool, bool]:
-        """Whether its last row ended an episode, and whether the next starts one in any case."""
+    def lane(self, lane: int) -> tuple[int, bool, bool]:
+        """Its count, whether its last row ended an episode, and whether the next must start one."""
 
     def set_lane(self, lane: int, start: int, ended: bool, cut: bool) -> None:
         """`start` numbers the first step, if the lane has had none."""

@@ -2,7 +2,7 @@
 #include "store.h"
 
 /* How much evidence a lane needs before each warning. */
-enum { MANY_BREAKS = 8, MANY_RESET_ROWS = 4 };
+enum { MANY_BREAKS = 8, MANY_ODD_RESETS = 4 };
 
 #define EACH_PENDING for (Pending *pending = store->pending; pending < store->pending + store->rows; pending++)
 
@@ -98,9 +98,10 @@ static int write_stacked_track(Store *store, const Binding *step, ptrdiff_t leaf
             pending->shared = false;
             if (!(obs_link = spill(store, pending->lane, leaf, obs, track->depth))) return NEEDS_MEMORY;
         }
-        if (memcmp(next, obs + track->frame_bytes, (size_t)older_bytes) &&
-            !(next_link = spill(store, pending->lane, leaf, next, track->depth - 1)))
-            return NEEDS_MEMORY;
+        if (memcmp(next, obs + track->frame_bytes, (size_t)older_bytes)) {
+            pending->shifts = false;
+            if (!(next_link = spill(store, pending->lane, leaf, next, track->depth - 1))) return NEEDS_MEMORY;
+        }
         memcpy(pending->following + track->frame, next + older_bytes, (size_t)track->frame_bytes);
         write_link(pending->record + track->links + OBS_LINK, obs_link);
         write_link(pending->record + track->links + NEXT_OBS_LINK, next_link);
@@ -130,9 +131,12 @@ static int write_step(Store *store, const Binding *step) {
         pending->slot = slot_of(store, lane, count_of(store, lane));
         pending->record = record_at(store, lane, pending->slot);
         pending->following = record_at(store, lane, slot_after(store, lane, pending->slot, 1));
-        pending->shared = true;
+        pending->shared = pending->shifts = true;
+        if (store->common->lent && lane < store->envs && count_of(store, lane) < (uint64_t)store->slots)
+            store->drafted += store->record_bytes;
         for (ptrdiff_t leaf = 0; leaf < store->obs_leaves; leaf++) head->overflows[leaf].draft = head->overflows[leaf].now;
     }
+    if (store->drafted > store->allowance) return NEEDS_MEMORY;
     for (ptrdiff_t leaf = 0; leaf < store->obs_leaves; leaf++) {
         int result = store->tracks[leaf].depth > 1 ? write_stacked_track(store, step, leaf) : write_track(store, step, leaf);
         if (result != ADDED) return result;
@@ -153,17 +157,19 @@ static bool reward_is_zero(const Store *store, const char *record) {
     return true;
 }
 
-/* Looks for the two mistakes that are stored exactly as given, and so would go unnoticed. */
-static int weigh_evidence(const Store *store, Lane *head, const Pending *pending) {
-    if (head->ended) {
-        bool only_resets = pending->shared && !ends_episode(store, pending->record) && store->obs_leaves &&
-                           reward_is_zero(store, pending->record) &&
-                           memcmp(pending->record, pending->following, (size_t)store->tracks[0].links);
-        head->reset_rows = only_resets ? head->reset_rows + 1 : 0;
-        return head->reset_rows == MANY_RESET_ROWS ? LOOKS_NEXT_STEP : ADDED;
-    }
+/* These two look for mistakes that would go unnoticed. This one sees the row after an episode's end. */
+static int weigh_reset(const Store *store, Lane *head, const Pending *pending) {
+    bool only_resets = pending->shared && !ends_episode(store, pending->record) && reward_is_zero(store, pending->record);
+    bool moves = store->obs_leaves && memcmp(pending->record, pending->following, (size_t)store->tracks[0].links);
+    head->odd_resets = (store->drops_reset_rows ? !only_resets : only_resets && moves) ? head->odd_resets + 1 : 0;
+    return head->odd_resets != MANY_ODD_RESETS ? ADDED : store->drops_reset_rows ? LOOKS_SAME_STEP : LOOKS_NEXT_STEP;
+}
+
+static int weigh_step(const Store *store, Lane *head, const Pending *pending) {
+    bool jumps = pending->shared && !pending->shifts && !ends_episode(store, pending->record);
     head->breaks = pending->shared ? head->breaks - (head->breaks > 0) : head->breaks + 1;
-    return head->breaks == MANY_BREAKS ? KEEPS_BREAKING : ADDED;
+    head->jumps = jumps ? head->jumps + 1 : head->jumps - (head->jumps > 0);
+    return head->breaks == MANY_BREAKS ? KEEPS_BREAKING : head->jumps == MANY_BREAKS ? KEEPS_JUMPING : ADDED;
 }
 
 static void publish(Store *store, const Pending *pending, bool first) {
@@ -197,11 +203,12 @@ static int add_step(Store *store, const Binding *step) {
         bool cut = head->cut || is_empty(head);
         /* After a cut the env may be a new one, which has no reset row to give. */
         if (head->ended && store->drops_reset_rows && (!cut || pending->shared)) {
+            if (!cut) result |= weigh_reset(store, head, pending);
             head->cut = true;
             head->ended = false;
             continue;
         }
-        if (!cut) result |= weigh_evidence(store, head, pending);
+        if (!cut) result |= head->ended ? weigh_reset(store, head, pending) : weigh_step(store, head, pending);
         publish(store, pending, cut || head->ended || !pending->shared);
     }
     return result;

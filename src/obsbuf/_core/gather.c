@@ -2,6 +2,11 @@
 #include "store.h"
 
 #include <math.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+#endif
 
 /* After the plan's leaves, the targets hold these; FIRST only in sequences. */
 enum { DISCOUNT, INDEX, WEIGHT, FIRST };
@@ -10,6 +15,7 @@ enum {
     RUN_ROWS = 32,               /* rows are copied a field at a time, in runs */
     PREFETCHED_BYTES = 1 << 10,  /* of a row; the CPU follows longer runs by itself */
     JOINED_BYTES = 1 << 14,
+    REQUEST_BYTES = 1 << 17,     /* the system cuts a request down to its usual read-ahead */
     MAX_ROUNDS = 1000,
 };
 
@@ -74,6 +80,9 @@ static void copy_stack(const Gather *gather, const Track *track, char *out, Walk
     }
 }
 
+/* How many earlier records a step may read. */
+static ptrdiff_t look_back(const Store *store) { return store->slots - store->capacity - 2; }
+
 static void prefetch_rows(const Store *store, const Pick *picks, ptrdiff_t count) {
     ptrdiff_t frames = store->obs_leaves ? store->tracks[0].links : 0;
     for (const Pick *pick = picks; pick < picks + count; pick++) {
@@ -82,7 +91,7 @@ static void prefetch_rows(const Store *store, const Pick *picks, ptrdiff_t count
         for (ptrdiff_t at = 0; at < MIN_OF(span, PREFETCHED_BYTES); at += 64) PREFETCH(start + (uintptr_t)at);
         PREFETCH(start + (uintptr_t)(span <= PREFETCHED_BYTES ? span - 1 : frames));
         /* The links that lead back through a stack */
-        for (ptrdiff_t back = MIN_OF(store->slots - store->capacity - 2, MAX_GROUP); back; back--)
+        for (ptrdiff_t back = MIN_OF(look_back(store), MAX_GROUP); back; back--)
             PREFETCH(start + (uintptr_t)(frames - back * store->record_bytes));
     }
 }
@@ -179,11 +188,38 @@ static void copy_task(void *context, ptrdiff_t task) {
     }
 }
 
+/* A fault would read far more than a row, and one row at a time. Asking for exactly the rows costs a
+   system call each, so it is done only while the process keeps reading from a disk. */
+static bool reads_from_disk(Store *store) {
+#ifdef __linux__
+    struct rusage usage;
+    long before = store->disk_reads;
+    if (store->fd >= 0 && !getrusage(RUSAGE_SELF, &usage)) return (store->disk_reads = usage.ru_inblock) != before;
+#endif
+    return false;
+}
+
+static void request_rows(const Gather *gather) {
+#ifdef __linux__
+    const Store *store = gather->store;
+    ptrdiff_t page = sysconf(_SC_PAGESIZE), run = gather->length ? gather->length : 1;
+    for (const Pick *pick = gather->picks; pick < gather->picks + gather->count; pick += run) {
+        char *block = store->block.buf;
+        ptrdiff_t start = record_at(store, pick->lane, pick->slot - MIN_OF(pick->slot, look_back(store))) - block;
+        ptrdiff_t end = record_at(store, pick->lane, MIN_OF(pick->slot + run + pick->reach, slots_of(store, pick->lane))) - block;
+        for (start -= start % page; start < end; start += REQUEST_BYTES)
+            madvise(block + start, (size_t)MIN_OF(end - start, REQUEST_BYTES), MADV_WILLNEED);
+    }
+#endif
+}
+
 static void copy_batch(Gather *gather) {
     ptrdiff_t row_bytes = gather->store->row_bytes, bytes = gather->count * row_bytes;
     gather->rows_per_task = TASK_BYTES / row_bytes + 1;
     gather->streamed = bytes >= STREAMED_BATCH;
-    PyThreadState *state = release_gil_for(bytes);
+    bool is_cold = reads_from_disk(gather->store);
+    PyThreadState *state = release_gil_for(is_cold ? LARGE_COPY : bytes);
+    if (is_cold) request_rows(gather);
     run_parallel(copy_task, gather, (gather->count + gather->rows_per_task - 1) / gather->rows_per_task,
                  (int)MIN_OF(gather->threads, bytes / BYTES_PER_THREAD));
     restore_gil(state);

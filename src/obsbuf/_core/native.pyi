@@ -41,7 +41,6 @@ class Store:
     random: int
     top: float
     allowance: int
-    overflow_bytes: int  # the most that one step can put there
     redraws: int
     def __new__(
         cls,
@@ -105,6 +104,9 @@ class Store:
         """`start` numbers the first step, if the lane has had none."""
 
     def clear(self) -> None: ...
+    def lend(self, now: bool, /) -> bool:
+        """Whether the envs' slots count against `allowance`, as they do after a call with True."""
+
     def enlist(self) -> int:
         """A number that no other caller, in any process, gets."""
 

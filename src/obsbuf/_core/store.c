@@ -198,6 +198,12 @@ static PyObject *store_enlist(PyObject *self, PyObject *unused) {
     return PyLong_FromUnsignedLongLong(atomic_fetch_add(&((Store *)self)->common->readers, 1));
 }
 
+static PyObject *store_lend(PyObject *self, PyObject *lends) {
+    Common *common = ((Store *)self)->common;
+    if (lends == Py_True) common->lent = true;
+    return PyBool_FromLong(common->lent);
+}
+
 static PyObject *get_top(PyObject *self, void *unused) {
     return PyFloat_FromDouble((union { uint32_t bits; float mass; }){atomic_load(&((Store *)self)->common->top)}.mass);
 }
@@ -222,11 +228,11 @@ static PyMethodDef methods[] = {{"add", (PyCFunction)(void (*)(void))store_add, 
                                 {"lane", store_lane, METH_O, NULL},
                                 {"set_lane", store_set_lane, METH_VARARGS, NULL},
                                 {"clear", store_clear, METH_NOARGS, NULL},
+                                {"lend", store_lend, METH_O, NULL},
                                 {"enlist", store_enlist, METH_NOARGS, NULL},
                                 {0}};
 static PyMemberDef members[] = {{"random", T_ULONGLONG, offsetof(Store, random), 0, NULL},
                                 {"allowance", T_PYSSIZET, offsetof(Store, allowance), 0, NULL},
-                                {"overflow_bytes", T_PYSSIZET, offsetof(Store, overflow_bytes), READONLY, NULL},
                                 {"redraws", T_PYSSIZET, offsetof(Store, redraws), READONLY, NULL},
                                 {0}};
 static PyGetSetDef properties[] = {{"top", get_top, set_top, NULL, NULL}, {0}};

@@ -29,6 +29,7 @@ enum { OBS_LINK = 0, NEXT_OBS_LINK = 4, OLDER_LINK = 0, FREE_LINK = 4 };
 typedef struct {
     _Alignas(64) _Atomic uint64_t logged; /* priority changes, ever */
     _Atomic uint64_t readers;
+    _Atomic bool lent;    /* the memory set aside for the envs' rings has gone to the last lane */
     _Atomic uint32_t top; /* the bits of the largest mass so far, which new steps get */
 } Common;
 
@@ -45,7 +46,7 @@ typedef struct {
     /* The rest belongs to the writer. */
     bool publishing;            /* if the next writer finds this set, the last one was killed */
     bool ended, cut;            /* the last row ended an episode; the next starts one in any case */
-    uint8_t breaks, reset_rows; /* evidence for the two warnings */
+    uint8_t breaks, jumps, odd_resets; /* evidence for the warnings */
     Overflow overflows[];       /* one for each track */
 } Lane;
 
@@ -60,7 +61,7 @@ typedef struct {
 typedef struct {
     ptrdiff_t row, lane, slot;
     char *record, *following;
-    bool shared;
+    bool shared, shifts; /* obs is the last next_obs; next_obs is obs moved on */
 } Pending;
 
 /* A lane's steps at one moment. Those from `oldest` to before `stop` can be drawn. */
@@ -100,12 +101,13 @@ typedef struct {
     /* The rest is this process's own. The GIL guards it, but for what only `add` uses. */
     unsigned long long random;
     Py_ssize_t redraws;
+    long disk_reads; /* of the process, at the last gather */
     Span *spans;
     Tree *tree;
     char *zeros, *stacks; /* a frame; room for two stacks */
     Pending *pending;
     Py_ssize_t rows;               /* of the `add` in progress */
-    Py_ssize_t allowance, drafted; /* bytes of new entries: the most allowed, and in this `add` */
+    Py_ssize_t allowance, drafted; /* bytes of new memory: the most allowed, and in this `add` */
 } Store;
 
 INLINE Lane *lane_of(const Store *store, ptrdiff_t lane) { return (Lane *)(store->lanes + lane * store->lane_bytes); }
@@ -188,7 +190,7 @@ INLINE uint64_t next_random(unsigned long long *state) {
 }
 
 /* The results of `add`, mirrored in _buffers/host_storage.py. Negative ones changed nothing. */
-enum { REFUSED = -2, NEEDS_MEMORY = -1, ADDED = 0, KEEPS_BREAKING = 1, LOOKS_NEXT_STEP = 2 };
+enum { REFUSED = -2, NEEDS_MEMORY = -1, ADDED = 0, KEEPS_BREAKING = 1, KEEPS_JUMPING = 2, LOOKS_NEXT_STEP = 4, LOOKS_SAME_STEP = 8 };
 
 /* overflow.c. `take_entry` drafts an entry, and gives IN_RING if there is no room. */
 Link take_entry(Store *store, ptrdiff_t lane, ptrdiff_t leaf);

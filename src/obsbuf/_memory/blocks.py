@@ -75,7 +75,7 @@ def _gone(reason: object) -> RuntimeError:
     return RuntimeError(
         f"Cannot open obsbuf's shared memory ({reason}). The process that sent it must still be "
         "running and hold it, on this machine, as the same user and in the same container. To keep "
-        "the data or send it elsewhere, pickle `copy.deepcopy` of it."
+        "the data or send it elsewhere, pickle `copy.deepcopy` of an array, or `save` a buffer."
     )
 
 
