@@ -6,6 +6,7 @@ from obsbuf._buffers.batch import Batch
 from obsbuf._buffers.replay import ReplayBuffer
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
+from obsbuf._demos import DemoError, Demos, convert
 from obsbuf._device.doctor import doctor
 from obsbuf._errors import ContractError, DeviceError, DTypeError, ShapeError, StructureError
 from obsbuf._vector.env import VectorEnv
@@ -17,6 +18,8 @@ __all__ = [
     "Batch",
     "ContractError",
     "DTypeError",
+    "DemoError",
+    "Demos",
     "DeviceError",
     "Field",
     "ReplayBuffer",
@@ -24,6 +27,7 @@ __all__ = [
     "ShapeError",
     "StructureError",
     "VectorEnv",
+    "convert",
     "doctor",
     "with_final_obs",
 ]

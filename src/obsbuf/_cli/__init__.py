@@ -3,10 +3,14 @@
 import typer
 
 from obsbuf._cli.collect import collect
+from obsbuf._cli.convert import convert
 from obsbuf._cli.doctor import doctor
+from obsbuf._cli.inspect import inspect
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(collect)
+app.command()(convert)
+app.command()(inspect)
 app.command()(doctor)
 
 

@@ -1,0 +1,135 @@
+"""Converting and sampling demonstrations. `python -m benchmarks.demos GB` measures memory alone."""
+
+import functools
+import itertools
+import subprocess
+import sys
+import tempfile
+import zlib
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+import obsbuf
+from benchmarks.timing import faster, race, row
+
+CAMERAS = ("hand", "base")
+FRAME = (128, 128, 3)
+FIELDS = {"rgb": [f"{camera}/rgb" for camera in CAMERAS], "state": "state"}
+SCHEMA = obsbuf.Schema(
+    {"rgb": obsbuf.Field("C=6 H=128 W=128", "uint8"), "state": obsbuf.Field("38", "float32")}
+)
+LEVEL = 1
+BATCH = 64
+
+
+def _frames(rng, count):
+    """A shaded scene that drifts, with a little noise: it compresses to about half."""
+    y, x, channel = np.ogrid[:128, :128, :3]
+    for step in range(count):
+        noise = rng.integers(0, 2, FRAME) * (rng.random((128, 128, 1)) < 0.5)
+        yield ((x + step) // 2 + y // 3 + 40 * channel + noise).astype(np.uint8)
+
+
+def _record(path, episodes, steps):
+    """As ManiSkill 3 writes it: gzip, in the chunks that h5py picks, which cut across frames."""
+    rng = np.random.default_rng(0)
+    frames = np.stack(list(_frames(rng, 256)))
+    with h5py.File(path, "w") as file:
+        for number in range(episodes):
+            group = file.create_group(f"traj_{number}")
+            group["actions"] = rng.random((steps, 7), np.float32)
+            group["terminated"] = group["truncated"] = np.zeros(steps, bool)
+            group["obs/state"] = rng.random((steps + 1, 38))
+            for camera in CAMERAS:
+                shape = (steps + 1, *FRAME)
+                _fill(group.create_dataset(f"obs/{camera}/rgb", shape, "u1", compression=5), frames)
+
+
+def _fill(dataset, frames):
+    """Every band of chunks is the same, so that a large file takes little time to make."""
+    band, *sides = dataset.chunks
+    rows = np.arange(band) % len(frames)
+    for corner in itertools.product(*map(range, (0, 0, 0), FRAME, sides)):
+        part = frames[(..., *(slice(at, at + n) for at, n in zip(corner, sides, strict=True)))][rows]
+        chunk = np.pad(part, [(0, n - m) for n, m in zip(dataset.chunks, part.shape, strict=True)])
+        data = zlib.compress(np.ascontiguousarray(chunk), 5)
+        for start in range(0, len(dataset), band):
+            dataset.id.write_direct_chunk((start, *corner), data)
+
+
+def _plain_convert(source, target):
+    options = {"compression": "gzip", "compression_opts": LEVEL}
+    with h5py.File(source) as old, h5py.File(target, "w") as new:
+        for name, group in old.items():
+            rgb = np.concatenate([group[f"obs/{camera}/rgb"][()] for camera in CAMERAS], axis=-1)
+            rgb = np.ascontiguousarray(rgb.transpose(0, 3, 1, 2))
+            new.create_dataset(f"{name}/rgb", data=rgb, chunks=(1, *rgb.shape[1:]), **options)
+            new.create_dataset(f"{name}/state", data=group["obs/state"][()].astype("f4"), **options)
+            for key in ("actions", "terminated", "truncated"):
+                new.create_dataset(f"{name}/{key}", data=group[key][()], **options)
+
+
+def _plain_sample(groups, rng):
+    """With every dataset kept open, and `obs` and `next_obs` in one read."""
+    picks = [(groups[rng.integers(len(groups))], rng.random()) for _ in range(BATCH)]
+    picks = [(group, int(share * len(group["actions"]))) for group, share in picks]
+    return {key: np.stack([group[key][t : t + 2] for group, t in picks]) for key in groups[0] if key != "actions"} | {"actions": np.stack([group["actions"][t] for group, t in picks])}
+
+
+def demos():
+    with tempfile.TemporaryDirectory() as folder:
+        source, ours, plain = (Path(folder, name) for name in ("in.h5", "ours.h5", "plain.h5"))
+        options = {"obs": SCHEMA, "fields": FIELDS, "compression": LEVEL, "force": True}
+        _record(source, episodes=10, steps=100)
+        convert = functools.partial(obsbuf.convert, source, ours, **options)
+        figures = race({"obsbuf": convert, "h5py": lambda: _plain_convert(source, plain)}, rounds=5)
+        yield row("`convert`, 100 MB of frames", figures, faster(figures, ["h5py"], 1.5))
+
+        _record(source, episodes=100, steps=100)  # more than h5py's chunk caches hold by default
+        convert()
+        keys = ("actions", "obs/state", *(f"obs/{camera}/rgb" for camera in CAMERAS))
+        with h5py.File(source) as file, obsbuf.Demos.open(ours, device=None) as converted:
+            groups = [{key: group[key] for key in keys} for group in file.values()]
+            jobs = {
+                "obsbuf": functools.partial(converted.sample, BATCH),
+                "h5py": functools.partial(_plain_sample, groups, np.random.default_rng(0)),
+            }
+            figures = race(jobs, rounds=7)
+        yield row(f"`Demos.sample`, {BATCH} of 1 GB", figures, faster(figures, ["h5py"], 3))
+
+
+_MEASURE = """
+import re, sys, time, obsbuf
+from benchmarks.demos import FIELDS, SCHEMA
+
+def megabytes(name):
+    return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024 / 1e6
+
+before, start = megabytes("VmRSS"), time.perf_counter()
+if sys.argv[1] == "convert":
+    obsbuf.convert(sys.argv[2], sys.argv[3], obs=SCHEMA, fields=FIELDS)
+else:
+    demos = obsbuf.Demos.open(sys.argv[3], device=None)
+    for _ in range(50):
+        batch = demos.sample(256)
+print(megabytes("VmHWM") - before, time.perf_counter() - start)
+"""
+
+
+def demos_memory(gigabytes=1):
+    """The peak above the import, in a process of its own, when all of the input is one episode."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "in.h5"), Path(folder, "out.h5")
+        _record(source, episodes=1, steps=round(gigabytes * 1e9 / len(CAMERAS) / np.prod(FRAME)))
+        for job, label in {"convert": "`convert`", "sample": "50 × `Demos.sample(256)`"}.items():
+            command = [sys.executable, "-c", _MEASURE, job, source, target]
+            peak, seconds = map(float, subprocess.check_output(command, text=True).split())
+            verdict = f"**{peak:.0f} MB** (goal ≤ 300{'' if peak <= 300 else ', MISSED'})"
+            yield f"| {label}, one episode of {gigabytes:g} GB | {seconds:.0f} s | | {verdict} |"
+
+
+if __name__ == "__main__":
+    for line in demos_memory(float(sys.argv[1])):
+        print(line, flush=True)

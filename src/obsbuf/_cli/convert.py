@@ -1,0 +1,57 @@
+"""`obsbuf convert`: demonstrations, to a declared schema and another format."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
+
+from obsbuf import _demos
+from obsbuf._cli.demo_options import with_demo_options
+from obsbuf._demos.errors import shown
+from obsbuf._demos.options import Options
+from obsbuf._errors import printable
+
+
+class _Format(StrEnum):
+    obsbuf = "obsbuf"
+    robomimic = "robomimic"
+    minari = "minari"
+
+
+@with_demo_options
+def convert(
+    inputs: Annotated[list[Path], typer.Argument(help="Files or folders.", metavar="IN...")],
+    out: Annotated[Path, typer.Argument(help="A file, or for Minari a folder.", metavar="OUT")],
+    to: Annotated[_Format, typer.Option(help="The format to write.")] = _Format.obsbuf,
+    compression: Annotated[int, typer.Option(min=0, max=9, help="The gzip level.")] = 1,
+    force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
+    *,
+    options: Options,
+) -> None:
+    """Convert or merge demonstration files."""
+    console = Console(stderr=True)
+    bar = Progress(*Progress.get_default_columns(), DownloadColumn(), console=console)
+    task = bar.add_task("converting")
+
+    def show(done: int, total: int) -> None:
+        bar.start()  # only now, so that a refusal is the only thing printed
+        bar.update(task, completed=done, total=total)
+
+    try:
+        settings: Any = {"to": to.value, "compression": compression, "force": force, **options}
+        result = _demos.convert(inputs, out, progress=show, **settings)
+    except BaseException:
+        bar.live.transient = True
+        raise
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+    for line in result.warnings:
+        print("warning:", printable(line), file=sys.stderr)
+    for line in result.skipped:
+        print("skipped", printable(line))
+    print(f"wrote {result.episodes:,} episodes of {result.steps:,} steps in all to {shown(out)}")

@@ -1,0 +1,68 @@
+"""`obsbuf inspect`: what a demonstration file holds, what is odd about it, and how it looks."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from obsbuf._cli.demo_options import with_demo_options
+from obsbuf._demos.errors import shown
+from obsbuf._demos.options import Options, checked
+from obsbuf._errors import printable
+from obsbuf._memory.limits import in_units
+
+
+@with_demo_options
+def inspect(
+    file: Annotated[Path, typer.Argument(help="A file or a folder.", metavar="FILE")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+    scan_all: Annotated[bool, typer.Option("--all", help="Check every value.")] = False,
+    sheet: Annotated[Path | None, typer.Option(help="Draw a contact sheet, as .png.")] = None,
+    video: Annotated[Path | None, typer.Option(help="Draw an episode, as .gif or .webp.")] = None,
+    episode: Annotated[int | None, typer.Option(min=0, help="Which episode to draw.")] = None,
+    *,
+    options: Options,
+) -> None:
+    """Describe a demonstration file or a saved buffer."""
+    from obsbuf._demos import pictures
+    from obsbuf._demos.files import Handles
+    from obsbuf._demos.loading import load
+    from obsbuf._demos.survey import survey
+
+    with contextlib.closing(Handles()) as handles:
+        collection = load([file], checked(options), handles)
+        results = survey(collection, scan_all=scan_all)
+        if video:
+            pictures.video(collection, video, episode)
+        if sheet:
+            pictures.sheet(collection, sheet, episode)
+    if as_json:
+        print(json.dumps(results))
+        return
+    for label, text in _lines(results):
+        print(f"{label:<12}{printable(text)}")
+
+
+def _lines(results: dict[str, Any]) -> list[tuple[str, str]]:
+    fields = results["fields"]
+    successful = "" if results["successful"] is None else f" ({results['successful']:,} successful)"
+    lines = [
+        ("format", results["format"]),
+        ("episodes", f"{results['episodes']:,}{successful}"),
+        ("steps", f"{results['steps']:,}"),
+        ("in memory", in_units(results["bytes"])),
+        *(("split", f"{shown(name)}: {count:,}") for name, count in results["splits"].items()),
+    ]
+    width = min(60, max((len(shown(path)) for path in fields), default=0))
+    for path, field in fields.items():
+        if not path.startswith("next_obs"):
+            label = "extra" if path.startswith("extras/") else "field"
+            lines.append((label, f"{shown(path):<{width}}  {field['dtype']} {field['shape']}"))
+    roles = {path.partition("/")[0] for path in fields}
+    lacking = [r for r in ("obs", "action", "reward", "terminated", "truncated") if r not in roles]
+    if "obs" in roles and not results["has_last_obs"]:
+        lacking.append("the observation after each last step")
+    lines += [("lacks", ", ".join(lacking))] if lacking else []
+    return lines + [("warning", text) for text in results["warnings"]]

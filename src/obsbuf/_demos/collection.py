@@ -1,0 +1,253 @@
+"""What readers make of a file, and everything else works on: episodes of named columns.
+
+A column's path starts with its role: one of `ROLES`. `obs/agent/qpos` and `reward` are paths.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from obsbuf._contract.field import Field
+from obsbuf._contract.schema import Schema
+from obsbuf._contract.tree import MAX_DEPTH, MAX_FIELDS, Node, join
+from obsbuf._demos.columns import Chained, Column, Derived
+from obsbuf._demos.errors import DemoError, listed, shown
+from obsbuf._demos.options import Options
+from obsbuf._errors import brief
+from obsbuf._memory.packing import Array, Spec
+
+FLAGS = ("terminated", "truncated")
+ROLES = ("obs", "action", "reward", "next_obs", *FLAGS, "extras")
+FLAG = Spec((), np.dtype(bool))
+Columns = dict[str, Column]
+
+
+def role_of(path: str) -> str:
+    return path.partition("/")[0]
+
+
+@dataclass(slots=True, eq=False)
+class Recording:
+    """An episode that has not been read."""
+
+    file: str
+    name: str
+    columns: Columns
+    metadata: Callable[[], dict[str, Any]] = dict
+    success: bool | Column | None = None
+    """A column says so in its last row."""
+    splits: tuple[str, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return shown(self.name if self.name == self.file else f"{self.file}:{self.name}")
+
+    @property
+    def steps(self) -> int:
+        return self.rows("action")
+
+    @property
+    def has_successors(self) -> bool:
+        """Whether the observation after the last step is stored."""
+        return self.rows("obs") > self.steps or self.rows("next_obs") > 0
+
+    def rows(self, role: str) -> int:
+        return next((c.rows for path, c in self.columns.items() if role_of(path) == role), 0)
+
+    def of(self, *roles: str) -> Columns:
+        return {path: column for path, column in self.columns.items() if role_of(path) in roles}
+
+    def succeeded(self) -> bool | None:
+        if not isinstance(self.success, Column):
+            return self.success
+        rows = self.success.rows
+        return bool(self.success.read(rows - 1, rows).all()) if rows else False
+
+    def paired(self) -> "Recording":
+        """With T rows of `obs`, and T of `next_obs` where there were T + 1."""
+        if self.rows("obs") <= (steps := self.steps):
+            return self
+        now = {path: column.part(0, steps) for path, column in self.of("obs").items()}
+        later = {
+            f"next_{path}": column.part(1, steps + 1) for path, column in self.of("obs").items()
+        }
+        return replace(self, columns=self.columns | now | later)
+
+    def chained(self) -> "Recording":
+        """The other way round. If that would lose data, reading raises `NotRepeatedError`."""
+        columns = dict(self.columns)
+        for path, column in self.of("obs").items():
+            if (later := columns.pop(f"next_{path}", None)) and later.rows:
+                columns[path] = Chained(f"{self.name}/{path}", column, later)
+        return replace(self, columns=columns)
+
+
+class Fault(NamedTuple):
+    """Why an episode, or a whole file, cannot be used."""
+
+    title: str
+    reason: str
+    is_of_length: bool = False
+
+
+@dataclass(eq=False)
+class Collection:
+    format: str = ""
+    file: str = ""
+    options: Options = field(default_factory=Options)
+    episodes: list[Recording] = field(default_factory=list)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    conventions: dict[str, str] = field(default_factory=dict)
+    """What equal shapes do not show, and must agree for episodes to be mixed."""
+    declared: dict[str, Node] = field(default_factory=dict)
+    """The schemas of `obs` and `action`, where they are known and not inferred."""
+    tuples: set[str] = field(default_factory=set)
+    faults: list[Fault] = field(default_factory=list)
+    notes: dict[str, dict[str, None]] = field(default_factory=dict)
+    """Warnings, each with the names that it concerns."""
+    used: set[str] = field(default_factory=set)
+
+    @property
+    def steps(self) -> int:
+        return sum(episode.steps for episode in self.episodes)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [f"{text}: {listed(names)}" if names else text for text, names in self.notes.items()]
+
+    @property
+    def skipped(self) -> list[str]:
+        return [f"{fault.title}: {fault.reason}" for fault in self.faults]
+
+    @property
+    def model(self) -> Recording:
+        """An episode like every other, once they are known to agree."""
+        first = self.episodes[0] if self.episodes else Recording("", "", {})
+        return next((episode for episode in self.episodes if episode.steps), first)
+
+    def tree(self, role: str) -> Node | None:
+        if not (columns := self.model.of(role)):
+            return None
+        return self.declared.get(role) or inferred(nested(columns, self.tuples)[role])
+
+    def option(self, name: str, default: Any = None) -> Any:
+        """For options that only some files have a use for."""
+        self.used.add(name)
+        return self.options.get(name, default)
+
+    def note(self, text: str, *names: str) -> None:
+        self.notes.setdefault(text, {}).update(dict.fromkeys(names))
+
+    def declare(self, convention: str, value: str, where: str = "") -> None:
+        if (known := self.conventions.setdefault(convention, value)) != value:
+            raise DemoError(
+                f"{where}{shown(convention)} is {brief(value)}, but {brief(known)} before it."
+                " Episodes whose conventions differ cannot be mixed: convert them separately."
+            )
+
+    @contextlib.contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        """A `DemoError` in the block marks one episode as bad."""
+        try:
+            yield
+        except DemoError as error:
+            self.faults.append(Fault(Recording(self.file, name, {}).title, str(error)))
+
+    def add(self, name: str, parts: Mapping[str, Any], **details: Any) -> Recording:
+        """Add an episode, given a column or a nest of them for each role that it has."""
+        episode = Recording(self.file, name, self.flatten(parts), **details)
+        self.episodes.append(episode)
+        return episode
+
+    def flatten(self, parts: Mapping[str, Any]) -> Columns:
+        columns: Columns = {}
+        entries = 0
+
+        def visit(node: Any, path: str, depth: int) -> None:
+            nonlocal entries
+            if (entries := entries + 1) > MAX_FIELDS or depth > MAX_DEPTH:
+                raise DemoError(f"it has more than {MAX_FIELDS:,} entries or {MAX_DEPTH} levels.")
+            if isinstance(node, DemoError):
+                raise DemoError(*node.args)
+            if type(node) is tuple:
+                self.tuples.add(path)
+                node = dict(enumerate(node))
+            if isinstance(node, Mapping):
+                for key, child in node.items():
+                    visit(child, join(path, str(key)), depth + 1)
+            elif isinstance(node, Column) and node.item.dtype != object:
+                columns[_shared(path)] = per_step(path, node) if role_of(path) in _SINGLE else node
+            elif node is not None:
+                kind = getattr(node, "kind", "bytes of varying length")
+                self.note(f"left out, as it is {kind}", path)
+
+        visit(parts, "", 0)
+        return columns
+
+
+_SINGLE = ("reward", *FLAGS)
+_shared = functools.lru_cache(MAX_FIELDS)(str)  # one copy of a path for all episodes
+
+
+def per_step(role: str, column: Column) -> Column:
+    """Rewards without an axis of size 1, and flags as bools."""
+    shape, dtype = column.item
+    if role not in _SINGLE or (role in FLAGS and shape not in ((), (1,))):
+        raise DemoError(
+            f"{shown(role)}: expected one value for each step, found a nest or {shape}."
+        )
+    if role in FLAGS:
+        return column if column.item == FLAG else Derived(_as_flags, FLAG, column)
+    return Derived(np.ravel, Spec((), dtype), column) if shape == (1,) else column
+
+
+def _as_flags(values: Array) -> Array:
+    if not np.isin(values, (0, 1)).all():
+        odd = values[~np.isin(values, (0, 1))].flat[0]
+        raise DemoError(f"An end flag is {odd}, which is neither 0 nor 1.")
+    return values.ravel().astype(bool)
+
+
+def nested(leaves: Mapping[str, Any], tuples: set[str] | frozenset[str] = frozenset()) -> Any:
+    """Leaves by path, in dicts, or in tuples at those paths."""
+    root: dict[str, Any] = {}
+    for path, leaf in leaves.items():
+        *parents, key = path.split("/")
+        node = root
+        for parent in parents:
+            node = node.setdefault(parent, {}) if isinstance(node, dict) else node
+        if not isinstance(node, dict) or key in node:
+            raise DemoError(f"{shown(path)} is both a field and a group of fields. Rename one.")
+        node[key] = leaf
+
+    def finish(node: Any, path: str) -> Any:
+        if not isinstance(node, dict):
+            return node
+        children = {key: finish(child, join(path, key)) for key, child in node.items()}
+        is_tuple = path in tuples and list(node) == list(map(str, range(len(node))))
+        return tuple(children.values()) if is_tuple else children
+
+    return finish(root, "")
+
+
+def inferred(part: Any) -> Node:
+    """The schema of a nest of columns."""
+
+    def example(node: Any) -> Any:
+        if isinstance(node, Column):
+            return field_for(node.item)
+        if isinstance(node, tuple):
+            return tuple(map(example, node))
+        return {key: example(child) for key, child in node.items()}
+
+    return Schema(example(part))._tree
+
+
+@functools.lru_cache(MAX_FIELDS)
+def field_for(item: Spec) -> Field:
+    """With its axes named if it is an image that has one reading."""
+    return Schema.of(np.broadcast_to(np.zeros((), item.dtype), item.shape)).fields[""]

@@ -1,0 +1,160 @@
+"""Columns: arrays whose rows are read, or computed, only when asked for."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from obsbuf._memory.packing import Array, Spec, round_up
+
+PIECE_BYTES = 1 << 22
+_AHEAD_BYTES = 1 << 27
+
+
+class Column:
+    """`rows` items. `band` rows cost as much to read as one, and a row takes `cost` bytes to make.
+
+    What `read` returns may be shared, so it is never changed.
+    """
+
+    __slots__ = ("band", "cost", "item", "rows")
+
+    def __init__(self, rows: int, item: Spec, band: int = 1, cost: int = 0) -> None:
+        self.rows, self.item, self.band, self.cost = rows, item, band, cost or item.nbytes or 1
+
+    def read(self, start: int, stop: int, ahead: "Ahead | None" = None) -> Array:
+        raise NotImplementedError
+
+    def part(self, start: int, stop: int) -> "Column":
+        return self if (start, stop) == (0, self.rows) else _Window(self, start, stop)
+
+    def pieces(self, ahead: "Ahead | None" = None, rows: int = 0) -> Iterator[Array]:
+        """Every row in order, `rows` or a few megabytes at a time."""
+        ahead, rows = ahead or Ahead([self]), rows or rows_per_piece([self])
+        for start in range(0, self.rows, rows):
+            yield self.read(start, min(start + rows, self.rows), ahead)
+
+    def whole(self) -> Array:
+        return joined(self.pieces(), self.rows, self.item)
+
+
+def rows_per_piece(columns: Iterable[Column]) -> int:
+    return max(1, PIECE_BYTES // sum(column.cost for column in columns))
+
+
+def joined(pieces: Iterable[Array], rows: int, item: Spec) -> Array:
+    """As `np.concatenate`, without holding the pieces."""
+    result, at = np.empty((rows, *item.shape), item.dtype), 0
+    for piece in pieces:
+        result[at : (at := at + len(piece))] = piece
+    return result
+
+
+class Ahead:
+    """For reading some columns from start to end: keeps the rest of each band that was inflated.
+
+    A band too large to keep is inflated once for each part of it that fits.
+    """
+
+    def __init__(self, columns: Iterable[Column]) -> None:
+        self._rows = _AHEAD_BYTES // (sum(column.cost for column in columns) or 1)
+        self._kept: dict[Column, tuple[int, Array]] = {}
+
+    def read(self, column: Column, start: int, stop: int) -> Array:
+        first, block = self._kept.pop(column, (0, np.empty(0)))
+        if not first <= start < first + len(block):
+            del block
+            end = min(round_up(stop, column.band), column.rows, max(stop, start + self._rows))
+            self._make_room((end - start) * column.cost)
+            first, block = start, column.read(start, end)
+        rows = block[start - first : stop - first]
+        if block.nbytes > 2 * PIECE_BYTES and len(rows) < len(block):
+            rows = rows.copy()  # a view would keep all of the block alive
+        if stop < first + len(block):
+            self._kept[column] = first, block
+        del block
+        if (done := start + len(rows)) < stop:
+            return np.concatenate([rows, self.read(column, done, stop)])
+        return rows
+
+    def _make_room(self, size: int) -> None:
+        kept = self._kept
+        while kept and size + sum(block.nbytes for _, block in kept.values()) > _AHEAD_BYTES:
+            del kept[next(iter(kept))]
+
+
+class Held(Column):
+    """Rows that are in memory."""
+
+    __slots__ = ("_array",)
+
+    def __init__(self, array: Array) -> None:
+        super().__init__(len(array), Spec(array.shape[1:], array.dtype))
+        self._array = array
+
+    def read(self, start: int, stop: int, ahead: Ahead | None = None) -> Array:
+        return self._array[start:stop]
+
+
+def constant(rows: int, item: Spec, value: object = 0) -> Column:
+    return Held(np.broadcast_to(np.array(value, item.dtype), (rows, *item.shape)))
+
+
+class _Window(Column):
+    __slots__ = ("_start", "_whole")
+
+    def __init__(self, whole: Column, start: int, stop: int) -> None:
+        super().__init__(stop - start, whole.item, whole.band, whole.cost)
+        self._whole, self._start = whole, start
+
+    def read(self, start: int, stop: int, ahead: Ahead | None = None) -> Array:
+        return self._whole.read(self._start + start, self._start + stop, ahead)
+
+
+class Derived(Column):
+    """A function of the same rows of other columns."""
+
+    __slots__ = ("_function", "_sources")
+
+    def __init__(self, function: Callable[..., Array], item: Spec, *sources: Column) -> None:
+        cost = max(item.nbytes, sum(source.cost for source in sources))
+        super().__init__(sources[0].rows, item, max(source.band for source in sources), cost)
+        self._function, self._sources = function, sources
+
+    def read(self, start: int, stop: int, ahead: Ahead | None = None) -> Array:
+        return self._function(*[source.read(start, stop, ahead) for source in self._sources])
+
+
+class NotRepeatedError(Exception):
+    """A stored `next_obs` is not the following `obs`, so one column cannot stand for both."""
+
+
+class Chained(Column):
+    """The T + 1 observations in T of `obs` and T of `next_obs`, compared as they are read."""
+
+    __slots__ = ("_name", "_next", "_now")
+
+    def __init__(self, name: str, now: Column, following: Column) -> None:
+        super().__init__(now.rows + 1, now.item, now.band, now.cost + following.cost)
+        self._name, self._now, self._next = name, now, following
+
+    def read(self, start: int, stop: int, ahead: Ahead | None = None) -> Array:
+        now = self._now.read(start, min(stop, self._now.rows), ahead)
+        following = self._next.read(max(start - 1, 0), stop - 1, ahead)
+        repeats = now if start else now[1:]
+        if not _are_same(repeats, following[: len(repeats)]):
+            raise NotRepeatedError(self._name)
+        return now if stop < self.rows else np.concatenate([now, following[-1:]])
+
+
+def _are_same(now: Array, following: Array) -> bool:
+    if np.array_equal(now, following, equal_nan=now.dtype.kind == "f"):
+        return True
+    with np.errstate(over="ignore"):  # some writers keep `next_obs` alone in single precision
+        return now.dtype == "f8" and np.array_equal(now.astype("f4"), following, equal_nan=True)
+
+
+def end_to_end(columns: Sequence[Column]) -> Iterator[Array]:
+    """The pieces of like columns, which may be windows on one dataset."""
+    ahead = Ahead(columns[:1])
+    for column in columns:
+        yield from column.pieces(ahead)

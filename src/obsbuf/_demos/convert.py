@@ -1,0 +1,130 @@
+"""Converts demonstrations to a declared schema and another format, in bounded memory."""
+
+import contextlib
+import errno
+import importlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Unpack
+
+from obsbuf._arguments import whole_number
+from obsbuf._demos.collection import Collection, Fault
+from obsbuf._demos.columns import NotRepeatedError, end_to_end
+from obsbuf._demos.demos import opened
+from obsbuf._demos.errors import DemoError, shown
+from obsbuf._demos.options import FileName, Options, checked, spelled
+
+if TYPE_CHECKING:
+    from obsbuf._demos.writing import Output
+
+_EXPORTS = {"obsbuf": "native", "robomimic": "robomimic", "minari": "minari"}
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `convert` wrote, and what it left out."""
+
+    episodes: int
+    steps: int
+    skipped: list[str]
+    warnings: list[str]
+
+
+def convert(
+    source: FileName | Sequence[FileName],
+    target: FileName,
+    *,
+    to: Literal["obsbuf", "robomimic", "minari"] = "obsbuf",
+    compression: int = 1,
+    force: bool = False,
+    progress: Callable[[int, int], object] | None = None,
+    **options: Unpack[Options],
+) -> Conversion:
+    """Write the episodes of one or more inputs to `target`, whole or not at all.
+
+    Args:
+        to: The format to write. For `"minari"`, `target` is the dataset's folder.
+        compression: The gzip level, from 0 to 9. At 0 chunks are stored, with their checksums.
+        force: Replace `target` if it exists.
+        progress: Called with the bytes done and the bytes in all.
+        options: Those of `Demos.open`.
+
+    Raises:
+        DemoError: An input cannot be read, or the format cannot hold it.
+        ContractError: The data does not fit `obs=` or `action=`.
+        FileExistsError: `target` exists, and `force` is not set.
+    """
+    from obsbuf._demos.loading import input_files, input_paths
+    from obsbuf._demos.writing import Output
+
+    if to not in _EXPORTS:
+        raise ValueError(f"to: expected one of {tuple(_EXPORTS)}, found {to!r}.")
+    if whole_number("compression", compression, least=0) > 9:
+        raise ValueError(f"compression: expected a gzip level from 0 to 9, found {compression}.")
+    paths, path, options = input_paths(source), Path(target).absolute(), checked(options)
+
+    def check_vacant() -> None:
+        if os.path.lexists(path) and not force:
+            text = f"The output exists; pass {spelled('force')} to replace it"
+            raise FileExistsError(errno.EEXIST, text, os.fspath(target))
+
+    check_vacant()
+    _check_target(path, to, [file for each in paths for file in input_files(each)])
+    collection, handles = opened(paths, options)
+    with contextlib.closing(handles):
+        if not collection.episodes:
+            raise DemoError(" ".join(["There is no episode to write.", *_sentences(collection)]))
+        output = Output(path, compression, check_vacant, progress or (lambda done, total: None))
+        try:
+            written = _write(collection, to, output)
+        except DemoError:
+            if not (options.get("skip_bad") and _drop_unreadable(collection)):
+                raise
+            written = _write(collection, to, output)
+    return Conversion(len(written.episodes), written.steps, written.skipped, written.warnings)
+
+
+def _sentences(collection: Collection) -> list[str]:
+    return [f"{text[0].upper()}{text[1:]}." for text in collection.warnings]
+
+
+def _check_target(path: Path, to: str, inputs: list[Path]) -> None:
+    file = path / "data" / "main_data.hdf5" if to == "minari" else path
+    if file.exists() and any(each.exists() and each.samefile(file) for each in inputs):
+        raise DemoError(f"{shown(path)} is an input. Write to another name.")
+    if to != "minari" or not path.exists():
+        return
+    if not path.is_dir() or ((path / "data").exists() and not file.exists()):
+        raise DemoError(f"{shown(path)} is not a Minari dataset, so it is not replaced.")
+
+
+def _write(collection: Collection, to: str, output: "Output") -> Collection:
+    write = importlib.import_module(f"obsbuf._demos.exports.{_EXPORTS[to]}").write
+    if to != "robomimic" and collection.model.of("next_obs"):
+        try:
+            chained = replace(collection, episodes=[each.chained() for each in collection.episodes])
+            write(chained, output)
+            return chained
+        except NotRepeatedError as error:
+            collection.note("next_obs does not repeat obs, so both are kept in full", str(error))
+    write(copy := replace(collection), output)
+    return copy
+
+
+def _drop_unreadable(collection: Collection) -> bool:
+    """Reads everything, to find all the damage at once. Whether that left some, and not all."""
+    sound = []
+    for episode in collection.episodes:
+        try:
+            episode.metadata()
+            for column in episode.columns.values():
+                for _ in end_to_end([column]):
+                    pass
+            sound.append(episode)
+        except DemoError as error:
+            collection.faults.append(Fault(episode.title, str(error)))
+    is_mended = 0 < len(sound) < len(collection.episodes)
+    collection.episodes = sound
+    return is_mended

@@ -1,0 +1,275 @@
+"""Demonstrations on disk, as a sequence of episodes and a source of batches."""
+
+import functools
+import itertools
+import operator
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+import numpy as np
+
+from obsbuf._arguments import whole_number
+from obsbuf._buffers.batch import Batch
+from obsbuf._buffers.declarations import fraction, random_state
+from obsbuf._contract.schema import Schema
+from obsbuf._demos.collection import ROLES, Collection
+from obsbuf._demos.episodes import Episode, read_episode, transitions
+from obsbuf._demos.errors import DemoError, listed
+from obsbuf._demos.options import FileName, Options, checked
+from obsbuf._demos.sampling import Reading, Sampler
+from obsbuf._device.names import resolve_device
+from obsbuf._device.transfer import Courier, staging_for
+from obsbuf._memory.limits import require_memory
+from obsbuf._memory.packing import Array
+
+if TYPE_CHECKING:
+    from obsbuf._demos.dataset import Steps
+    from obsbuf._demos.files import Handles
+
+Reader = Callable[[Any], Iterable[Mapping[str, Any]] | None]
+READERS: dict[str, Reader] = {}
+_ABSENT: dict[str, Any] = dict.fromkeys((*ROLES, "discount"))
+
+
+def opened(paths: list[Path], options: Options) -> tuple[Collection, "Handles"]:
+    """The episodes, and the files to close afterwards. Imports h5py."""
+    from obsbuf._demos.files import Handles
+    from obsbuf._demos.loading import load, refusal
+
+    handles = Handles()
+    try:
+        collection = load(paths, options, handles)
+        if collection.faults and not options.get("skip_bad"):
+            raise refusal(collection.faults)
+    except BaseException:
+        handles.close()
+        raise
+    return collection, handles
+
+
+class Demos:
+    """Episodes that stay on disk until they are asked for. Make one with `Demos.open`.
+
+    Any thread or process may read: it survives a fork, and pickles as the names of its files.
+    """
+
+    def __init__(
+        self, paths: list[Path], options: Options, device: str | None, gamma: float, seed: int
+    ) -> None:
+        self._arguments = paths, options, device, gamma, seed
+        self._device, self._gamma, self._seed = device, gamma, seed
+        self._collection, self._handles = opened(paths, options)
+        self._streams = {os.getpid(): np.random.default_rng(seed)}
+        self._courier: tuple[object, Courier] | None = None
+
+    @classmethod
+    def open(
+        cls,
+        source: FileName | Sequence[FileName],
+        *,
+        device: Any = "cpu",
+        gamma: float = 0.99,
+        seed: int | None = None,
+        **options: Unpack[Options],
+    ) -> Self:
+        """Open a file, a folder or a list of them, in whichever format it has.
+
+        Args:
+            device: Where batches arrive, as tensors; None gives NumPy arrays.
+            gamma: The `discount` of steps that did not terminate.
+            seed: Makes sampling repeatable in this process. Any other draws a stream of its own.
+            options: How to read the file and what to make of it; see docs/demos.md.
+
+        Raises:
+            DemoError: It cannot be read. The message names the cause.
+            ContractError: The data does not fit `obs=` or `action=`.
+        """
+        from obsbuf._demos.loading import input_paths
+
+        options = checked(options)
+        if mapping := options.get("mapping"):
+            options["mapping"] = Path(mapping).absolute()
+        place = None if device is None else resolve_device(device)
+        demos = cls(
+            input_paths(source), options, place, fraction("gamma", gamma), random_state(seed)
+        )
+        if faults := demos._collection.faults:
+            titles = listed(fault.title for fault in faults)
+            warnings.warn(f"Skipped {titles}; `skipped` has the reasons.", stacklevel=2)
+        return demos
+
+    @staticmethod
+    def register(name: str, reader: Reader) -> None:
+        """Add a format. Given an `h5py.File`, `reader` gives a dict for each episode, or None."""
+        READERS[name] = reader
+
+    @property
+    def format(self) -> str:
+        return self._collection.format
+
+    @functools.cached_property
+    def schema(self) -> Schema | None:
+        """That of one observation, or None if the file has no observations."""
+        return Schema(tree) if (tree := self._collection.tree("obs")) else None
+
+    @functools.cached_property
+    def action_schema(self) -> Schema | None:
+        return Schema(tree) if (tree := self._collection.tree("action")) else None
+
+    @functools.cached_property
+    def steps(self) -> int:
+        """The number of actions."""
+        return self._collection.steps
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The file's attributes, and its sidecar."""
+        return self._collection.metadata
+
+    @property
+    def warnings(self) -> list[str]:
+        """What was assumed, left out or found stale."""
+        return self._collection.warnings
+
+    @property
+    def skipped(self) -> list[str]:
+        """Each episode that `skip_bad` left out, with the reason."""
+        return self._collection.skipped
+
+    def __len__(self) -> int:
+        return len(self._collection.episodes)
+
+    def __getitem__(self, index: int) -> Episode:
+        return read_episode(self._open(), self._collection.episodes[operator.index(index)])
+
+    def __iter__(self) -> Iterator[Episode]:
+        return (self[index] for index in range(len(self)))
+
+    def sample(self, batch_size: int, *, next_obs: bool = True) -> Batch:
+        """Draw steps uniformly, with replacement.
+
+        A step with no stored successor is left out, unless `next_obs` is False.
+        """
+        return self._draw(batch_size, _reading(None, next_obs))
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        next_obs: bool = True,
+        pad: bool = False,
+        obs_length: int | None = None,
+    ) -> Batch:
+        """Draw runs of `length` steps, each within one episode.
+
+        Args:
+            pad: Let a run start at any step. Past the end it repeats the last, with `weight` 0.
+            obs_length: Read only the first observations of each run, as action chunks need.
+        """
+        length = whole_number("length", length, least=1)
+        return self._draw(batch_size, _reading(length, next_obs, pad, obs_length))
+
+    def dataset(
+        self,
+        length: int | None = None,
+        *,
+        next_obs: bool = True,
+        pad: bool = False,
+        obs_length: int | None = None,
+    ) -> "Steps":
+        """A torch `Dataset` of every step, or of every run of `length` steps."""
+        from obsbuf._demos.dataset import Steps
+
+        reading = _reading(length, next_obs, pad, obs_length)
+        return Steps(self._sampler.count(reading), functools.partial(self._items, reading))
+
+    def _draw(self, batch_size: int, reading: Reading) -> Batch:
+        self._open()
+        size, sampler, pid = (
+            whole_number("batch_size", batch_size, least=1),
+            self._sampler,
+            os.getpid(),
+        )
+        specs, key = sampler.layout(reading, size), (reading, size, pid)
+        if (kept := self._courier) is None or kept[0] != key:
+            require_memory(
+                "The batch", {p: s.nbytes for p, s in specs.items()}, "Draw fewer steps."
+            )
+            staging = _staging(self._device, pid)
+            kept = self._courier = key, Courier([*specs], [*specs.values()], self._device, staging)
+        if pid not in self._streams:
+            self._streams[pid] = np.random.default_rng(random_state(self._seed, pid, next(_COPIES)))
+        numbers = self._streams[pid].integers(sampler.count(reading), size=size)
+        leaves = kept[1].ship(functools.partial(sampler.fill, reading, numbers, self._gamma))()
+        return Batch(**_ABSENT | sampler.nest(dict(zip(specs, leaves, strict=True))))
+
+    def _items(self, reading: Reading, numbers: Array) -> list[dict[str, Any]]:
+        self._open()
+        specs = self._sampler.layout(reading, len(numbers))
+        arrays = {path: np.empty(*spec) for path, spec in specs.items()}
+        self._sampler.fill(reading, numbers, self._gamma, list(arrays.values()))
+        rows = (
+            {path: array[i, ...] for path, array in arrays.items()} for i in range(len(numbers))
+        )
+        return list(map(self._sampler.nest, rows))
+
+    def _transitions(self) -> Iterator[dict[str, Any]]:
+        """For `extend`: every step that has a successor, in order and in bounded pieces."""
+        return transitions(self._open())
+
+    @functools.cached_property
+    def _sampler(self) -> Sampler:
+        return Sampler(self._open())
+
+    def _open(self) -> Collection:
+        if self._handles.is_closed:
+            raise DemoError("The demonstrations are closed.")
+        return self._collection
+
+    def close(self) -> None:
+        """Close the files. Episodes and batches that were handed out stay valid."""
+        self._handles.close()
+        self._courier = None
+        vars(self).pop("_sampler", None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._open()
+        readers = {name: reader for name, reader in READERS.items() if name == self.format}
+        return _reopen, (type(self), self._arguments, readers, self._handles.stamps)
+
+    def __repr__(self) -> str:
+        return f"<Demos: {len(self):,} {self.format} episodes of {self.steps:,} steps in all>"
+
+
+_COPIES = itertools.count()
+_staging = functools.cache(lambda device, pid: staging_for(device))
+
+
+def _reopen(kind: type[Demos], arguments: Any, readers: dict[str, Reader], stamps: Any) -> Demos:
+    READERS.update(readers)
+    demos = kind(*arguments)
+    if demos._handles.stamps != stamps:
+        raise DemoError("The files have changed since they were opened. Open them again.")
+    demos._streams.clear()
+    return demos
+
+
+def _reading(
+    length: int | None, next_obs: bool, pad: bool = False, obs_length: int | None = None
+) -> Reading:
+    if length is None and (pad or obs_length is not None):
+        raise ValueError("pad and obs_length are for sequences: give a length.")
+    length = None if length is None else whole_number("length", length, least=1)
+    if obs_length is not None and whole_number("obs_length", obs_length, least=1) > (length or 1):
+        raise ValueError(f"obs_length: expected at most the length, {length}, found {obs_length}.")
+    return Reading(length, bool(next_obs), bool(pad), obs_length)

@@ -1,0 +1,25 @@
+"""The error for a file that cannot be read, and the wording that such errors share."""
+
+import os
+from collections.abc import Iterable
+
+from obsbuf._errors import printable
+
+
+class DemoError(ValueError):
+    """A demonstration file cannot be read, or cannot give what was asked of it."""
+
+
+DemoError.__module__ = "obsbuf"  # the name that tracebacks show
+
+
+def shown(name: str | os.PathLike[str]) -> str:
+    """A name from a file, or of one, as text of a sane length."""
+    text = os.fspath(name)
+    return printable(text if len(text) <= 300 else f"{text[:150]}...{text[-150:]}")
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    every = list(names)
+    more = f" and {len(every) - most:,} more" if len(every) > most else ""
+    return ", ".join(map(shown, every[:most])) + more if every else "none"

@@ -1,0 +1,161 @@
+"""Writes a dataset folder that Minari's `load_dataset` opens."""
+
+import contextlib
+import math
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from obsbuf._contract.field import Field
+from obsbuf._contract.tree import Node, join
+from obsbuf._demos.adjusting import require
+from obsbuf._demos.collection import FLAGS, Collection, Columns, role_of
+from obsbuf._demos.errors import DemoError, shown
+from obsbuf._demos.exports import with_steps
+from obsbuf._demos.exports.native import stored_names
+from obsbuf._demos.formats.common import json_object
+from obsbuf._demos.formats.minari import DATA, METADATA, NAMES, SPACES, subspace
+from obsbuf._demos.formats.robomimic import CONVENTIONS
+from obsbuf._demos.options import spelled
+from obsbuf._demos.writing import Output, as_json, set_attributes, writing
+from obsbuf._files.atomic import replacing
+
+_VERSION = "0.5.4"  # the first that reads frames that are not JPEGs
+_NOT_CARRIED = ("dataset_size", "total")
+
+
+def write(collection: Collection, output: Output) -> None:
+    require(collection, "Minari", "obs", "reward", *FLAGS)
+    if collection.model.of("next_obs"):
+        raise DemoError(
+            "Minari has one row for each observation, but the input's next_obs is not its following"
+            " obs. Convert to the obsbuf or robomimic format, which keep both."
+        )
+    if not collection.model.has_successors:
+        raise DemoError(
+            "Minari needs the observation after each episode's last step, which the input lacks."
+            f" Pass {spelled('drop_last')} to leave that step out."
+        )
+    episodes = with_steps(collection)
+    names = _names(collection, {p: c for e in episodes for p, c in e.columns.items()})
+    metadata = _metadata(collection, output.path.name)
+    every = (column for episode in episodes for column in episode.columns.values())
+    with _replacing_data(output) as folder:
+        with writing(folder / DATA, output, every) as writer:
+            for number, episode in enumerate(episodes):
+                group = writer.file.create_group(f"episode_{number}")
+                group.create_group("infos")
+                facts = {"id": number, "total_steps": episode.steps, "success": episode.succeeded()}
+                set_attributes(group, episode.metadata() | facts)
+                for path, column in episode.columns.items():
+                    writer.write(f"{group.name}/{names[path]}", [column])
+        metadata["dataset_size"] = round((folder / DATA).stat().st_size / 1e6, 1)
+        with replacing(folder / METADATA) as file, open(file.fileno(), "w", closefd=False) as text:
+            text.write(as_json(metadata))
+
+
+@contextlib.contextmanager
+def _replacing_data(output: Output) -> Iterator[Path]:
+    """The folder `data`, which appears with both its files or not at all."""
+    dataset = output.path.resolve()
+    draft = dataset.with_name(f".obsbuf-{secrets.token_hex(8)}.part")
+    try:
+        draft.mkdir()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(output.path)) from None
+    try:
+        (draft / "data").mkdir()
+        yield draft / "data"
+        output.check_vacant()
+        if not dataset.exists():
+            draft.rename(dataset)
+        else:  # a folder cannot replace another in one step
+            with contextlib.suppress(FileNotFoundError):
+                (dataset / "data").rename(draft / "old")
+            try:
+                (draft / "data").rename(dataset / "data")
+            except BaseException:
+                with contextlib.suppress(FileNotFoundError):
+                    (draft / "old").rename(dataset / "data")
+                raise
+        for changed in (dataset, dataset.parent) if os.name == "posix" else ():
+            handle = os.open(changed, os.O_RDONLY)
+            os.fsync(handle)
+            os.close(handle)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _names(collection: Collection, columns: Columns) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for role in SPACES:
+        names |= dict(_paths(collection.tree(role), role, NAMES[role]))
+    for path, name in stored_names(collection, columns).items():
+        if role_of(path) == "extras":
+            key = name.removeprefix("extras/")
+            is_taken = f"extras/infos/{key}" in columns
+            names[path] = key if key.startswith("infos/") else f"infos/{name if is_taken else key}"
+        elif path in NAMES and path not in names:
+            names[path] = NAMES[path]
+    return names
+
+
+def _paths(node: Any, path: str, name: str) -> Iterator[tuple[str, str]]:
+    if isinstance(node, Field):
+        yield path, name
+        return
+    for key, child in node.children.items():
+        if (
+            "/" in key
+            or key == "."
+            or not key.isprintable()
+            or not getattr(child, "children", True)
+        ):
+            fix = "Rename it with fields= (--field NAME=SOURCE)."
+            raise DemoError(f"Minari cannot hold the key {shown(join(path, key))}. {fix}")
+        yield from _paths(child, join(path, key), f"{name}/{'_index_' * node.is_tuple}{key}")
+
+
+def _metadata(collection: Collection, name: str) -> dict[str, Any]:
+    if not re.fullmatch(r"[-\w]+-v[0-9]+", name):
+        collection.note("Minari expects a folder named as in pick-v0, and `spec` fails on", name)
+    known = {key: value for key, value in collection.metadata.items() if key not in _NOT_CARRIED}
+    for role, key in SPACES.items():
+        known[key] = as_json(_space(collection.tree(role), json_object(known.get(key))))
+    return known | {
+        "dataset_id": name,
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "minari_version": _VERSION,
+        "total_episodes": len(collection.episodes),
+        "total_steps": collection.steps,
+        CONVENTIONS: collection.conventions,
+    }
+
+
+def _space(node: Node | None, known: dict[str, Any]) -> dict[str, Any]:
+    """The input's own space where it still fits, else a Box as wide as the dtype."""
+    if not isinstance(node, Field):
+        assert node is not None
+        spaces = {key: _space(child, subspace(known, key)) for key, child in node.children.items()}
+        if node.is_tuple:
+            return {"type": "Tuple", "subspaces": list(spaces.values())}
+        return {"type": "Dict", "subspaces": spaces}
+    shape = known.get("shape", np.shape(known.get("nvec", 0)))
+    if (known.get("dtype"), list(shape)) == (node.dtype.name, list(node.shape)):
+        return known
+    bounds: tuple[float, float] = (-math.inf, math.inf) if node.dtype.kind == "f" else (0, 1)
+    if node.dtype.kind in "iu":
+        bounds = np.iinfo(node.dtype).min, np.iinfo(node.dtype).max
+    low, high = (_repeated(bound, node.shape) for bound in bounds)
+    return {"type": "Box", "dtype": node.dtype.name, "shape": node.shape, "low": low, "high": high}
+
+
+def _repeated(value: Any, shape: tuple[int, ...]) -> Any:
+    return [_repeated(value, shape[1:])] * shape[0] if shape else value

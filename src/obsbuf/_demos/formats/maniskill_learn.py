@@ -1,0 +1,64 @@
+"""ManiSkill2-Learn, whose names carry types (`dict_str_obs`), and the first ManiSkill-Learn."""
+
+import re
+from typing import Any
+
+from obsbuf._contract.tree import MAX_FIELDS
+from obsbuf._demos.collection import FLAG, Collection, per_step
+from obsbuf._demos.columns import Column, Derived
+from obsbuf._demos.errors import DemoError
+from obsbuf._demos.formats.common import by_role, episode_keys, last_row, lazy_attributes, without
+from obsbuf._demos.outline import Group, natural
+
+_TYPED = re.compile(
+    r"(?:dict|list)_(?:str|int|float|bool)_(.+)|int__(?:pyrl__)?([0-9]+)", re.DOTALL
+)
+_NAMES = {"obs": "obs", "next_obs": "next_obs", "action": "actions", "reward": "rewards"}
+_NAMES |= {"terminated": "dones", "truncated": "episode_dones"}
+
+
+def detect(root: Group) -> str | None:
+    keys = episode_keys(root, "traj")
+    return "maniskill_learn" if "dict_str_actions" in keys or "episode_dones" in keys else None
+
+
+def read(root: Group, into: Collection) -> None:
+    names = root.numbered("traj")
+    if others := root.keys() - names:
+        into.note("left out, as it is no episode", *sorted(others))
+    for name in names:
+        with into.attempt(name):
+            entries = _untyped(group := root.find(name), iter(range(MAX_FIELDS)))
+            parts = by_role(entries, **_NAMES)
+            dones, ends = parts["terminated"], parts["truncated"]
+            if isinstance(dones, Column) and isinstance(ends, Column) and dones.rows == ends.rows:
+                flags = per_step("truncated", ends), per_step("terminated", dones)
+                parts["truncated"] = Derived(without, FLAG, *flags)
+            elif dones is None:  # an end of unknown kind
+                parts["extras"]["episode_dones"] = parts.pop("truncated")
+            infos = entries.get("infos")
+            stated = infos.get("success") if isinstance(infos, dict) else None
+            success = last_row(
+                stated, *map(entries.get, ("info_eval_info_success", "info_success"))
+            )
+            into.add(name, parts, metadata=lazy_attributes(group), success=success)
+
+
+def _untyped(node: Any, allowance: Any) -> Any:
+    if next(allowance, None) is None:
+        raise DemoError(f"it has more than {MAX_FIELDS:,} entries.")
+    if not isinstance(node, Group):
+        return node
+    if list(node) == ["GDict"]:
+        return _untyped(node["GDict"], allowance)
+    if node and all(key.startswith("list_int_") for key in node):
+        return tuple(_untyped(node[key], allowance) for key in sorted(node, key=natural))
+    plain = {_plain(key): _untyped(child, allowance) for key, child in node.items()}
+    if len(plain) < len(node):
+        raise DemoError("two of its keys differ only in type.")
+    return plain
+
+
+def _plain(key: str) -> str:
+    typed = _TYPED.fullmatch(key)
+    return typed[1] or typed[2] if typed else key

@@ -1,0 +1,56 @@
+"""Formats that other packages add, with `Demos.register` or an entry point."""
+
+import functools
+import importlib.metadata
+from collections.abc import Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+
+from obsbuf._demos.collection import ROLES, Collection
+from obsbuf._demos.columns import Held
+from obsbuf._demos.demos import READERS, Reader
+from obsbuf._demos.errors import DemoError, listed, shown
+from obsbuf._demos.outline import Group
+
+_DETAILS = ("name", "success", "metadata")
+
+
+@functools.cache
+def _installed() -> dict[str, Reader]:
+    points = importlib.metadata.entry_points(group="obsbuf.demo_formats")
+    return {point.name: point.load() for point in points}
+
+
+def read(root: Group, into: Collection) -> bool:
+    """Whether one of them knew the file."""
+    file = root.place.handles.file(root.place.path)
+    for name, reader in (_installed() | READERS).items():
+        if (episodes := reader(file)) is None:
+            continue
+        into.format, into.metadata = name, root.attributes()
+        for number, given in enumerate(episodes):
+            if unknown := given.keys() - {*ROLES, *_DETAILS}:
+                keys = listed([*ROLES, *_DETAILS], 20)
+                raise DemoError(f"The {shown(name)} reader gave {listed(unknown)}; use {keys}.")
+            with into.attempt(title := str(given.get("name", f"episode_{number}"))):
+                parts = {role: _lazy(given[role], root, file) for role in ROLES if role in given}
+                success = None if given.get("success") is None else bool(given["success"])
+                into.add(
+                    title, parts, metadata=dict(given.get("metadata", {})).copy, success=success
+                )
+        return True
+    return False
+
+
+def _lazy(value: Any, root: Group, file: Any) -> Any:
+    if isinstance(value, h5py.Dataset | h5py.Group):
+        if value.file != file:
+            raise DemoError(f"{shown(value.name)} is in another file; give it as an array.")
+        return root.find(value.name)
+    if isinstance(value, Mapping):
+        return {key: _lazy(child, root, file) for key, child in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_lazy(child, root, file) for child in value)
+    return None if value is None else Held(np.asarray(value))

@@ -1,0 +1,79 @@
+"""The options that `Demos.open` and `convert` share. docs/demos.md describes each."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+
+from obsbuf._arguments import whole_number
+from obsbuf._errors import brief
+
+FileName = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    # How to read
+    mapping: FileName | None
+    jpeg_order: Literal["rgb", "bgr"] | None
+    episode_ends: Literal["either", "terminals", "timeouts"] | None
+    max_steps: int | None
+    allow_external: bool
+    skip_bad: bool
+    # Which episodes
+    split: str | None
+    successful: bool | str
+    limit: int | None
+    # What the steps mean
+    flip: bool | None
+    realign: bool
+    dones: Literal["terminated", "truncated"] | None
+    drop_last: bool
+    reward: float | None
+    terminated: bool | None
+    truncated: bool | None
+    # What to make of them
+    fields: Mapping[str, str | Sequence[str]] | None
+    obs: Any
+    action: Any
+
+
+_CHOICES = {
+    "jpeg_order": ("rgb", "bgr"),
+    "episode_ends": ("either", "terminals", "timeouts"),
+    "dones": ("terminated", "truncated"),
+    **dict.fromkeys(("allow_external", "skip_bad", "flip", "realign", "drop_last"), (True, False)),
+    **dict.fromkeys(("terminated", "truncated"), (True, False)),
+}
+_TYPES: dict[str, Any] = {
+    "split": str,
+    "successful": bool | str,
+    "reward": int | float | np.integer | np.floating,
+    "fields": Mapping,
+}
+
+
+def checked(options: Options) -> Options:
+    """The options that are not None."""
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(
+            f"Unknown option {min(unknown)!r}; choose from {[*Options.__annotations__]}."
+        )
+    given: Any = {name: value for name, value in options.items() if value is not None}
+    for name, value in given.items():
+        if name in _CHOICES and value not in _CHOICES[name]:
+            raise ValueError(f"{name}: expected one of {_CHOICES[name]}, found {brief(value)}.")
+        if not isinstance(value, _TYPES.get(name, object)):
+            raise TypeError(
+                f"{name}: expected {Options.__annotations__[name]}, found {brief(value)}."
+            )
+        if name in ("max_steps", "limit"):
+            given[name] = whole_number(name, value, least=1)
+    return Options(**given)  # type: ignore[typeddict-item]
+
+
+def spelled(name: str, value: object = True) -> str:
+    """An option for a message, as Python and the command line each write it."""
+    flag = f"--{name.replace('_', '-')}"
+    is_switch = value is True and name not in ("terminated", "truncated")
+    return f"{name}={value!r} ({flag if is_switch else f'{flag} {str(value).lower()}'})"

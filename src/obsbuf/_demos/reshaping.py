@@ -1,0 +1,204 @@
+"""Renames, selects, concatenates, transposes and casts: columns into a declared schema."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from obsbuf._contract.field import Field, replaced
+from obsbuf._contract.plan import Plan
+from obsbuf._contract.schema import as_schema
+from obsbuf._contract.tree import Branch, Node, fields_of, join, map_fields, walk
+from obsbuf._core import native
+from obsbuf._demos.collection import Collection, Columns, Recording, field_for, nested
+from obsbuf._demos.columns import Column, Derived
+from obsbuf._demos.errors import DemoError, listed, shown
+from obsbuf._errors import ContractError, ShapeError, StructureError, brief, together
+from obsbuf._memory.packing import Array, Shape, Spec
+
+_Sources = dict[str, list[str]]  # for each new path, those that it is made of
+_Maker = Callable[..., Column]
+
+
+def reshape(collection: Collection, role: str, declaration: Any, fields: Any = None) -> None:
+    """Give `obs` or `action` a schema, new `fields`, or both."""
+    model = collection.model
+    tree = None if declaration is None else as_schema(declaration)._tree
+    declared = {} if tree is None else {join(role, p): f for p, f in fields_of(tree).items()}
+    sources = _named(model, fields or {})
+    if tree is not None:
+        sources = _matched(model, role, tree, sources)
+    nested(dict.fromkeys(sources))  # refuses a field within a field
+
+    makers, errors = {}, []
+    for path, names in sources.items():
+        try:
+            makers[path] = _maker(path, [model.columns[n].item for n in names], declared.get(path))
+        except ContractError as error:
+            errors.append(error)
+    if errors:
+        raise together(errors)
+    for episode in collection.episodes:
+        rest = {
+            p: c for p, c in episode.columns.items() if p not in episode.of(role, f"next_{role}")
+        }
+        episode.columns = _remade(episode, model, sources, makers) | rest
+
+    collection.declared.pop(role, None)
+    if tree is not None:
+        collection.declared[role] = map_fields(tree, lambda field: field.stored)
+    if fields:
+        collection.tuples = {path for path in collection.tuples if not path.startswith(role)}
+        collection.metadata.pop("observation_space", None)
+
+
+def _named(model: Recording, fields: Mapping[str, str | Sequence[str]]) -> _Sources:
+    sources: _Sources = {}
+    for key, given in fields.items():
+        names = [given] if isinstance(given, str) else given
+        are_text = isinstance(names, Sequence) and all(isinstance(n, str) for n in (key, *names))
+        if not (are_text and names) or (key and "" in key.split("/")):
+            fix = 'Write fields={"state": "agent/qpos", "rgb": ["hand/rgb", "base/rgb"]}.'
+            raise StructureError(
+                "fields", "a name with one or more sources", brief({key: given}), fix
+            )
+        found = [_below(model, name) for name in names]
+        if isinstance(given, str):  # a group keeps its structure
+            sources |= {join("obs", join(key, rest)): [path] for rest, path in found[0].items()}
+        else:
+            sources[join("obs", key)] = [path for paths in found for path in paths.values()]
+    return sources
+
+
+def _below(model: Recording, name: str) -> dict[str, str]:
+    """The columns at or below a name, by what is left of their paths."""
+    columns = model.of("obs", "extras")
+    for start in (join("obs", name), name):
+        paths = (path for path in columns if path == start or path.startswith(f"{start}/"))
+        if found := {path[len(start) + 1 :]: path for path in paths}:
+            return found
+    raise StructureError("fields", "a field of the file", brief(name), _offer(columns))
+
+
+def _offer(columns: Columns) -> str:
+    return f"The file has: {listed((path.removeprefix('obs/') for path in columns), 40)}."
+
+
+def _matched(model: Recording, role: str, tree: Node, named: _Sources) -> _Sources:
+    """A source for each declared field: the one that was named, or that of the same path."""
+    present, wanted = model.of(role), [join(role, path) for path in fields_of(tree)]
+    offer = _offer(model.of(role, "extras") if role == "obs" else present)
+    advice = (
+        f"Name its source with fields= (--field NAME=SOURCE). {offer}" if role == "obs" else offer
+    )
+    errors = [
+        StructureError(path, "this field", "none", advice)
+        for path in wanted
+        if path not in named and path not in present
+    ]
+    branches = {join(role, path): node for path, node in walk(tree) if isinstance(node, Branch)}
+    for path in named or present:
+        above = [node for at, node in branches.items() if path.startswith(f"{at}/")]
+        if path not in wanted and (named or not (above and above[-1].ignores_unknown)):
+            fix = 'Declare it, or drop such keys with Schema(..., unknown="ignore").'
+            fix = "Declare it, or take it out of fields=." if named else fix
+            errors.append(StructureError(path, "only declared fields", "this one too", fix))
+    if errors:
+        raise together(errors)
+    return {path: named.get(path, [path]) for path in wanted}
+
+
+def _remade(
+    episode: Recording, model: Recording, sources: _Sources, makers: dict[str, _Maker]
+) -> Columns:
+    names = [name for each in sources.values() for name in each]
+    if not episode.steps and not all(name in episode.columns for name in names):
+        found = {name: model.columns[name].part(0, 0) for name in names}
+    else:
+        found = {name: _stepwise(episode, name) for name in names}
+    rows = min((column.rows for column in found.values()), default=0)
+    later = {name: episode.columns.get(f"next_{name}") for name in names}
+    made = {}
+    for path, each in sources.items():
+        made[path] = makers[path](*(found[name].part(0, rows) for name in each))
+        if all(later.values()):
+            made[f"next_{path}"] = makers[path](*(later[name] for name in each))
+    return made
+
+
+def _stepwise(episode: Recording, name: str) -> Column:
+    column, steps = episode.columns.get(name), episode.steps
+    if column is None or (steps and column.rows not in (steps, steps + 1)):
+        found = f"{column.rows:,} rows" if column else "no rows"
+        raise DemoError(f"{episode.title}: {shown(name)} has {found} for {steps:,} actions.")
+    return column
+
+
+def _maker(path: str, items: list[Spec], field: Field | None) -> _Maker:
+    """Checks now, on shapes and dtypes alone, whatever does not depend on the values."""
+    join_rows, item = _joiner(path, items, field) if len(items) > 1 else (None, items[0])
+    conform = field and conformed(path, field, item)
+
+    def make(*columns: Column) -> Column:
+        column = Derived(join_rows, item, *columns) if join_rows else columns[0]
+        return conform(column) if conform else column
+
+    return make
+
+
+def conformed(path: str, field: Field, item: Spec | None = None) -> Callable[[Column], Column]:
+    """A function that gives a column the layout and dtype of a field."""
+    plan = Plan(Branch({path: replaced(field, device=None)}))
+    target = Spec(field.shape, field.dtype)
+
+    def conform(rows: Array) -> Array:
+        return plan.conform({path: rows}, (len(rows),))[0]
+
+    if item is not None:
+        conform(np.zeros((1, *item.shape), item.dtype))
+    if item == target and not field._layouts[0].moves_data:
+        return lambda column: column
+    return functools.partial(Derived, conform, target)
+
+
+def _joiner(path: str, items: list[Spec], field: Field | None) -> tuple[Callable[..., Array], Spec]:
+    shapes = [item.shape or (1,) for item in items]
+    if field and len(field.shape) == 1:
+        shapes = [(math.prod(shape),) for shape in shapes]
+    axis, shape = _joining_axis(path, shapes, field, field_for(items[0]))
+    item = Spec(shape, np.result_type(*(item.dtype for item in items)))
+
+    def join_rows(*parts: Array) -> Array:
+        result, at = np.empty((len(parts[0]), *shape), item.dtype), 0
+        for part, size in zip(parts, shapes, strict=True):
+            target = result[(slice(None),) * (axis + 1) + (slice(at, at := at + size[axis]),)]
+            if not native.copy(target, part.reshape(len(part), *size), False):
+                raise DemoError(
+                    f"{shown(path)}: {item.dtype} cannot hold a {part.dtype} value of it."
+                )
+        return result
+
+    return join_rows, item
+
+
+def _joining_axis(
+    path: str, shapes: list[Shape], field: Field | None, first: Field
+) -> tuple[int, Shape]:
+    """The one axis that gives a declared shape. Undeclared, that of the channels, else the last."""
+    results = {
+        axis: (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
+        for axis in range(len(shapes[0]))
+        if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) == 1
+    }
+    if field:
+        arriving = [layout.shape for layout in field._layouts]
+        axes = [axis for axis, shape in results.items() if shape in arriving]
+    else:
+        axes = [first._names.index("C") if "C" in first._names else len(shapes[0]) - 1]
+    if len(axes) == 1 and axes[0] in results:
+        return axes[0], results[axes[0]]
+    expected = f"parts that join into {field.shape} in one way" if field else "parts that join"
+    fix = "Declare the joined shape in obs=; a field with one axis takes the parts flattened."
+    raise ShapeError(path, expected, brief(shapes), fix)

@@ -1,0 +1,171 @@
+"""Gathers steps from disk: finds where each lies, and reads each band of rows once."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from obsbuf._contract.tree import fields_of, join, nester
+from obsbuf._demos.collection import FLAGS, Collection, role_of
+from obsbuf._demos.columns import Column, end_to_end, joined, rows_per_piece
+from obsbuf._demos.errors import DemoError
+from obsbuf._demos.threads import spread
+from obsbuf._memory.packing import Array, Spec
+
+_KEPT_BYTES = 96 << 20
+_SMALL_ROW = 1 << 12
+
+
+class Reading(NamedTuple):
+    """What makes one sample: a step, or with `length` a run of steps within an episode."""
+
+    length: int | None
+    next_obs: bool
+    pad: bool = False
+    obs_length: int | None = None
+
+
+class _Table:
+    """One path over all episodes."""
+
+    def __init__(self, columns: list[Column]) -> None:
+        self.columns, self.item = columns, columns[0].item
+        self._starts = np.cumsum([0, *(column.rows for column in columns)])
+        self.nbytes = int(self._starts[-1]) * self.item.nbytes
+        self.is_kept = False
+
+    @functools.cached_property
+    def _whole(self) -> Array:
+        return joined(end_to_end(self.columns), int(self._starts[-1]), self.item)
+
+    def jobs(self, wanted: list[tuple[Array, Array, Array]]) -> Iterator[Any]:
+        """Calls that fill each target with the given rows of the given episodes."""
+        places = [(self._starts[episodes] + rows).ravel() for episodes, rows, _ in wanted]
+        targets = [
+            t.reshape(len(p), *self.item.shape) for p, (*_, t) in zip(places, wanted, strict=True)
+        ]
+        if self.is_kept:
+            for target, rows in zip(targets, places, strict=True):
+                target[...] = self._whole[rows]
+            return
+        rows = np.concatenate(places)
+        order = np.argsort(rows)
+        owners = np.searchsorted(self._starts, rows[order], "right") - 1
+        local = (rows[order] - self._starts[owners]).tolist()
+        slots = [(target, i) for target in targets for i in range(len(target))]
+        run: list[tuple[int, Array, int]] = []
+        column, reach = self.columns[0], 0
+        for owner, row, number in zip(owners.tolist(), local, order.tolist(), strict=True):
+            is_near = run and row - run[-1][0] <= column.band and row < reach
+            if run and not (is_near and self.columns[owner] is column):
+                yield functools.partial(_read_run, column, run)
+                run = []
+            if not run:
+                column = self.columns[owner]
+                reach = row + rows_per_piece([column])
+            run.append((row, *slots[number]))
+        yield functools.partial(_read_run, column, run)
+
+
+def _read_run(column: Column, run: list[tuple[int, Array, int]]) -> None:
+    block = column.read(first := run[0][0], run[-1][0] + 1)
+    for row, target, i in run:
+        target[i] = block[row - first]
+
+
+class Sampler:
+    """Numbers the samples of a collection, and reads them."""
+
+    def __init__(self, collection: Collection) -> None:
+        if not collection.steps:
+            raise DemoError("There are no steps to sample.")
+        episodes = [episode for episode in collection.episodes if episode.steps]
+        model = episodes[0]
+        paths = [path for path in model.columns if role_of(path) != "extras"]
+        self._tables = {path: _Table([e.columns[path] for e in episodes]) for path in paths}
+        self._trees = {role: collection.tree(role) for role in ("obs", "action")}
+        self._steps = np.array([episode.steps for episode in episodes])
+        self._firsts = np.cumsum(self._steps) - self._steps
+        self._lacks_last = bool(model.of("obs")) and not model.has_successors
+        self._numbering = functools.lru_cache(8)(self._number)
+        self.layout = functools.lru_cache(8)(self._layout)
+        room = _KEPT_BYTES  # for small rows, which cost as much to seek as a frame
+        for table in sorted(self._tables.values(), key=lambda table: table.nbytes):
+            table.is_kept = table.item.nbytes <= _SMALL_ROW and table.nbytes <= room
+            room -= table.nbytes * table.is_kept
+
+    def count(self, reading: Reading) -> int:
+        return int(self._numbering(reading)[1][-1])
+
+    def _number(self, reading: Reading) -> tuple[Array, Array]:
+        """The steps of each episode that can be used, and the number of its first sample."""
+        usable = self._steps - (reading.next_obs and self._lacks_last)
+        needed = 1 if reading.pad else reading.length or 1
+        starts = np.cumsum([0, *np.maximum(usable - needed + 1, 0)])
+        if not starts[-1] and not usable.any():
+            raise DemoError("No step has a stored successor. Pass next_obs=False.")
+        if not starts[-1]:
+            longest = f"the longest episode has {usable.max():,} that can be sampled"
+            raise DemoError(f"length: {needed:,} steps do not fit, as {longest}. Pass pad=True.")
+        return usable, starts
+
+    def _layout(self, reading: Reading, size: int) -> dict[str, Spec]:
+        """The arrays of a batch, by path."""
+        lead = (size, reading.length) if reading.length else (size,)
+        frames = (size, reading.obs_length) if reading.obs_length else lead
+        specs = {}
+        for role in ("obs", "next_obs", "action")[:: 1 if reading.next_obs else 2]:
+            tree = self._trees[role.removeprefix("next_")]
+            for path, field in fields_of(tree).items() if tree else ():
+                batch = lead if role == "action" else frames
+                specs[join(role, path)] = Spec((*batch, *field.shape), field.dtype)
+        dtypes = {name: "bool" for name in FLAGS if name in self._tables}
+        dtypes |= {"discount": "float32"} if "terminated" in dtypes else {}
+        dtypes |= {"index": "int64", "weight": "float32"} | (
+            {"first": "bool"} if reading.length else {}
+        )
+        if "reward" in self._tables:
+            specs["reward"] = Spec((*lead, *self._tables["reward"].item.shape), np.dtype("float32"))
+        return specs | {name: Spec(lead, np.dtype(dtype)) for name, dtype in dtypes.items()}
+
+    def fill(self, reading: Reading, numbers: Array, gamma: float, arrays: list[Array]) -> None:
+        """Read the samples with these numbers into arrays of their `layout`."""
+        targets = dict(zip(self.layout(reading, len(numbers)), arrays, strict=True))
+        usable, starts = self._numbering(reading)
+        episodes = np.searchsorted(starts, numbers, "right") - 1
+        wished = numbers - starts[episodes]
+        if reading.length:
+            episodes, wished = episodes[:, None], wished[:, None] + np.arange(reading.length)
+            targets["first"][...] = wished == 0
+        rows = np.minimum(wished, usable[episodes] - 1)
+        targets["weight"][...] = rows == wished
+        targets["index"][...] = self._firsts[episodes] + rows
+        frames = rows[:, : reading.obs_length] if reading.length else rows
+
+        wanted: dict[str, list[tuple[Array, Array, Array]]] = {path: [] for path in self._tables}
+        for path, target in targets.items():
+            if path in wanted:
+                is_frame = role_of(path) in ("obs", "next_obs")
+                wanted[path].append((episodes, frames if is_frame else rows, target))
+            elif role_of(path) == "next_obs":
+                wanted[path.removeprefix("next_")].append((episodes, frames + 1, target))
+        jobs = [
+            job for path, each in wanted.items() if each for job in self._tables[path].jobs(each)
+        ]
+        spread(lambda job: job(), jobs)
+        if "discount" in targets:
+            targets["discount"][...] = np.where(targets["terminated"], 0, gamma)
+
+    def nest(self, leaves: dict[str, Any]) -> dict[str, Any]:
+        """Leaves by path, as the fields of a batch. What the file lacks is left out."""
+        fields = {path: leaf for path, leaf in leaves.items() if role_of(path) not in _NESTS}
+        for role in _NESTS:
+            parts = [leaf for path, leaf in leaves.items() if role_of(path) == role]
+            if parts and (tree := self._trees[role.removeprefix("next_")]):
+                fields[role] = nester(tree, itertools.count())(parts)
+        return fields
+
+
+_NESTS = ("obs", "next_obs", "action")

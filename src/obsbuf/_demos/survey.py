@@ -1,0 +1,96 @@
+"""What `obsbuf inspect` says about a file. It reads the values, to find what is odd in them."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from obsbuf._contract import serial
+from obsbuf._demos.collection import FLAGS, Collection, role_of
+from obsbuf._demos.columns import Column, NotRepeatedError, end_to_end
+from obsbuf._demos.errors import shown
+from obsbuf._memory.limits import in_units
+
+_SCANNED_BYTES = 1 << 28  # of each field
+_SLOW_BAND = 1 << 24
+
+
+def survey(collection: Collection, *, scan_all: bool) -> dict[str, Any]:
+    episodes, model = collection.episodes, collection.model
+    paths = {path: column for episode in episodes for path, column in episode.columns.items()}
+    fields = {}
+    for path, example in paths.items():
+        columns = [episode.columns[path] for episode in episodes if path in episode.columns]
+        size = sum(column.rows for column in columns) * example.item.nbytes
+        fields[path] = {
+            "shape": example.item.shape,
+            "dtype": example.item.dtype.name,
+            "bytes": size,
+        }
+        if role_of(path) not in ("extras", "next_obs") and size:
+            _scan(collection, path, size if scan_all else _SCANNED_BYTES)
+    _check_flags(collection)
+    trees = {role: collection.tree(role) for role in ("obs", "action")}
+    schemas = {role: tree and json.loads(serial.dumps(tree)) for role, tree in trees.items()}
+    verdicts = [episode.succeeded() for episode in episodes]
+    splits = [split for episode in episodes for split in episode.splits]
+    skipped = collection.skipped
+    return {
+        "format": collection.format,
+        "episodes": len(episodes),
+        "steps": collection.steps,
+        "schema": schemas["obs"],
+        "action_schema": schemas["action"],
+        "fields": fields,
+        "bytes": sum(field["bytes"] for field in fields.values()),
+        "has_last_obs": model.has_successors,
+        "successful": verdicts.count(True) if {*verdicts} - {None} else None,
+        "splits": {split: splits.count(split) for split in dict.fromkeys(splits)},
+        "conventions": collection.conventions,
+        "skipped": skipped,
+        "warnings": [*collection.warnings, *(f"not counted: {line}" for line in skipped)],
+    }
+
+
+def _scan(collection: Collection, path: str, most: int) -> None:
+    columns = [episode.chained().columns[path] for episode in collection.episodes]
+    if max(column.band * column.cost for column in columns) > _SLOW_BAND:
+        collection.note("slow to sample until converted, as each chunk spans many rows", path)
+    try:
+        _scan_values(collection, path, columns, most)
+    except NotRepeatedError as error:
+        collection.note("next_obs does not repeat obs", str(error))
+        _scan_values(collection, path, [e.columns[path] for e in collection.episodes], most)
+
+
+def _scan_values(collection: Collection, path: str, columns: list[Column], most: int) -> None:
+    first, varies, rows, seen, nans, infinities = None, False, 0, 0, 0, 0
+    for piece in end_to_end(columns):
+        if seen >= most:
+            text = f"only the first {in_units(most)} was checked, without --all"
+            collection.note(text, path)
+            break
+        first = piece[0].copy() if first is None else first
+        varies = varies or bool((piece != first).any())
+        if piece.dtype.kind == "f" and not np.isfinite(piece).all():
+            nans += int(np.isnan(piece).sum())
+            infinities += int(np.isinf(piece).sum())
+        rows, seen = rows + len(piece), seen + piece.nbytes
+    for kind, count in {"NaN": nans, "infinite": infinities}.items():
+        if count:
+            collection.note(f"{count:,} {kind} values in {shown(path)}")
+    if rows > 1 and not varies and path not in FLAGS:
+        collection.note("constant over all steps", path)
+
+
+def _check_flags(collection: Collection) -> None:
+    for flag in collection.model.of(*FLAGS):
+        episodes = [episode for episode in collection.episodes if episode.steps]
+        pieces = end_to_end([episode.columns[flag] for episode in episodes])
+        for episode in episodes:
+            at = 0
+            while at < episode.steps:
+                piece = next(pieces)
+                if piece[: episode.steps - 1 - at].any():
+                    collection.note(f"{flag} is set before the last step", episode.name)
+                at += len(piece)

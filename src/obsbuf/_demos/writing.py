@@ -1,0 +1,142 @@
+"""Writes columns as gzip chunks, compressed on several threads, a few megabytes at a time."""
+
+import contextlib
+import json
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from obsbuf._demos.columns import Column, end_to_end
+from obsbuf._demos.files import bound_cache
+from obsbuf._demos.outline import plain
+from obsbuf._demos.threads import pool
+from obsbuf._files.atomic import replacing_hdf5
+from obsbuf._memory.packing import Array, Spec
+
+_CHUNK_BYTES = 1 << 14  # a larger row has a chunk to itself
+_TASK_BYTES = 1 << 20
+_PENDING_BYTES = 1 << 24
+_PENDING_TASKS = 256
+
+
+class Output(NamedTuple):
+    """Where and how to write."""
+
+    path: Path
+    level: int
+    check_vacant: Callable[[], None]
+    progress: Callable[[int, int], object]
+
+
+class Writer:
+    def __init__(self, file: Any, check: Callable[[], None], output: Output, total: int) -> None:
+        self.file, self._check, self._output = file, check, output
+        self._done, self._total = 0, total
+        self._pending: deque[tuple[Any, int, int, Future[list[bytes]]]] = deque()
+        self._pending_bytes = 0
+
+    def write(self, name: str, columns: list[Column]) -> None:
+        """One dataset of like columns, end to end."""
+        self.stream(name, columns[0].item, end_to_end(columns), sum(c.rows for c in columns))
+
+    def stream(self, name: str, item: Spec, pieces: Iterable[Array], rows: int | None) -> None:
+        """Without `rows`, the dataset grows with what arrives."""
+        if rows == 0 or not item.nbytes:
+            self.file.create_dataset(name, (rows, *item.shape), item.dtype)
+            return
+        band = max(1, min(_CHUNK_BYTES // item.nbytes, rows or _CHUNK_BYTES))
+        dataset = self.file.create_dataset(
+            name,
+            (rows or 0, *item.shape),
+            item.dtype,
+            maxshape=(rows, *item.shape),
+            chunks=(band, *item.shape),
+            compression=self._output.level or "gzip",
+            compression_opts=None if self._output.level else 0,
+        )
+        at = 0
+        for block in _regrouped(pieces, band * max(1, _TASK_BYTES // (band * item.nbytes))):
+            if rows is None:
+                dataset.resize(at + len(block), axis=0)
+            task = pool().submit(_compress, block, band, self._output.level)
+            self._pending.append((dataset, at, block.nbytes, task))
+            self._pending_bytes += block.nbytes
+            at += len(block)
+            while self._pending_bytes > _PENDING_BYTES or len(self._pending) > _PENDING_TASKS:
+                self._store_oldest()
+
+    def finish(self) -> None:
+        while self._pending:
+            self._store_oldest()
+        self._output.check_vacant()
+
+    def _store_oldest(self) -> None:
+        dataset, at, size, task = self._pending.popleft()
+        band, *others = dataset.chunks
+        for i, chunk in enumerate(task.result()):
+            dataset.id.write_direct_chunk((at + i * band, *[0] * len(others)), chunk)
+        self._check()
+        self._pending_bytes -= size
+        self._done += size
+        self._output.progress(min(self._done, self._total), self._total)
+
+
+@contextlib.contextmanager
+def writing(path: Path, output: Output, columns: Iterable[Column]) -> Iterator[Writer]:
+    """The file appears whole when the block ends, or not at all. `columns` size the progress."""
+    total = sum(column.rows * column.item.nbytes for column in columns)
+    with replacing_hdf5(path) as (file, check):
+        bound_cache(file)
+        yield (writer := Writer(file, check, output, total))
+        writer.finish()
+
+
+def _regrouped(pieces: Iterable[Array], rows: int) -> Iterator[Array]:
+    """The same rows in blocks of one size, but for the last."""
+    held: list[Array] = []
+    count = 0
+    for piece in pieces:
+        while len(piece):
+            held.append(piece[: rows - count])
+            piece, count = piece[rows - count :], count + len(held[-1])
+            if count == rows:
+                yield np.concatenate(held) if len(held) > 1 else held[0]
+                held, count = [], 0
+    if held:
+        yield np.concatenate(held)
+
+
+def _compress(block: Array, band: int, level: int) -> list[bytes]:
+    if short := -len(block) % band:
+        block = np.concatenate([block, np.zeros((short, *block.shape[1:]), block.dtype)])
+    chunks = np.ascontiguousarray(block).reshape(len(block) // band, -1)
+    return [zlib.compress(chunk, level) for chunk in chunks]
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, default=plain)
+
+
+def set_attributes(target: Any, values: Mapping[str, Any]) -> None:
+    """What HDF5 has no type for goes in as JSON."""
+    for key, value in values.items():
+        if value is not None:
+            target.attrs[_as_text(key) or "_"] = _as_attribute(value)
+
+
+def _as_attribute(value: Any) -> Any:
+    if isinstance(value, str):
+        return _as_text(value)
+    with contextlib.suppress(ValueError):
+        if (array := np.asarray(value)).dtype.kind in "biuf":
+            return array
+    return as_json(value)
+
+
+def _as_text(text: str) -> str:
+    return text.encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")
