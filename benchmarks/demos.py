@@ -52,7 +52,9 @@ def _fill(dataset, frames):
     band, *sides = dataset.chunks
     rows = np.arange(band) % len(frames)
     for corner in itertools.product(*map(range, (0, 0, 0), FRAME, sides)):
-        part = frames[(..., *(slice(at, at + n) for at, n in zip(corner, sides, strict=True)))][rows]
+        part = frames[(..., *(slice(at, at + n) for at, n in zip(corner, sides, strict=True)))][
+            rows
+        ]
         chunk = np.pad(part, [(0, n - m) for n, m in zip(dataset.chunks, part.shape, strict=True)])
         data = zlib.compress(np.ascontiguousarray(chunk), 5)
         for start in range(0, len(dataset), band):
@@ -75,7 +77,11 @@ def _plain_sample(groups, rng):
     """With every dataset kept open, and `obs` and `next_obs` in one read."""
     picks = [(groups[rng.integers(len(groups))], rng.random()) for _ in range(BATCH)]
     picks = [(group, int(share * len(group["actions"]))) for group, share in picks]
-    return {key: np.stack([group[key][t : t + 2] for group, t in picks]) for key in groups[0] if key != "actions"} | {"actions": np.stack([group["actions"][t] for group, t in picks])}
+    return {
+        key: np.stack([group[key][t : t + 2] for group, t in picks])
+        for key in groups[0]
+        if key != "actions"
+    } | {"actions": np.stack([group["actions"][t] for group, t in picks])}
 
 
 def demos():

@@ -49,6 +49,16 @@ def joined(pieces: Iterable[Array], rows: int, item: Spec) -> Array:
     return result
 
 
+def assign(target: Array, source: Array) -> None:
+    """`target[...] = source`, which NumPy does slowly into some of an image's channels."""
+    channels = target.shape[-1]
+    if target.ndim > 2 and channels <= 4 and target.strides[-2] > channels * target.itemsize:
+        for channel in range(channels):
+            target[..., channel] = source[..., channel]
+    else:
+        target[...] = source
+
+
 class Ahead:
     """For reading some columns from start to end: keeps the rest of each band that was inflated.
 

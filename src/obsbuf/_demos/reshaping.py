@@ -13,7 +13,7 @@ from obsbuf._contract.schema import as_schema
 from obsbuf._contract.tree import Branch, Node, fields_of, join, map_fields, walk
 from obsbuf._core import native
 from obsbuf._demos.collection import Collection, Columns, Recording, field_for, nested
-from obsbuf._demos.columns import Column, Derived
+from obsbuf._demos.columns import Column, Derived, assign
 from obsbuf._demos.errors import DemoError, listed, shown
 from obsbuf._errors import ContractError, ShapeError, StructureError, brief, together
 from obsbuf._memory.packing import Array, Shape, Spec
@@ -174,7 +174,9 @@ def _joiner(path: str, items: list[Spec], field: Field | None) -> tuple[Callable
         result, at = np.empty((len(parts[0]), *shape), item.dtype), 0
         for part, size in zip(parts, shapes, strict=True):
             target = result[(slice(None),) * (axis + 1) + (slice(at, at := at + size[axis]),)]
-            if not native.copy(target, part.reshape(len(part), *size), False):
+            if part.dtype == item.dtype:
+                assign(target, part.reshape(target.shape))
+            elif not native.copy(target, part.reshape(target.shape), False):
                 raise DemoError(
                     f"{shown(path)}: {item.dtype} cannot hold a {part.dtype} value of it."
                 )

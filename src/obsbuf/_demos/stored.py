@@ -5,14 +5,14 @@ import functools
 import importlib
 import itertools
 import math
-import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
-from obsbuf._demos.columns import Ahead, Column
+from obsbuf._demos.columns import Ahead, Column, assign
+from obsbuf._demos.deflate import inflate
 from obsbuf._demos.errors import DemoError, shown
 from obsbuf._demos.files import Handles, decoded, reading
 from obsbuf._demos.threads import spread
@@ -25,8 +25,14 @@ MAX_UNWRITTEN_BYTES = 1 << 34
 _WORTH_THREADS = 1 << 13  # the size of a chunk
 _LARGE_CHUNK = 1 << 23  # too large to inflate several at once
 _FILTERS = {
-    4: "SZIP", 307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32008: "Bitshuffle",
-    32013: "ZFP", 32015: "Zstandard", 32026: "Blosc2",
+    4: "SZIP",
+    307: "bzip2",
+    32001: "Blosc",
+    32004: "LZ4",
+    32008: "Bitshuffle",
+    32013: "ZFP",
+    32015: "Zstandard",
+    32026: "Blosc2",
 }
 
 
@@ -109,8 +115,7 @@ class Stored(Column):
         with reading(path, self.name):
             dataset = handles.dataset(path, self.name)
             if self._chunks and start < stop:
-                with contextlib.suppress(zlib.error):  # HDF5 knows whether that is damage
-                    return self._inflate(dataset.id, self._chunks, start, stop)
+                return self._inflate(dataset.id, self._chunks, start, stop)
             rows: Array = dataset[start:stop]
             return rows.astype(self.item.dtype, copy=False)
 
@@ -119,13 +124,10 @@ class Stored(Column):
 
         def load(corner: Shape) -> Array:
             skipped_filters, data = dataset.read_direct_chunk(corner)
-            is_whole = True
             if not skipped_filters:
-                inflater = zlib.decompressobj()
-                data = inflater.decompress(data, size + 1)
-                is_whole = inflater.eof  # and so its checksum was right
-            if len(data) != size or not is_whole:
-                raise self._error("is damaged: a chunk has the wrong size. Copy the file again.")
+                data = inflate(data, size)
+            if data is None or len(data) != size:
+                raise self._error(f"is damaged near row {corner[0]:,}. Copy the file again.")
             chunk = np.frombuffer(data, chunks.dtype).reshape(chunks.shape)
             return chunk[max(start - corner[0], 0) : stop - corner[0]]
 
@@ -133,12 +135,7 @@ class Stored(Column):
             chunk = load(corner)
             at = (max(corner[0] - start, 0), *corner[1:])
             target = result[tuple(slice(a, a + n) for a, n in zip(at, chunk.shape, strict=True))]
-            chunk = chunk[tuple(map(slice, target.shape))]
-            if chunk.ndim > 2 and chunk.shape[-1] <= 4 and chunk.shape[-1] < result.shape[-1]:
-                for channel in range(chunk.shape[-1]):  # NumPy is slow over a short last axis
-                    target[..., channel] = chunk[..., channel]
-            else:
-                target[...] = chunk
+            assign(target, chunk[tuple(map(slice, target.shape))])
 
         across = map(range, itertools.repeat(0), self.item.shape, chunks.shape[1:])
         corners = list(itertools.product(range(start - start % band, stop, band), *across))

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from obsbuf._demos.columns import Column, end_to_end
+from obsbuf._demos.deflate import deflate
 from obsbuf._demos.files import bound_cache
 from obsbuf._demos.outline import plain
 from obsbuf._demos.threads import pool
@@ -115,7 +115,7 @@ def _compress(block: Array, band: int, level: int) -> list[bytes]:
     if short := -len(block) % band:
         block = np.concatenate([block, np.zeros((short, *block.shape[1:]), block.dtype)])
     chunks = np.ascontiguousarray(block).reshape(len(block) // band, -1)
-    return [zlib.compress(chunk, level) for chunk in chunks]
+    return [deflate(chunk, level) for chunk in chunks]
 
 
 def as_json(value: Any) -> str:
