@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from obsbuf import DemoError, Demos, DTypeError, Field, Schema, ShapeError, StructureError, convert
-from obsbuf._demos import columns, deflate, writing
+from obsbuf._demos import columns, deflate, sampling, writing
 from tests.demos.files import (
     assert_same_episodes,
     demo,
@@ -171,7 +171,7 @@ def test_a_full_disk_or_a_kill_leaves_the_old_output(source, out, to):
     assert [len(episode.action) for episode in Demos.open(out)] == [5]
 
 
-@settings(max_examples=40)
+@settings(max_examples=80)
 @given(st.data())
 def test_any_chunking_dtype_and_budget_give_the_same_rows(tmp_path_factory, data):
     sizes = st.integers(1, 9)
@@ -181,11 +181,11 @@ def test_any_chunking_dtype_and_budget_give_the_same_rows(tmp_path_factory, data
     folder = tmp_path_factory.mktemp("chunks")
     flags = np.array(data.draw(st.lists(st.booleans(), min_size=shape[0], max_size=shape[0])))
     with h5py.File(write(folder / "a.h5", {"actions": flags, "terminals": flags}), "a") as file:
-        order, shuffle = data.draw(st.sampled_from("<>")), data.draw(st.booleans())
+        order = data.draw(st.sampled_from("<>"))
+        filters = st.sampled_from([{}, {"compression": 1}, {"compression": 1, "shuffle": True}])
+        storage = data.draw(st.just({}) | filters.map(lambda each: each | {"chunks": chunks}))
         stored = values.astype(values.dtype.newbyteorder(order))
-        file.create_dataset(
-            "observations", data=stored, chunks=chunks, compression=1, shuffle=shuffle
-        )
+        file.create_dataset("observations", data=stored, **storage)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(deflate, "fast", data.draw(st.sampled_from([deflate.fast, zlib])))
         for module, name in [
@@ -199,6 +199,10 @@ def test_any_chunking_dtype_and_budget_give_the_same_rows(tmp_path_factory, data
         assert_same(
             np.concatenate([episode.obs for episode in Demos.open(folder / "b.h5")]), values
         )
+        patch.setattr(sampling, "_KEPT_BYTES", 0)
+        for name in ("a.h5", "b.h5"):
+            batch = Demos.open(folder / name, device=None, seed=0).sample(4, next_obs=False)
+            assert_same(batch.obs, values[batch.index])
     with h5py.File(folder / "b.h5") as file:
         assert_same(file["obs"][()], values)
 

@@ -348,3 +348,9 @@ def test_the_kept_file_of_version_1_opens(tmp_path):
 def test_a_newer_version_is_refused(tmp_path):
     with pytest.raises(DemoError, match=r"found 2\. If a newer obsbuf"):
         Demos.open(write(tmp_path / "a.h5", {"@format": "obsbuf-demos", "@version": 2}))
+
+
+def test_rows_are_found_behind_a_user_block(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w", userblock_size=512) as file:
+        file["data/demo_0/actions"] = np.arange(5.0)
+    assert_same(Demos.open(tmp_path / "a.h5")[0].action, np.arange(5.0))

@@ -5,6 +5,7 @@ A column's path starts with its role: one of `ROLES`. `obs/agent/qpos` and `rewa
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
-from obsbuf._contract.tree import MAX_DEPTH, MAX_FIELDS, Node, join
+from obsbuf._contract.tree import MAX_FIELDS, Node, join
 from obsbuf._demos.columns import Chained, Column, Derived
 from obsbuf._demos.errors import DemoError, listed, shown
 from obsbuf._demos.options import Options
@@ -165,12 +166,10 @@ class Collection:
 
     def flatten(self, parts: Mapping[str, Any]) -> Columns:
         columns: Columns = {}
-        entries = 0
+        count = entry_counter()
 
-        def visit(node: Any, path: str, depth: int) -> None:
-            nonlocal entries
-            if (entries := entries + 1) > MAX_FIELDS or depth > MAX_DEPTH:
-                raise DemoError(f"it has more than {MAX_FIELDS:,} entries or {MAX_DEPTH} levels.")
+        def visit(node: Any, path: str) -> None:
+            count()
             if isinstance(node, DemoError):
                 raise DemoError(*node.args)
             if type(node) is tuple:
@@ -178,19 +177,30 @@ class Collection:
                 node = dict(enumerate(node))
             if isinstance(node, Mapping):
                 for key, child in node.items():
-                    visit(child, join(path, str(key)), depth + 1)
+                    visit(child, join(path, str(key)))
             elif isinstance(node, Column) and node.item.dtype != object:
                 columns[_shared(path)] = per_step(path, node) if role_of(path) in _SINGLE else node
             elif node is not None:
                 kind = getattr(node, "kind", "bytes of varying length")
                 self.note(f"left out, as it is {kind}", path)
 
-        visit(parts, "", 0)
+        visit(parts, "")
         return columns
 
 
 _SINGLE = ("reward", *FLAGS)
 _shared = functools.lru_cache(MAX_FIELDS)(str)  # one copy of a path for all episodes
+
+
+def entry_counter() -> Callable[[], None]:
+    """To call for each entry of an episode. Links can give a small file any number of them."""
+    counter = itertools.count(1)
+
+    def count() -> None:
+        if next(counter) > MAX_FIELDS:
+            raise DemoError(f"it has more than {MAX_FIELDS:,} entries.")
+
+    return count
 
 
 def per_step(role: str, column: Column) -> Column:

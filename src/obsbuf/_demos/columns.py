@@ -24,6 +24,12 @@ class Column:
     def read(self, start: int, stop: int, ahead: "Ahead | None" = None) -> Array:
         raise NotImplementedError
 
+    def take(self, rows: Array) -> Array:
+        """The rows with these numbers, which increase."""
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+        parts = [self.read(int(run[0]), int(run[-1]) + 1) for run in runs]
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
     def part(self, start: int, stop: int) -> "Column":
         return self if (start, stop) == (0, self.rows) else _Window(self, start, stop)
 
@@ -119,6 +125,9 @@ class _Window(Column):
     def read(self, start: int, stop: int, ahead: Ahead | None = None) -> Array:
         return self._whole.read(self._start + start, self._start + stop, ahead)
 
+    def take(self, rows: Array) -> Array:
+        return self._whole.take(self._start + rows)
+
 
 class Derived(Column):
     """A function of the same rows of other columns."""
@@ -132,6 +141,9 @@ class Derived(Column):
 
     def read(self, start: int, stop: int, ahead: Ahead | None = None) -> Array:
         return self._function(*[source.read(start, stop, ahead) for source in self._sources])
+
+    def take(self, rows: Array) -> Array:
+        return self._function(*[source.take(rows) for source in self._sources])
 
 
 class NotRepeatedError(Exception):

@@ -108,7 +108,7 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
         if _is_pointer(data):
             raise DemoError(f"{shown(path)} {_POINTER}")
-        return data.decode(json.detect_encoding(data))
+        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
     except OSError as error:
         raise DemoError(f"{shown(path)}: {error.strerror}.") from None
     except UnicodeError as error:

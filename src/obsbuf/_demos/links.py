@@ -18,6 +18,7 @@ class Fence:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder and folder.resolve()
         self._checked: set[Path] = set()
+        self.is_alone = True  # until an external link is found
 
     def check_links(self, path: Path) -> None:
         """Afterwards every link in the file is safe to follow, soft ones too."""
@@ -29,6 +30,7 @@ class Fence:
             if len(self._checked) > _MAX_FILES:
                 raise DemoError(f"{shown(path)}: links lead to more than {_MAX_FILES:,} files.")
             for name, target in _external_links(path):
+                self.is_alone = False
                 pending.append(self._find(path, name, "an external link to", target))
 
     def check_storage(self, dataset: Any, name: str) -> None:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from obsbuf._demos.adjusting import adjust
 from obsbuf._demos.agreement import settle
@@ -11,7 +10,7 @@ from obsbuf._demos.collection import Collection, Fault, Recording
 from obsbuf._demos.errors import DemoError, listed, shown
 from obsbuf._demos.files import Handles
 from obsbuf._demos.formats import read_file
-from obsbuf._demos.formats.minari import data_file
+from obsbuf._demos.formats.minari import SPACES, data_file
 from obsbuf._demos.links import Fence
 from obsbuf._demos.options import FileName, Options, spelled
 from obsbuf._demos.outline import natural, outline
@@ -49,7 +48,7 @@ def input_files(path: Path) -> list[Path]:
 
 
 def load(paths: list[Path], options: Options, handles: Handles) -> Collection:
-    """The episodes that cannot be used are in `faults`, and only there."""
+    """Raises for bad episodes, but for those of mismatched lengths: they are left in `faults`."""
     inputs = [_read(path, options, handles, is_alone=len(paths) == 1) for path in paths]
     for name, users in _FOR_SOME_FILES.items():
         if name in options and not any(name in each.used or each.faults for each in inputs):
@@ -58,28 +57,34 @@ def load(paths: list[Path], options: Options, handles: Handles) -> Collection:
         if "split" in options:
             _keep_split(each, options["split"] or "")
         settle(each)
-    if not options.get("skip_bad") and any(not f.is_of_length for i in inputs for f in i.faults):
-        raise refusal([fault for each in inputs for fault in each.faults])
+    _refuse_faults(inputs, options)
     for each in inputs:
         if each.episodes:
             _shape(each, options)
     whole = _merged(inputs)
     if len(inputs) > 1:
         settle(whole)
-        if not options.get("skip_bad") and any(not fault.is_of_length for fault in whole.faults):
-            raise refusal(whole.faults)
-    if whole.faults and not whole.episodes:
-        raise refusal(whole.faults, can_skip=False)
+        _refuse_faults([whole], options)
     whole.episodes = whole.episodes[: options.get("limit")]
     return whole
 
 
+def _refuse_faults(parts: list[Collection], options: Options) -> None:
+    faults = [fault for part in parts for fault in part.faults]
+    if faults and not any(part.episodes for part in parts):
+        raise refusal(faults, can_skip=False)
+    if not options.get("skip_bad") and not all(fault.is_of_length for fault in faults):
+        raise refusal(faults)
+
+
 def refusal(faults: list[Fault], *, can_skip: bool = True) -> DemoError:
     first, *others = faults
-    text = f"{first.title}: {first.reason}"
-    if others:
-        text += f" {len(others):,} more cannot be used: {listed((f.title for f in others), 3)}."
-    return DemoError(f"{text} Pass {spelled('skip_bad')} to go on without." if can_skip else text)
+    cause, _, listing = f"{first.title}: {first.reason}".partition("\n")
+    text = f"{len(faults):,} episodes cannot be used. The first, {cause}" if others else cause
+    advice = f"Pass {spelled('skip_bad')} to go on with the others." if can_skip else ""
+    return DemoError(
+        f"{text}\n{listing}{advice}".strip() if listing else f"{text} {advice}".strip()
+    )
 
 
 def _read(path: Path, options: Options, handles: Handles, *, is_alone: bool) -> Collection:
@@ -155,7 +160,11 @@ def _merged(parts: list[Collection]) -> Collection:
         whole.used |= part.used
         for text, names in part.notes.items():
             whole.note(text, *names)
-    if any(part.metadata != first.metadata for part in sound):
-        inputs: list[Any] = [{"file": part.file, "metadata": part.metadata} for part in sound]
-        whole.metadata["inputs"] = inputs
+    texts = [{key: repr(value) for key, value in part.metadata.items()} for part in sound]
+    if odd := {key for text in texts for key, _ in text.items() ^ texts[0].items()}:
+        for key in odd & {*SPACES.values()}:  # whose bounds need not hold for the others
+            whole.metadata.pop(key, None)
+        whole.metadata["inputs"] = [{"file": p.file, "metadata": p.metadata} for p in sound]
+        if envs := odd & {"env_args", "env_info", "env_spec"}:
+            whole.note("differs between the inputs, and the first one's is kept", *sorted(envs))
     return whole

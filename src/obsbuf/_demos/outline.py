@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from obsbuf._contract.field import DTYPES
 from obsbuf._contract.tree import MAX_DEPTH, join
 from obsbuf._demos.errors import DemoError, shown
 from obsbuf._demos.files import MAX_TEXT_BYTES, decoded, encoded, reading
@@ -160,13 +159,15 @@ def _entry(place: Place, name: str, dataset: Any, fence: Fence) -> Stored | Othe
         fence.check_storage(h5py.Dataset(dataset), name)
     if shape is None:
         return Other(place, name, "empty")
-    if dtype.kind in "biuf" and dtype.name in DTYPES:
+    if dtype.kind in "biuf" and dtype.itemsize <= 8:
         return (
-            Stored(place, name, dataset, layout) if shape else Other(place, name, "a lone number")
+            Stored(place, name, dataset, layout, is_local=fence.is_alone)
+            if shape
+            else Other(place, name, "a lone number")
         )
     if h5py.check_string_dtype(dtype):
         return Other(place, name, "text")
     if len(shape) == 1 and h5py.check_vlen_dtype(dtype) == np.uint8:
-        return Stored(place, name, dataset, layout)
+        return Stored(place, name, dataset, layout, is_local=fence.is_alone)
     is_opaque = dtype.kind == "V" and not dtype.names
     return Other(place, name, "pickled or opaque" if is_opaque else "not plain numbers")

@@ -12,7 +12,7 @@ from obsbuf._contract.plan import Plan
 from obsbuf._contract.schema import as_schema
 from obsbuf._contract.tree import Branch, Node, fields_of, join, map_fields, walk
 from obsbuf._core import native
-from obsbuf._demos.collection import Collection, Columns, Recording, field_for, nested
+from obsbuf._demos.collection import ROLES, Collection, Columns, Recording, field_for, nested
 from obsbuf._demos.columns import Column, Derived, assign
 from obsbuf._demos.errors import DemoError, listed, shown
 from obsbuf._errors import ContractError, ShapeError, StructureError, brief, together
@@ -41,9 +41,7 @@ def reshape(collection: Collection, role: str, declaration: Any, fields: Any = N
     if errors:
         raise together(errors)
     for episode in collection.episodes:
-        rest = {
-            p: c for p, c in episode.columns.items() if p not in episode.of(role, f"next_{role}")
-        }
+        rest = episode.of(*{*ROLES} - {role, f"next_{role}"})
         episode.columns = _remade(episode, model, sources, makers) | rest
 
     collection.declared.pop(role, None)

@@ -16,6 +16,8 @@ from obsbuf._memory.packing import Array, Spec
 
 _KEPT_BYTES = 96 << 20
 _SMALL_ROW = 1 << 12
+_NESTS = ("obs", "next_obs", "action")
+_Run = dict[int, list[tuple[Array, int]]]  # rows that lie close together, and where each goes
 
 
 class Reading(NamedTuple):
@@ -55,24 +57,22 @@ class _Table:
         owners = np.searchsorted(self._starts, rows[order], "right") - 1
         local = (rows[order] - self._starts[owners]).tolist()
         slots = [(target, i) for target in targets for i in range(len(target))]
-        run: list[tuple[int, Array, int]] = []
-        column, reach = self.columns[0], 0
+        run: _Run = {}
+        column, last, most = self.columns[0], 0, rows_per_piece(self.columns[:1])
         for owner, row, number in zip(owners.tolist(), local, order.tolist(), strict=True):
-            is_near = run and row - run[-1][0] <= column.band and row < reach
-            if run and not (is_near and self.columns[owner] is column):
+            is_near = self.columns[owner] is column and row - last <= column.band
+            if run and not (is_near and len(run) < most):
                 yield functools.partial(_read_run, column, run)
-                run = []
-            if not run:
-                column = self.columns[owner]
-                reach = row + rows_per_piece([column])
-            run.append((row, *slots[number]))
+                run = {}
+            column, last = self.columns[owner], row
+            run.setdefault(row, []).append(slots[number])
         yield functools.partial(_read_run, column, run)
 
 
-def _read_run(column: Column, run: list[tuple[int, Array, int]]) -> None:
-    block = column.read(first := run[0][0], run[-1][0] + 1)
-    for row, target, i in run:
-        target[i] = block[row - first]
+def _read_run(column: Column, run: _Run) -> None:
+    for values, slots in zip(column.take(np.array([*run])), run.values(), strict=True):
+        for target, i in slots:
+            target[i] = values
 
 
 class Sampler:
@@ -166,6 +166,3 @@ class Sampler:
             if parts and (tree := self._trees[role.removeprefix("next_")]):
                 fields[role] = nester(tree, itertools.count())(parts)
         return fields
-
-
-_NESTS = ("obs", "next_obs", "action")

@@ -5,13 +5,15 @@ import functools
 import importlib
 import itertools
 import math
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
-from obsbuf._demos.columns import Ahead, Column, assign
+from obsbuf._demos.columns import PIECE_BYTES, Ahead, Column, assign
 from obsbuf._demos.deflate import inflate
 from obsbuf._demos.errors import DemoError, shown
 from obsbuf._demos.files import Handles, decoded, reading
@@ -44,10 +46,14 @@ class Place(NamedTuple):
 
 
 class _Chunks(NamedTuple):
-    """Chunks that are read as they are stored, since HDF5 would inflate them under one lock."""
+    """Chunks that are read whole, since HDF5 would inflate and scatter them under one lock."""
 
     shape: Shape
     dtype: np.dtype[Any]
+    is_deflated: bool
+
+
+_Pick = tuple[int, int, slice | Array]  # a band's first row, its place in the result, and its rows
 
 
 _shared = functools.lru_cache(4096, typed=True)(lambda value: value)  # one copy for all episodes
@@ -56,15 +62,21 @@ _shared = functools.lru_cache(4096, typed=True)(lambda value: value)  # one copy
 class Stored(Column):
     """Numbers, or for a dtype of `object` a string of bytes in each row."""
 
-    __slots__ = ("_chunks", "_place", "name", "unwritten")
+    __slots__ = ("_chunks", "_offset", "_place", "name", "unwritten")
 
-    def __init__(self, place: Place, name: str, dataset: Any, layout: Any) -> None:
-        """Takes the low-level dataset and its creation properties, and checks the limits."""
+    def __init__(
+        self, place: Place, name: str, dataset: Any, layout: Any, *, is_local: bool
+    ) -> None:
+        """Takes the low-level dataset and its creation properties, and checks the limits.
+
+        `is_local` says that no link can have led to another file.
+        """
         (rows, *shape), dtype = dataset.shape, dataset.dtype
-        item = Spec(tuple(shape), np.dtype(object if dtype.kind == "O" else dtype.name))
+        item = Spec(tuple(shape), np.dtype(object if dtype.kind == "O" else dtype.str[1:]))
         super().__init__(rows, _shared(item))
         self._place, self.name = place, name
         self._chunks: _Chunks | None = None
+        self._offset: int | None = None  # of plain rows, which are read without HDF5
         self._limit("an item", item.nbytes, MAX_ITEM_BYTES)
         self.unwritten = 0
         if layout.get_layout() == h5py.h5d.CHUNKED:
@@ -75,6 +87,11 @@ class Stored(Column):
             views = map(layout.get_virtual_vspace, range(layout.get_virtual_count()))
             mapped = sum(view.get_select_npoints() for view in views) * dtype.itemsize
             self.unwritten = max(0, rows * item.nbytes - mapped)
+        elif is_local and hasattr(os, "preadv") and dtype.isnative and _is_plain(dataset):
+            is_sound = dataset.get_storage_size() == rows * item.nbytes
+            self._offset = (
+                dataset.get_offset() if is_sound and not layout.get_external_count() else None
+            )
         empty = self.unwritten if item.nbytes else rows
         self._limit("a part that was never written", empty, MAX_UNWRITTEN_BYTES)
 
@@ -95,9 +112,9 @@ class Stored(Column):
         )
         self.unwritten = min(max(0, count - dataset.get_num_chunks()) * size, self.rows * self.cost)
         is_deflated = [number for number, *_ in filters] == [h5py.h5z.FILTER_DEFLATE]
-        is_plain = dtype.kind != "O" and dataset.get_type() == h5py.h5t.py_create(dtype, logical=1)
-        if is_deflated and is_plain and not self.unwritten:
-            self._chunks = _shared(_Chunks(shape, dtype))
+        is_scattered = not filters and shape[1:] != self.item.shape and size <= _LARGE_CHUNK
+        if (is_deflated or is_scattered) and _is_plain(dataset) and not self.unwritten:
+            self.band, self._chunks = shape[0], _shared(_Chunks(shape, dtype, is_deflated))
 
     def _limit(self, what: str, size: int, most: int) -> None:
         if size > most:
@@ -112,42 +129,78 @@ class Stored(Column):
         if ahead and self.band > 1 and start < stop:
             return ahead.read(self, start, stop)
         handles, path = self._place
+        if start == stop or not self.item.nbytes:
+            return np.empty((stop - start, *self.item.shape), self.item.dtype)
         with reading(path, self.name):
-            dataset = handles.dataset(path, self.name)
-            if self._chunks and start < stop:
-                return self._inflate(dataset.id, self._chunks, start, stop)
-            rows: Array = dataset[start:stop]
+            if self._offset is not None:
+                return self._read_bytes(self._offset + start * self.item.nbytes, stop - start)
+            if self._chunks:
+                band = self._chunks.shape[0]
+                firsts = range(start - start % band, stop, band)
+                picks = [(f, max(f - start, 0), slice(max(start - f, 0), stop - f)) for f in firsts]
+                return self._assemble(self._chunks, picks, stop - start)
+            rows: Array = handles.dataset(path, self.name)[start:stop]
             return rows.astype(self.item.dtype, copy=False)
 
-    def _inflate(self, dataset: Any, chunks: _Chunks, start: int, stop: int) -> Array:
-        size, band = Spec(chunks.shape, chunks.dtype).nbytes, chunks.shape[0]
+    def take(self, rows: Array) -> Array:
+        start, stop = int(rows[0]), int(rows[-1]) + 1
+        if stop - start == len(rows):
+            return self.read(start, stop)
+        if not self._chunks:
+            if self.band > 1 and (stop - start) * self.cost <= 4 * PIECE_BYTES:
+                return np.take(self.read(start, stop), rows - start, axis=0)
+            return super().take(rows)
+        inside = rows % self._chunks.shape[0]
+        firsts, places = np.unique(rows - inside, return_index=True)
+        picks = zip(firsts.tolist(), places.tolist(), np.split(inside, places[1:]), strict=True)
+        with reading(self._place.path, self.name):
+            return self._assemble(self._chunks, list(picks), len(rows))
 
-        def load(corner: Shape) -> Array:
-            skipped_filters, data = dataset.read_direct_chunk(corner)
-            if not skipped_filters:
+    def _read_bytes(self, offset: int, count: int) -> Array:
+        file = self._place.handles.file(self._place.path)
+        rows = np.empty((count, *self.item.shape), self.item.dtype)
+        if os.preadv(file.id.get_vfd_handle(), [rows.data], offset) != rows.nbytes:
+            raise self._error("is truncated. Copy the file again.")
+        return rows
+
+    def _assemble(self, chunks: _Chunks, picks: Sequence[_Pick], count: int) -> Array:
+        dataset = self._place.handles.dataset(self._place.path, self.name).id
+        size = Spec(chunks.shape, chunks.dtype).nbytes
+
+        def load(first: int, corner: Shape) -> Array:
+            skipped_filters, data = dataset.read_direct_chunk((first, *corner))
+            if chunks.is_deflated and not skipped_filters:
                 data = inflate(data, size)
             if data is None or len(data) != size:
-                raise self._error(f"is damaged near row {corner[0]:,}. Copy the file again.")
-            chunk = np.frombuffer(data, chunks.dtype).reshape(chunks.shape)
-            return chunk[max(start - corner[0], 0) : stop - corner[0]]
+                raise self._error(f"is damaged near row {first:,}. Copy the file again.")
+            return np.frombuffer(data, chunks.dtype).reshape(chunks.shape)
 
-        def place(corner: Shape) -> None:
-            chunk = load(corner)
-            at = (max(corner[0] - start, 0), *corner[1:])
-            target = result[tuple(slice(a, a + n) for a, n in zip(at, chunk.shape, strict=True))]
+        def place(job: tuple[_Pick, Shape]) -> None:
+            (first, at, rows), corner = job
+            chunk = load(first, corner)[rows]
+            spans = zip((at, *corner), chunk.shape, strict=True)
+            target = result[tuple(slice(start, start + length) for start, length in spans)]
             assign(target, chunk[tuple(map(slice, target.shape))])
 
+        if len(picks) == 1 and (chunks.shape[1:], chunks.dtype) == self.item:
+            return load(picks[0][0], (0,) * len(self.item.shape))[picks[0][2]]
         across = map(range, itertools.repeat(0), self.item.shape, chunks.shape[1:])
-        corners = list(itertools.product(range(start - start % band, stop, band), *across))
-        if len(corners) == 1 and (chunks.shape[1:], chunks.dtype) == self.item:
-            return load(corners[0])
-        result = np.empty((stop - start, *self.item.shape), self.item.dtype)
+        jobs = itertools.product(picks, itertools.product(*across))
+        result = np.empty((count, *self.item.shape), self.item.dtype)
         if _WORTH_THREADS <= size <= _LARGE_CHUNK:
-            spread(place, corners)
+            spread(place, jobs)
         else:
-            for corner in corners:
-                place(corner)
+            for job in jobs:
+                place(job)
         return result
+
+
+def _is_plain(dataset: Any) -> bool:
+    """Whether its bytes are just what NumPy would hold."""
+    return dataset.dtype.kind != "O" and bool(dataset.get_type() == _stored_type(dataset.dtype))
+
+
+_stored_type = functools.lru_cache(64)(functools.partial(h5py.h5t.py_create, logical=True))
 
 
 def _is_available(number: int) -> bool:

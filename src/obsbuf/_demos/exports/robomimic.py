@@ -33,6 +33,7 @@ def write(collection: Collection, output: Output) -> None:
         facts = {"total": collection.steps, "env_args": _env_args(collection.metadata)}
         facts[CONVENTIONS] = collection.conventions
         set_attributes(writer.file.create_group("data"), collection.metadata | facts)
+        set_attributes(writer.file, {"format_version": collection.metadata.get("format_version")})
         for number, episode in enumerate(episodes):
             group = writer.file.create_group(f"data/demo_{number}")
             facts = {"num_samples": episode.steps, "success": episode.succeeded()}

@@ -45,7 +45,7 @@ def without(ends: Array, terminations: Array) -> Array:
 
 
 def check_count(into: Collection, name: str, stated: Any, found: int, where: str = "") -> None:
-    if stated is not None and stated != found:
+    if stated is not None and stated not in (found, str(found)):
         counts = f"{where}{' ' if where else ''}says {str(stated)[:20]}, has {found}"
         into.note(f"{name} is stale, so lengths were taken from the data", counts)
 

@@ -1,10 +1,10 @@
 """ManiSkill2-Learn, whose names carry types (`dict_str_obs`), and the first ManiSkill-Learn."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
-from obsbuf._contract.tree import MAX_FIELDS
-from obsbuf._demos.collection import FLAG, Collection, per_step
+from obsbuf._demos.collection import FLAG, Collection, entry_counter, per_step
 from obsbuf._demos.columns import Column, Derived
 from obsbuf._demos.errors import DemoError
 from obsbuf._demos.formats.common import by_role, episode_keys, last_row, lazy_attributes, without
@@ -28,7 +28,7 @@ def read(root: Group, into: Collection) -> None:
         into.note("left out, as it is no episode", *sorted(others))
     for name in names:
         with into.attempt(name):
-            entries = _untyped(group := root.find(name), iter(range(MAX_FIELDS)))
+            entries = _untyped(group := root.find(name), entry_counter())
             parts = by_role(entries, **_NAMES)
             dones, ends = parts["terminated"], parts["truncated"]
             if isinstance(dones, Column) and isinstance(ends, Column) and dones.rows == ends.rows:
@@ -44,16 +44,15 @@ def read(root: Group, into: Collection) -> None:
             into.add(name, parts, metadata=lazy_attributes(group), success=success)
 
 
-def _untyped(node: Any, allowance: Any) -> Any:
-    if next(allowance, None) is None:
-        raise DemoError(f"it has more than {MAX_FIELDS:,} entries.")
+def _untyped(node: Any, count: Callable[[], None]) -> Any:
+    count()
     if not isinstance(node, Group):
         return node
     if list(node) == ["GDict"]:
-        return _untyped(node["GDict"], allowance)
+        return _untyped(node["GDict"], count)
     if node and all(key.startswith("list_int_") for key in node):
-        return tuple(_untyped(node[key], allowance) for key in sorted(node, key=natural))
-    plain = {_plain(key): _untyped(child, allowance) for key, child in node.items()}
+        return tuple(_untyped(node[key], count) for key in sorted(node, key=natural))
+    plain = {_plain(key): _untyped(child, count) for key, child in node.items()}
     if len(plain) < len(node):
         raise DemoError("two of its keys differ only in type.")
     return plain

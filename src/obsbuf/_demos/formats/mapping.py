@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from obsbuf._contract.tree import MAX_DEPTH, join
-from obsbuf._demos.collection import FLAGS, ROLES, Collection, per_step
+from obsbuf._demos.collection import FLAGS, ROLES, Collection, entry_counter, per_step
 from obsbuf._demos.columns import Column
 from obsbuf._demos.errors import DemoError, listed, shown
 from obsbuf._demos.files import read_text
@@ -106,17 +106,18 @@ def _matches(root: Group, pattern: str) -> list[str]:
 
 
 def _parts(group: Group, table: dict[str, Any], into: Collection) -> tuple[dict[str, Any], Any]:
-    frames = {}
+    frames, count = {}, entry_counter()
     for name in table["jpeg"]:
         if not holds_bytes(node := _entry(group, name)):
             raise DemoError(f"jpeg: {shown(name)} does not hold a string of bytes in each row.")
         frames[node] = Jpeg(node, into.option("jpeg_order", "rgb"))
 
     def resolve(value: Any) -> Any:
+        count()
         node = _entry(group, value) if isinstance(value, str) else value
         if isinstance(node, dict) and (frames or not isinstance(node, Group)):
             return {key: resolve(child) for key, child in node.items()}
-        return frames.get(node, node) if isinstance(node, Column) else node
+        return frames.get(node, node) if holds_bytes(node) else node
 
     parts = {role: resolve(table[role]) for role in ROLES if role in table}
     if not isinstance(parts.setdefault("extras", {}), dict):

@@ -1,10 +1,10 @@
 """Minari: `<id>/data/main_data.hdf5` with `episode_N` groups, and `metadata.json` beside it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from obsbuf._contract.tree import MAX_FIELDS
-from obsbuf._demos.collection import Collection
+from obsbuf._demos.collection import Collection, entry_counter
 from obsbuf._demos.errors import DemoError, shown
 from obsbuf._demos.files import read_sidecar
 from obsbuf._demos.formats.common import (
@@ -51,7 +51,7 @@ def read(root: Group, into: Collection) -> None:
         with into.attempt(name):
             parts = by_role(group := root.find(name), **NAMES)
             for role, space in spaces.items():
-                parts[role] = _decoded(parts[role], space, into, iter(range(MAX_FIELDS)))
+                parts[role] = _decoded(parts[role], space, into, entry_counter())
             stated = attributes(group.place, group.name, ("total_steps", "success"))
             success: Any = last_row(group.find("infos/success"), group.find("infos/is_success"))
             success = bool(stated["success"]) if stated.get("success") in (0, 1) else success
@@ -69,14 +69,13 @@ def subspace(space: Any, key: str) -> dict[str, Any]:
     return json_object(json_object(inner).get(key))
 
 
-def _decoded(node: Any, space: dict[str, Any], into: Collection, allowance: Any) -> Any:
-    if next(allowance, None) is None:
-        raise DemoError(f"it has more than {MAX_FIELDS:,} entries.")
+def _decoded(node: Any, space: dict[str, Any], into: Collection, count: Callable[[], None]) -> Any:
+    count()
     if isinstance(node, Group):
         keys = {str(i): f"_index_{i}" for i in range(len(node))}
         is_tuple = bool(node) and node.keys() == set(keys.values())
         children = {
-            key: _decoded(node[name], subspace(space, key), into, allowance)
+            key: _decoded(node[name], subspace(space, key), into, count)
             for key, name in (keys if is_tuple else {key: key for key in node}).items()
         }
         return tuple(children.values()) if is_tuple else children
