@@ -1,6 +1,9 @@
 """Batches from disk. Each row holds its own serial number, so a sample checks itself."""
 
+import json
 import multiprocessing
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,10 +11,10 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from obsbuf import DemoError, Demos, convert
+from obsbuf import DemoError, Demos, Field, Mixture, ReplayBuffer, StructureError, convert
 from obsbuf._demos import columns, sampling
-from tests.demos.files import demo, frames, maniskill, robomimic
-from tests.support import assert_same
+from tests.demos.files import demo, frames, maniskill, robomimic, run
+from tests.support import ROOT, assert_same
 
 LENGTHS = (5, 1, 0, 9)
 SERIALS = [1000 * number + step for number, steps in enumerate(LENGTHS) for step in range(steps)]
@@ -137,3 +140,65 @@ def test_transitions_come_in_order_and_in_pieces(path):
     assert np.concatenate([verify(piece) for piece in pieces]).tolist() == SERIALS
     firsts = np.concatenate([piece["first"] for piece in pieces])
     assert_same(firsts, np.array(SERIALS) % 1000 == 0)
+
+
+def test_a_buffer_takes_every_step_and_mixes_with_the_file(path):
+    demos = Demos.open(path, seed=0)
+    buffer = ReplayBuffer(99, obs=demos.schema, action=demos.action_schema, seed=0)
+    buffer.extend(demos)
+    assert len(buffer) == demos.steps
+    assert set(verify(fields_of(buffer.sample(500)))) == set(SERIALS)
+    mixture = Mixture({buffer: 0.75, demos: 0.25})
+    assert verify(fields_of(mixture.sample(16))).shape == (16,)
+    assert verify(fields_of(mixture.sample_sequences(8, 3))).shape == (8, 3)
+
+
+def test_extend_names_what_the_file_lacks(tmp_path):
+    demos = Demos.open(robomimic(tmp_path / "a.h5", demo(0, 3), demo(1, 1), demo(2, 2)))
+    buffer = ReplayBuffer(9, obs=demos.schema, action=demos.action_schema, seed=0)
+    with pytest.raises(StructureError, match="reward="):
+        buffer.extend(demos)
+    buffer.extend(demos, reward=0.0, terminated=False, truncated=False)
+    batch = buffer.sample(99)
+    assert (len(buffer), set(batch.action.ravel().tolist())) == (3, {0, 1, 2000})
+    assert batch.next_obs["pos"][:, :1].equal(batch.action + 1)
+
+
+@pytest.mark.parametrize("history", [None, ("C", 3)])
+def test_a_saved_buffer_opens_as_episodes(tmp_path, history):
+    def obs(serials):
+        stacks = [np.concatenate(frames(range(s, s + 3), (2, 2, 1)), -1) for s in serials]
+        return {"a/b": np.stack(stacks), "serial": serials}
+
+    schema = {"a/b": Field("2 2 C=3", "uint8", history=history), "serial": Field((), "int64")}
+    number = Field((), "int64")
+    buffer = ReplayBuffer(20, obs=schema, action=number, extras=number, num_envs=2)
+    for step in range(13):  # env 0 ends an episode at step 5, and env 1 jumps at step 8
+        serials = np.array([step + 50 * (step > 5), 100 + step + 50 * (step > 7)])
+        flags = [step == 5, False], [False, False]
+        buffer.add(obs(serials), serials, [1.0, 2.0], obs(serials + 1), *flags, extras=-serials)
+    buffer.save(saved := tmp_path / "buffer.h5")
+    facts = json.loads(run("inspect", saved, "--json").stdout)
+    assert (facts["format"], facts["episodes"], facts["steps"]) == ("obsbuf", 4, len(buffer))
+    convert(saved, tmp_path / "out.h5")
+    for demos in (Demos.open(saved, device=None), Demos.open(tmp_path / "out.h5", device=None)):
+        assert [(e.action[0], len(e.action)) for e in demos] == [
+            (3, 3),
+            (56, 7),
+            (103, 5),
+            (158, 5),
+        ]
+        assert_same(demos[0].obs, obs(np.arange(3, 7)))
+        assert_same(demos[0].extras, {"value": -demos[0].action})
+        batch = demos.sample(50)
+        assert_same((batch.obs, batch.next_obs), (obs(batch.action), obs(batch.action + 1)))
+    (tmp_path / "bad.h5").write_bytes(saved.read_bytes().replace(b"\0\0\x80?" * 4, bytes(16)))
+    with pytest.raises(DemoError, match="damaged"):
+        Demos.open(tmp_path / "bad.h5")
+
+
+def test_the_example_trains_from_demonstrations():
+    options = "--workers", "2", "--updates", "1", "--episodes", "2"
+    command = [sys.executable, ROOT / "examples/dapg.py", *options]
+    output = subprocess.run(command, capture_output=True, text=True, timeout=150, check=True).stdout
+    assert "update 1" in output

@@ -12,12 +12,13 @@ from obsbuf._demos.formats import (
     minari,
     native,
     registered,
+    replay,
     robomimic,
 )
 from obsbuf._demos.outline import Group
 from obsbuf._demos.stored import Stored
 
-_READERS = (native, minari, maniskill_learn, maniskill, isaaclab, robomimic, d4rl, aloha)
+_READERS = (native, replay, minari, maniskill_learn, maniskill, isaaclab, robomimic, d4rl, aloha)
 
 
 def read_file(root: Group, into: Collection) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -84,6 +84,12 @@ def spans(ends: Array, rows: int, max_steps: int | None) -> Iterator[tuple[int, 
                 raise _too_many()
 
 
+def add_spans(into: Collection, columns: Columns, cuts: Iterable[tuple[int, int, bool]]) -> None:
+    for number, (start, stop, _) in enumerate(cuts):
+        parts = {path: column.part(start, stop) for path, column in columns.items()}
+        into.episodes.append(Recording(into.file, f"episode_{number}", parts))
+
+
 def _too_many() -> DemoError:
     return DemoError(f"The flags cut more than {MAX_EPISODES:,} episodes, which is the limit.")
 
@@ -104,8 +110,6 @@ def add_end_to_end(into: Collection, columns: Columns, ends: list[Column]) -> No
         timeouts = columns["truncated"].whole() if "truncated" in columns else np.zeros(rows, bool)
         timeouts[[stop - 1 for _, stop, is_full in cuts if is_full]] = True
         columns["truncated"] = Held(timeouts)
-    for number, (start, stop, _) in enumerate(cuts):
-        parts = {path: column.part(start, stop) for path, column in columns.items()}
-        into.episodes.append(Recording(into.file, f"episode_{number}", parts))
+    add_spans(into, columns, cuts)
     if cuts and not cuts[-1][2] and rows - 1 not in flagged[-1:]:
         into.note(f"no flag ends the last {rows - cuts[-1][0]:,} rows; they count as an episode")
