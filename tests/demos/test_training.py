@@ -157,7 +157,7 @@ def test_extend_names_what_the_file_lacks(tmp_path):
     demos = Demos.open(robomimic(tmp_path / "a.h5", demo(0, 3), demo(1, 1), demo(2, 2)))
     buffer = ReplayBuffer(9, obs=demos.schema, action=demos.action_schema, seed=0)
     with pytest.raises(StructureError, match="reward="):
-        buffer.extend(demos)
+        buffer.extend(demos, terminated=False, truncated=False)
     buffer.extend(demos, reward=0.0, terminated=False, truncated=False)
     batch = buffer.sample(99)
     assert (len(buffer), set(batch.action.ravel().tolist())) == (3, {0, 1, 2000})
