@@ -72,6 +72,24 @@ def test_channels_first_frames_are_joined_along_their_channels(tmp_path):
         assert_same(found, np.concatenate([rgb, rgb + 1], 1))
 
 
+def test_depth_frames_are_never_joined_side_by_side(tmp_path):
+    depth = np.arange(2 * 32 * 40, dtype="f4").reshape(2, 32, 40)
+    obs = {"a": depth, "b": -depth, "c": depth[:, None], "d": -depth[:, None]}
+    path, both = robomimic(tmp_path / "a.h5", demo(0, 2, obs=obs)), np.stack([depth, -depth], 1)
+    assert_same(Demos.open(path, fields={"": ["c", "d"]})[0].obs, both)
+    field = Field("C=2 H=32 W=40", "float32")
+    assert_same(Demos.open(path, fields={"": ["a", "b"]}, obs=field)[0].obs, both)
+    with pytest.raises(ShapeError, match="Declare the joined shape"):
+        Demos.open(path, fields={"": ["a", "b"]})
+
+
+def test_a_skipped_input_leaves_no_schema_behind(tmp_path, out):
+    convert(robomimic(tmp_path / "a.h5", demo(0, 2, obs={"x": np.ones(2)})), tmp_path / "b.h5")
+    inputs = [tmp_path / "b.h5", robomimic(tmp_path / "c.h5", demo(1, 2), demo(2, 2))]
+    assert len(convert(inputs, out, skip_bad=True).skipped) == 1
+    assert_same(Demos.open(out)[0].obs, demo(1, 2)["obs"])
+
+
 def test_a_cube_is_transposed_exactly_once(tmp_path, out):
     cubes = frames(range(2), (4, 4, 4))
     path = robomimic(tmp_path / "a.h5", demo(0, 2, obs=cubes))

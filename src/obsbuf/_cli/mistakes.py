@@ -17,5 +17,8 @@ def reported(*others: type[Exception]) -> Iterator[None]:
     try:
         yield
     except _MISTAKES + others as error:
-        print("obsbuf:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        text = str(error)
+        if isinstance(error, OSError) and error.filename and error.strerror:
+            text = f"{printable(str(error.filename))}: {error.strerror}."
+        print("obsbuf:", "\n".join(map(printable, text.split("\n"))), file=sys.stderr)
         raise typer.Exit(2) from None

@@ -14,7 +14,7 @@ import numpy as np
 
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
-from obsbuf._contract.tree import MAX_FIELDS, Node, join
+from obsbuf._contract.tree import MAX_FIELDS, Node, fields_of, join
 from obsbuf._demos.columns import Chained, Column, Derived
 from obsbuf._demos.errors import DemoError, listed, shown
 from obsbuf._demos.options import Options
@@ -133,7 +133,11 @@ class Collection:
     def tree(self, role: str) -> Node | None:
         if not (columns := self.model.of(role)):
             return None
-        return self.declared.get(role) or inferred(nested(columns, self.tuples)[role])
+        if tree := self.declared.get(role):  # which may be that of an input that was skipped
+            items = {join(role, path): (f.shape, f.dtype) for path, f in fields_of(tree).items()}
+            if items == {path: column.item for path, column in columns.items()}:
+                return tree
+        return inferred(nested(columns, self.tuples)[role])
 
     def option(self, name: str, default: Any = None) -> Any:
         """For options that only some files have a use for."""
@@ -216,10 +220,10 @@ def per_step(role: str, column: Column) -> Column:
 
 
 def _as_flags(values: Array) -> Array:
-    if not np.isin(values, (0, 1)).all():
-        odd = values[~np.isin(values, (0, 1))].flat[0]
-        raise DemoError(f"An end flag is {odd}, which is neither 0 nor 1.")
-    return values.ravel().astype(bool)
+    flags = values.astype(bool)
+    if len(odd := values[flags != values]):
+        raise DemoError(f"An end flag is {odd[0]}, which is neither 0 nor 1.")
+    return flags.ravel()
 
 
 def nested(leaves: Mapping[str, Any], tuples: set[str] | frozenset[str] = frozenset()) -> Any:

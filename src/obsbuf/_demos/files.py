@@ -15,6 +15,8 @@ import h5py
 from obsbuf._demos.errors import DemoError, shown
 from obsbuf._errors import printable
 
+# HDF5 is not thread-safe, and some of h5py's low-level calls do not take its lock themselves.
+LOCK = h5py._objects.phil
 MAX_TEXT_BYTES = 1 << 26
 HDF5_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError)
 _OPEN_FILES, _OPEN_DATASETS = 16, 64

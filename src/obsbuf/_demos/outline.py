@@ -12,7 +12,7 @@ import numpy as np
 
 from obsbuf._contract.tree import MAX_DEPTH, join
 from obsbuf._demos.errors import DemoError, shown
-from obsbuf._demos.files import MAX_TEXT_BYTES, decoded, encoded, reading
+from obsbuf._demos.files import LOCK, MAX_TEXT_BYTES, decoded, encoded, reading
 from obsbuf._demos.links import Fence
 from obsbuf._demos.stored import Place, Stored
 
@@ -125,7 +125,7 @@ def outline(place: Place, fence: Fence) -> Group:
             return DemoError(*error.args)  # without a traceback, which would keep the file open
 
     try:
-        with reading(path, ""):
+        with LOCK, reading(path, ""):
             fence.check_links(path)
             root: Group = visit(file["/"].id, "")
     except _CycleError as error:

@@ -12,7 +12,8 @@ from obsbuf._contract.plan import Plan
 from obsbuf._contract.schema import as_schema
 from obsbuf._contract.tree import Branch, Node, fields_of, join, map_fields, walk
 from obsbuf._core import native
-from obsbuf._demos.collection import ROLES, Collection, Columns, Recording, field_for, nested
+from obsbuf._demos.adjusting import channel_axis
+from obsbuf._demos.collection import ROLES, Collection, Columns, Recording, nested
 from obsbuf._demos.columns import Column, Derived, assign
 from obsbuf._demos.errors import DemoError, listed, shown
 from obsbuf._errors import ContractError, ShapeError, StructureError, brief, together
@@ -165,7 +166,9 @@ def _joiner(path: str, items: list[Spec], field: Field | None) -> tuple[Callable
     shapes = [item.shape or (1,) for item in items]
     if field and len(field.shape) == 1:
         shapes = [(math.prod(shape),) for shape in shapes]
-    axis, shape = _joining_axis(path, shapes, field, field_for(items[0]))
+    elif field and "C" in field._names:  # a frame without channels counts as one
+        shapes = [(*shape, 1) if len(shape) + 1 == len(field.shape) else shape for shape in shapes]
+    axis, shape = _joining_axis(path, shapes, field, items[0])
     item = Spec(shape, np.result_type(*(item.dtype for item in items)))
 
     def join_rows(*parts: Array) -> Array:
@@ -184,7 +187,7 @@ def _joiner(path: str, items: list[Spec], field: Field | None) -> tuple[Callable
 
 
 def _joining_axis(
-    path: str, shapes: list[Shape], field: Field | None, first: Field
+    path: str, shapes: list[Shape], field: Field | None, first: Spec
 ) -> tuple[int, Shape]:
     """The one axis that gives a declared shape. Undeclared, that of the channels, else the last."""
     results = {
@@ -196,7 +199,7 @@ def _joining_axis(
         arriving = [layout.shape for layout in field._layouts]
         axes = [axis for axis, shape in results.items() if shape in arriving]
     else:
-        axes = [first._names.index("C") if "C" in first._names else len(shapes[0]) - 1]
+        axes = [len(shapes[0]) - 1 if (channels := channel_axis(first)) is None else channels]
     if len(axes) == 1 and axes[0] in results:
         return axes[0], results[axes[0]]
     expected = f"parts that join into {field.shape} in one way" if field else "parts that join"

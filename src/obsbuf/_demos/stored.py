@@ -16,7 +16,7 @@ import numpy as np
 from obsbuf._demos.columns import PIECE_BYTES, Ahead, Column, assign
 from obsbuf._demos.deflate import inflate
 from obsbuf._demos.errors import DemoError, shown
-from obsbuf._demos.files import Handles, decoded, reading
+from obsbuf._demos.files import LOCK, Handles, decoded, reading
 from obsbuf._demos.threads import spread
 from obsbuf._memory.limits import in_units
 from obsbuf._memory.packing import Array, Shape, Spec
@@ -168,7 +168,8 @@ class Stored(Column):
         size = Spec(chunks.shape, chunks.dtype).nbytes
 
         def load(first: int, corner: Shape) -> Array:
-            skipped_filters, data = dataset.read_direct_chunk((first, *corner))
+            with LOCK:
+                skipped_filters, data = dataset.read_direct_chunk((first, *corner))
             if chunks.is_deflated and not skipped_filters:
                 data = inflate(data, size)
             if data is None or len(data) != size:

@@ -12,7 +12,7 @@ import numpy as np
 
 from obsbuf._demos.columns import Column, end_to_end
 from obsbuf._demos.deflate import deflate
-from obsbuf._demos.files import bound_cache
+from obsbuf._demos.files import LOCK, bound_cache
 from obsbuf._demos.outline import plain
 from obsbuf._demos.threads import pool
 from obsbuf._files.atomic import replacing_hdf5
@@ -79,7 +79,8 @@ class Writer:
         dataset, at, size, task = self._pending.popleft()
         band, *others = dataset.chunks
         for i, chunk in enumerate(task.result()):
-            dataset.id.write_direct_chunk((at + i * band, *[0] * len(others)), chunk)
+            with LOCK:
+                dataset.id.write_direct_chunk((at + i * band, *[0] * len(others)), chunk)
         self._check()
         self._pending_bytes -= size
         self._done += size

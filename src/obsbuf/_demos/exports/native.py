@@ -53,7 +53,7 @@ def stored_names(collection: Collection, columns: Columns) -> dict[str, str]:
     """For each path, a name that HDF5 does not misread."""
     names: dict[str, str] = {}
     for role in dict.fromkeys(path.partition("/")[0] for path in columns):
-        tree = collection.declared.get(role.removeprefix("next_"))
+        tree = None if role == "extras" else collection.tree(role.removeprefix("next_"))
         tree = tree or inferred(
             nested({p: c for p, c in columns.items() if p.partition("/")[0] == role})[role]
         )

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._contract.tree import fields_of, join
+from obsbuf._buffers.declarations import FLAG
+from obsbuf._contract.tree import Branch, fields_of, join
 from obsbuf._demos.adjusting import channel_axis, require
 from obsbuf._demos.collection import Collection, Columns, Recording, role_of
 from obsbuf._demos.columns import Derived
@@ -15,6 +16,7 @@ from obsbuf._demos.exports.native import stored_names
 from obsbuf._demos.formats.common import json_object
 from obsbuf._demos.formats.robomimic import CONVENTIONS, NAMES
 from obsbuf._demos.writing import Output, set_attributes, writing
+from obsbuf._files.names import dataset_names
 from obsbuf._memory.packing import Spec
 
 _ROBOSUITE, _GYM = 1, 2
@@ -43,7 +45,7 @@ def write(collection: Collection, output: Output) -> None:
             for split in episode.splits:
                 masks[split].append(f"demo_{number}")
         for split, members in masks.items():
-            writer.file[f"mask/{split}"] = np.array(members, "S")
+            writer.file[dataset_names(Branch({split: FLAG}), "mask")[0]] = np.array(members, "S")
 
 
 def _check_fields(collection: Collection) -> None:

@@ -24,7 +24,7 @@ def read(root: Group, into: Collection) -> None:
     if (sidecar := read_sidecar(path)) is None:
         into.note("no sidecar, so the env and the control mode are unknown", path.name)
     into.metadata = {key: value for key, value in (sidecar or {}).items() if key != "episodes"}
-    entries = {} if sidecar is None else _by_name(sidecar.get("episodes"), str(path))
+    entries = {} if sidecar is None else _by_name(sidecar.get("episodes", []), str(path))
     kwargs = json_object(json_object(into.metadata.get("env_info")).get("env_kwargs"))
     for name in root.numbered("traj"):
         if (entry := entries.pop(name, {})) == {} and sidecar is not None:
