@@ -25,7 +25,7 @@ BATCH = 64
 
 
 def _frames(rng, count):
-    """A shaded scene that drifts, with a little noise: it compresses to about half."""
+    """A shaded scene that drifts, with a little noise: it compresses to about 40%."""
     y, x, channel = np.ogrid[:128, :128, :3]
     for step in range(count):
         noise = rng.integers(0, 2, FRAME) * (rng.random((128, 128, 1)) < 0.5)
@@ -77,11 +77,8 @@ def _plain_sample(groups, rng):
     """With every dataset kept open, and `obs` and `next_obs` in one read."""
     picks = [(groups[rng.integers(len(groups))], rng.random()) for _ in range(BATCH)]
     picks = [(group, int(share * len(group["actions"]))) for group, share in picks]
-    return {
-        key: np.stack([group[key][t : t + 2] for group, t in picks])
-        for key in groups[0]
-        if key != "actions"
-    } | {"actions": np.stack([group["actions"][t] for group, t in picks])}
+    rows = {key: 1 if key == "actions" else 2 for key in groups[0]}
+    return {key: np.stack([group[key][t : t + n] for group, t in picks]) for key, n in rows.items()}
 
 
 def demos():

@@ -183,8 +183,9 @@ class Stored(Column):
             target = result[tuple(slice(start, start + length) for start, length in spans)]
             assign(target, chunk[tuple(map(slice, target.shape))])
 
-        if len(picks) == 1 and (chunks.shape[1:], chunks.dtype) == self.item:
-            return load(picks[0][0], (0,) * len(self.item.shape))[picks[0][2]]
+        if len(picks) <= 2 and (chunks.shape[1:], chunks.dtype) == self.item:  # a step, as a rule
+            parts = [load(first, (0,) * len(self.item.shape))[rows] for first, _, rows in picks]
+            return np.concatenate(parts) if len(parts) > 1 else parts[0]
         across = map(range, itertools.repeat(0), self.item.shape, chunks.shape[1:])
         jobs = itertools.product(picks, itertools.product(*across))
         result = np.empty((count, *self.item.shape), self.item.dtype)
