@@ -9,6 +9,7 @@ from obsbuf._buffers.rollout import RolloutBatch, RolloutBuffer
 from obsbuf._buffers.sampler import Prioritized
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
+from obsbuf._demos import DemoError, Demos, convert
 from obsbuf._device.doctor import doctor
 from obsbuf._errors import ContractError, DeviceError, DTypeError, ShapeError, StructureError
 from obsbuf._vector.env import VectorEnv
@@ -20,6 +21,8 @@ __all__ = [
     "Batch",
     "ContractError",
     "DTypeError",
+    "DemoError",
+    "Demos",
     "DeviceError",
     "Field",
     "Mixture",
@@ -31,6 +34,7 @@ __all__ = [
     "ShapeError",
     "StructureError",
     "VectorEnv",
+    "convert",
     "doctor",
     "with_final_obs",
 ]
