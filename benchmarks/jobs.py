@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 import obsbuf
 from benchmarks.contenders import PEERS, SHARING_PEERS, with_cpprb, with_obsbuf
+from benchmarks.demos import demos, demos_memory
 from benchmarks.gpu import gpu
 from benchmarks.rollout import gae
 from benchmarks.timing import Figure, faster, hidden, race, race_overlap, row, within
@@ -165,4 +166,4 @@ def memory():
 
 
 _REPLAY = state, rgbd, atari, prioritized, capacity, prefetch, memory
-JOBS = {job.__name__: job for job in (transpose, vector, *_REPLAY, gae, gpu)}
+JOBS = {job.__name__: job for job in (transpose, vector, *_REPLAY, gae, demos, demos_memory, gpu)}
