@@ -11,13 +11,16 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 ROOT = Path(__file__).parent.resolve()
 PINNED = ("-c", str(ROOT / "constraints.txt"))
 MAIN_JOB = ("collect", "ALE/Pong-v5", "--envs", "8", "--steps", "800")
+MOSTLY_OTHER_CODE = ("demos", "test_docs.py", "test_examples.py", "test_simulated_gpus.py")
 
 nox.options.default_venv_backend = "venv"
 
 
-def install(session, *groups, cflags=None):
+def install(session, *groups, cflags=None, versions=PINNED):
     extras = nox.project.dependency_groups(PROJECT, *groups)
-    session.install(*PINNED, ".", *extras, env={"CFLAGS": cflags} if cflags else None)
+    session.install(*versions, ".", *extras, env={"CFLAGS": cflags} if cflags else None)
+    if "peers" in groups:  # the tests use none of the simulators and models that these pull in
+        session.install("--no-deps", *nox.project.dependency_groups(PROJECT, "bare-peers"))
 
 
 def pytest_on_each_kernel(session, *options, env):
@@ -29,7 +32,7 @@ def pytest_on_each_kernel(session, *options, env):
 def tests(session):
     """ruff, mypy, import-linter and pytest, with C warnings as errors."""
     strict = "-Wall -Wextra -Wno-unused-parameter -Werror" if sys.platform == "linux" else None
-    install(session, "test", "lint", cflags=strict)
+    install(session, "test", "peers", "lint", cflags=strict)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
@@ -55,7 +58,9 @@ def sanitize(session):
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
         "PYTHONMALLOC": "malloc",  # or small overruns stay inside Python's own arenas
     }
-    pytest_on_each_kernel(session, "--capture=sys", env=env)  # lets a sanitizer's report through
+    ignored = [f"--ignore=tests/{name}" for name in MOSTLY_OTHER_CODE]
+    # Without capturing descriptors, a sanitizer's report gets through.
+    pytest_on_each_kernel(session, "--capture=sys", *ignored, env=env)
 
 
 @nox.session
@@ -78,7 +83,7 @@ def package(session):
 def oldest(session):
     """The tests, on the oldest version of each requirement."""
     floors = [line.replace(">=", "==") for line in PROJECT["project"]["dependencies"]]
-    session.install(".", *floors, *nox.project.dependency_groups(PROJECT, "test"))
+    install(session, "test", versions=floors)
     session.run("pytest", *session.posargs)
 
 
@@ -88,7 +93,7 @@ def gpu(session):
     if not shutil.which("nvidia-smi"):
         session.skip("needs an NVIDIA GPU and its driver")
     # Not pinned: which builds of torch can run depends on the driver.
-    session.install(".", *nox.project.dependency_groups(PROJECT, "test", "bench"))
+    install(session, "test", "bench", versions=())
     count = session.run(
         "python", "-c", "import torch; print(torch.cuda.device_count())", silent=True
     )
