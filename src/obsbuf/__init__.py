@@ -4,6 +4,7 @@ from obsbuf._arraydict.arraydict import ArrayDict
 from obsbuf._arraydict.pytree import register_with_torch as _register_with_torch
 from obsbuf._buffers.batch import Batch
 from obsbuf._buffers.replay import ReplayBuffer
+from obsbuf._checked import CheckedEnv, On, shape_checked
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
 from obsbuf._device.doctor import doctor
@@ -15,16 +16,19 @@ __version__ = "0.1.0"
 __all__ = [
     "ArrayDict",
     "Batch",
+    "CheckedEnv",
     "ContractError",
     "DTypeError",
     "DeviceError",
     "Field",
+    "On",
     "ReplayBuffer",
     "Schema",
     "ShapeError",
     "StructureError",
     "VectorEnv",
     "doctor",
+    "shape_checked",
     "with_final_obs",
 ]
 

@@ -2,11 +2,13 @@
 
 import typer
 
+from obsbuf._cli.check import check
 from obsbuf._cli.collect import collect
 from obsbuf._cli.doctor import doctor
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(collect)
+app.command()(check)
 app.command()(doctor)
 
 

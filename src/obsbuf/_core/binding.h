@@ -72,5 +72,6 @@ bool read_format(const Py_buffer *view, Cast *cast);
 extern PyTypeObject *plan_type;
 extern PyType_Spec plan_spec, store_spec;
 extern PyMethodDef system_functions[];
+int add_call_checks(PyObject *module);
 PyObject *plan_write(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
 PyObject *copy_array(PyObject *module, PyObject *args);

@@ -54,6 +54,7 @@ PyMODINIT_FUNC PyInit_native(void) {
     if (!module || !(plan_type = (PyTypeObject *)PyType_FromSpec(&plan_spec)) ||
         !(store_type = PyType_FromSpec(&store_spec)) || PyModule_AddType(module, plan_type) ||
         PyModule_AddType(module, (PyTypeObject *)store_type) || PyModule_AddFunctions(module, system_functions) ||
+        add_call_checks(module) ||
         PyModule_AddStringConstant(module, "KERNEL", kernels.name))
         Py_CLEAR(module);
     Py_XDECREF(store_type);

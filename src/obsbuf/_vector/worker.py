@@ -210,6 +210,8 @@ def _pickled(error: BaseException, env: int, codec: Codec) -> bytes:
     """The error under its own type if it can name the env and cross; else as a RuntimeError."""
     origin = f"env {env}" if env >= 0 else "a worker"
     if isinstance(error, ContractError):
+        if error._origin:  # from `shape_checked`, whose paths start at an argument or the result
+            return codec.dumps(with_origin(error, f"{origin}: {error._origin}"))
         for each in error.errors:  # as in the user's schema
             each.path = each.path.removeprefix("obs/")
         return codec.dumps(with_origin(error, origin))

@@ -1,0 +1,189 @@
+"""The rules for arrays: a jaxtyping annotation, and a schema."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from obsbuf._checked import guides
+from obsbuf._checked.devices import device_name
+from obsbuf._checked.guides import Step
+from obsbuf._checked.plain import kind_fault
+from obsbuf._checked.shapes import Pattern
+from obsbuf._checked.walk import Probes, Rule, Walk
+from obsbuf._contract.field import DTYPES, Field, is_ambiguous
+from obsbuf._contract.schema import Schema
+from obsbuf._contract.tree import Node
+from obsbuf._contract.values import read_array
+from obsbuf._device.names import device_of
+from obsbuf._device.tensors import dtype_name, is_tensor
+from obsbuf._errors import ContractError, DTypeError, ShapeError
+from obsbuf._memory.packing import Shape
+
+
+class ArrayRule(Rule):
+    """`dtypes` are names or regular expressions, or None for any; `kinds` may be `object`."""
+
+    def __init__(self, kinds: Any, shape: str, dtypes: tuple[Any, ...] | None, family: str) -> None:
+        self.kinds, self._pattern, self._dtypes = kinds, Pattern(shape), dtypes
+        self.gives_shapes = self._pattern.text != "..."
+        names = {str(name).rstrip("_") for name in dtypes or ()}  # bool is also bool_
+        self._dtype = names.pop() if len(names) == 1 and names <= {*DTYPES} else None
+        self._family = self._dtype or f"a dtype in {family}"
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        if walk.conform and self._can_convert():
+            count = len(walk.faults)
+            with walk.noting(path):
+                value = self._conform(value, walk)
+            if len(walk.faults) > count:
+                return value
+        if not self._is_array(value):
+            expected = "an array" if self.kinds is object else self.kinds
+            walk.faults.append(kind_fault(path, expected, value))
+            return value
+        try:
+            if (bound := self._pattern.match(tuple(value.shape), path, walk)) is None:
+                walk.faults.append(self._pattern.fault(value, path, walk))
+                return value
+        except ShapeError as error:
+            walk.faults.append(error.with_traceback(None))
+            return value
+        walk.bound = bound
+        if not self._takes(value.dtype):
+            cast = f"to(torch.{self._dtype})" if is_tensor(value) else f'astype("{self._dtype}")'
+            fix = f"Cast it{f' with .{cast}' if self._dtype else ''}, or change the annotation."
+            if self._dtype == "uint8" and "float" in _name(value.dtype):
+                fix = f"Check that its scale is 0..255. {fix}"
+            walk.faults.append(DTypeError(path, self._family, _name(value.dtype), fix))
+        return value
+
+    def guide(self, probes: Probes) -> Step:
+        # NumPy's longlong equals its int64, but jaxtyping knows it by another name.
+        exact = any(not isinstance(name, str) or "int" in name for name in self._dtypes or ())
+        steps = [guides.attribute("dtype", *([guides.NOTE, guides.TYPE] if exact else []))]
+        steps += [guides.attribute("shape")] * (self.gives_shapes or self.kinds is object)
+        for axis in self._pattern.axes:
+            if axis.expression and "{" in axis.expression:
+                steps.append(guides.probe(probes(axis.expression)))
+        if self.kinds is object:
+            return guides.every(guides.TYPE, *steps)
+        return guides.if_instance(self.kinds, *steps)
+
+    def _is_array(self, value: Any) -> bool:
+        return isinstance(value, self.kinds) and hasattr(value, "shape") and hasattr(value, "dtype")
+
+    def _takes(self, dtype: Any) -> bool:
+        if self._dtypes is None:
+            return True
+        name = _name(dtype)
+        return any(name == one if isinstance(one, str) else one.match(name) for one in self._dtypes)
+
+    def _can_convert(self) -> bool:
+        return self.kinds in (np.ndarray, object) or is_tensor_class(self.kinds)
+
+    def _conform(self, value: Any, walk: Walk) -> Any:
+        """Faults in its shape are left for `check`."""
+        array = value if self._is_array(value) or is_tensor(value) else read_array(value, "")
+        order = self._transposition(tuple(array.shape), walk)
+        fits = self._takes(array.dtype)
+        if (fits and not order and self._is_array(value)) or not (fits or self._dtype):
+            return value
+        if order:
+            array = array.permute(order) if is_tensor(array) else array.transpose(order)
+        as_tensor = is_tensor(array) if self.kinds is object else self.kinds is not np.ndarray
+        if fits and is_tensor(array) == as_tensor:
+            return array.contiguous() if as_tensor else array.copy()
+        dtype = dtype_name(array) if fits else self._dtype
+        result = _field(tuple(array.shape), dtype, as_tensor and device_of(array)).conform(array)
+        if as_tensor and is_tensor(array) and array.requires_grad:
+            return array.to(result.dtype).contiguous()  # the same values, and still in the graph
+        return result
+
+    def _transposition(self, shape: Shape, walk: Walk) -> Shape | None:
+        pattern = self._pattern
+        order = pattern.channel_order(len(shape))
+        if not order or pattern.match(tuple(shape[i] for i in order), "", walk) is None:
+            return None
+        if pattern.match(shape, "", walk) is None:
+            return order
+        long = [axis for axis in order if shape[axis] > 1]
+        if long != sorted(long) and pattern.fixes_channels(walk.bound):
+            expected = "sizes that tell channels-first from channels-last"
+            fix = "Say how it arrives, with Annotated[..., Field(..., source=...)]."
+            raise ShapeError("", expected, shape, fix)
+        return None
+
+
+class SchemaRule(Rule):
+    """`Annotated[..., schema]`, for one item."""
+
+    gives_shapes = True
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        self._always_moves = any(map(is_ambiguous, schema.fields.values()))
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        with walk.noting(path):
+            try:
+                self._schema.check(value)
+            except ContractError:
+                if not walk.conform:
+                    raise
+            else:
+                if not (walk.conform and self._always_moves):
+                    return value
+            return self._schema.conform(value)
+        return value
+
+    def guide(self, probes: Probes) -> Step:
+        return _node_guide(self._schema._tree)
+
+
+def is_tensor_class(kind: object) -> bool:
+    return "torch" in sys.modules and kind is sys.modules["torch"].Tensor
+
+
+def field_guide() -> Step:
+    """Notes the shape, dtype and device of an array, a NumPy scalar or a tensor."""
+    masked = guides.if_instance(np.ma.MaskedArray, guides.call(guides.untraceable))
+    facts = guides.attribute("shape"), guides.attribute("dtype")
+    return guides.if_instance(np.ndarray, masked, *facts, otherwise=guides.call(_facts))
+
+
+def _facts(value: Any) -> object:
+    if isinstance(value, np.generic):
+        return type(value)
+    if not is_tensor(value):
+        guides.untraceable(value)  # whether Python numbers fit depends on their values
+    return value.shape, value.dtype, value.device, value.layout
+
+
+def _node_guide(node: Node) -> Step:
+    if isinstance(node, Field):
+        wanted = [guides.call(lambda _: device_name(node.device))] if node.device else []
+        return guides.every(field_guide(), *wanted)
+    parts = {key: _node_guide(child) for key, child in node.children.items()}
+    by_key = [guides.item(key, part) for key, part in parts.items()]
+    by_place = [guides.item(i, part, i) for i, part in enumerate(parts.values())]
+    in_order = guides.if_instance((tuple, list), guides.LENGTH, *by_place)
+    otherwise = in_order if node.is_tuple else guides.NOTHING
+    return guides.if_instance((dict, Mapping), guides.LENGTH, *by_key, otherwise=otherwise)
+
+
+@functools.lru_cache(maxsize=256)
+def _field(shape: Shape, dtype: str, device: Any) -> Field:
+    return Field(shape, dtype, device=device or None)
+
+
+def _name(dtype: Any) -> str:
+    """The name by which jaxtyping knows a dtype."""
+    if isinstance(dtype, np.dtype) and dtype.kind == "V" and dtype.type is np.void:
+        return str(dtype) if dtype.itemsize else "void"
+    scalar = getattr(dtype, "type", None) or getattr(dtype, "as_numpy_dtype", None)
+    if hasattr(scalar, "__name__"):
+        return str(scalar.__name__)  # type: ignore[union-attr]
+    return dtype if isinstance(dtype, str) else repr(dtype).rpartition(".")[2]

@@ -1,0 +1,210 @@
+"""The contract of one annotated function."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from obsbuf._checked import guides
+from obsbuf._checked.containers import Entries, Items
+from obsbuf._checked.devices import device_name
+from obsbuf._checked.finite import Finite
+from obsbuf._checked.guides import Kind, Step
+from obsbuf._checked.hints import Reader
+from obsbuf._checked.plain import InTurn
+from obsbuf._checked.walk import Args, Bound, Check, Kwargs, Passed, Probes, Rule, Walk
+from obsbuf._checked.wrapping import Contract
+from obsbuf._errors import ContractError, ShapeError, with_origin
+
+_P = inspect.Parameter
+
+
+class Argument(NamedTuple):
+    name: str
+    kind: Any
+    position: int
+    rule: Rule
+
+
+class Arguments(Rule):
+    """The arguments that were passed. Defaults are not checked, and bind nothing."""
+
+    def __init__(self, arguments: list[Argument]) -> None:
+        self.arguments = arguments
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        for name, kind, position, rule in self.arguments:
+            if kind in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD):
+                rule.check(walk.evaluate(name), name, walk)
+            elif 0 <= position < len(walk.args):
+                rule.check(walk.args[position], name, walk)
+            elif name in walk.kwargs and kind != _P.POSITIONAL_ONLY:
+                rule.check(walk.kwargs[name], name, walk)
+        return value
+
+    def guide(self, probes: Probes) -> Step:
+        steps = []
+        for name, kind, position, rule in self.arguments:
+            if (step := rule.guide(probes)) == guides.NOTHING:
+                continue
+            if kind in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD):
+                steps.append(guides.probe(probes(name), step))
+            else:
+                keyword = None if kind == _P.POSITIONAL_ONLY else name
+                steps.append(Step(Kind.ARGUMENT, keyword, position, (step,)))
+        return guides.every(*steps)
+
+
+class Result(Rule):
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        return self.rule.check(value, "result", walk)
+
+    def guide(self, probes: Probes) -> Step:
+        return self.rule.guide(probes)
+
+
+Rules = tuple[Arguments, Result]
+
+
+class Annotations(Contract):
+    """Annotations are read on the first call, by when the names in them exist.
+
+    `local` has the names around the definition that are not its module's.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        local: dict[str, Any],
+        conform: bool,
+        finite: bool,
+        rules: Rules | None = None,
+    ) -> None:
+        super().__init__()
+        self._function, self._local, self._rules = function, local, rules
+        self._conform, self._finite = conform, finite
+        self._checks: tuple[Check, Check] | None = None
+
+    def rules(self, args: Args = ()) -> Rules:
+        local = self._local  # taken first, as another thread may be about to finish and drop it
+        if self._rules is None:
+            first = args[0] if args and isinstance(args[0], type) else type(args and args[0])
+            owners = {kind.__name__: kind for kind in first.__mro__ if "<" in kind.__qualname__}
+            self._rules, self._local = self._read(owners | local), {}
+        return self._rules
+
+    def check_arguments(self, args: Args, kwargs: Kwargs) -> Passed:
+        __tracebackhide__ = True
+        return (self._checks or self._compile(args))[0].run(self.known, args, kwargs, None)[0]
+
+    def check_result(self, passed: Passed, args: Args, kwargs: Kwargs, result: Any) -> Any:
+        __tracebackhide__ = True
+        arguments, check = self._checks or self._compile(args)
+        try:
+            return check.run(passed, args, kwargs, result)[1]
+        except ContractError:
+            # The sizes were bound by some call with this trace, whose keys may have been others.
+            bound = arguments.walk({}, args, kwargs, None)[0].bound
+            if bound == passed.bound or _values(bound) != _values(passed.bound):
+                raise
+        return check.run(Passed(bound, is_kept=False), args, kwargs, result)[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For cloudpickle, which brings along none of the names that only annotations use."""
+        try:
+            rules = self.rules()
+        except ContractError:
+            rules = None  # the first call says what is wrong
+        # The function may lead back here, so it is state and not an argument.
+        return _blank, (), (self._function, {}, self._conform, self._finite, rules)
+
+    def __setstate__(self, state: Any) -> None:
+        Annotations.__init__(self, *state)
+
+    def _compile(self, args: Args) -> tuple[Check, Check]:
+        arguments, result = self.rules(args)
+        name = name_of(self._function)
+        probes = functools.cache(functools.partial(_probe, inspect.signature(self._function), name))
+        self._checks = checks = (
+            Check(arguments, f"{name} got a bad argument", probes),
+            Check(result, f"{name} returned a bad value", probes, conform=self._conform),
+        )
+        self.arguments_guide, self.result_guide = checks[0].guide, checks[1].guide
+        return checks
+
+    def _read(self, local: dict[str, Any]) -> Rules:
+        signature, inner = inspect.signature(self._function), inspect.unwrap(self._function)
+        local = local | {each.__name__: each for each in getattr(inner, "__type_params__", ())}
+        reader = Reader(signature.parameters, _module_of(inner), local)
+
+        def read(name: str, annotation: Any, kind: Any = None) -> Rule:
+            try:
+                rule = _gathered(reader, annotation, kind)
+            except ContractError as error:
+                fault = type(error)(name, error.expected, error.found, error.fix)
+                raise with_origin(fault, name_of(self._function)) from None
+            return InTurn(rule, Finite()) if self._finite and name not in ("self", "cls") else rule
+
+        arguments = [
+            Argument(
+                name,
+                p.kind,
+                -1 if p.kind == p.KEYWORD_ONLY else i,
+                read(name, p.annotation, p.kind),
+            )
+            for i, (name, p) in enumerate(signature.parameters.items())
+        ]
+        return Arguments(arguments), Result(read("result", signature.return_annotation))
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(function, "__qualname__", type(function).__name__)).rpartition("<locals>.")[
+        2
+    ]
+
+
+def _values(bound: Bound) -> dict[str, Any]:
+    return {name: binding.value for name, binding in bound.items()}
+
+
+def _blank() -> Annotations:
+    return Annotations.__new__(Annotations)
+
+
+def _module_of(function: Any) -> dict[str, Any]:
+    while isinstance(function, functools.partial):
+        function = inspect.unwrap(function.func)
+    holder = function if hasattr(function, "__globals__") else type(function).__call__
+    return getattr(holder, "__globals__", {})
+
+
+def _gathered(reader: Reader, annotation: Any, kind: Any) -> Rule:
+    """The annotation of `*args` or `**kwargs` describes each item, unless it is unpacked."""
+    if annotation is _P.empty:
+        return Rule()
+    if kind not in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD):
+        return reader.read(annotation)
+    rule, is_whole = reader.read_gathered(annotation)
+    if is_whole:
+        return rule
+    return Items(tuple, rule) if kind == _P.VAR_POSITIONAL else Entries(dict, Rule(), rule)
+
+
+def _probe(signature: inspect.Signature, name: str, expression: str) -> Callable[..., Any]:
+    """A function with those parameters that returns `expression`, which is from an annotation."""
+    parameters = signature.parameters.values()
+    bare = inspect.Signature([_P(p.name, p.kind) for p in parameters])
+    try:
+        function = eval(f"lambda {str(bare)[1:-1]}: {expression}", {"__device_name__": device_name})
+    except SyntaxError as error:
+        fix = "Close its braces, and leave out spaces, which separate axes."
+        fault = ShapeError("", "an axis that is an expression", expression[1:], fix)
+        raise with_origin(fault, name) from error
+    defaults = [p for p in parameters if p.default is not p.empty]
+    function.__defaults__ = tuple(p.default for p in defaults if p.kind != p.KEYWORD_ONLY)
+    function.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind == p.KEYWORD_ONLY}
+    function.__qualname__ = name  # for the TypeError of a call that does not fit
+    return function  # type: ignore[no-any-return]

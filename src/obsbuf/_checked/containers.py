@@ -1,0 +1,218 @@
+"""The rules for containers. Conforming makes a new container and leaves the given one alone."""
+
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+from obsbuf._checked import guides
+from obsbuf._checked.guides import Kind, Step
+from obsbuf._checked.plain import kind_fault
+from obsbuf._checked.walk import Probes, Rule, Walk
+from obsbuf._contract.tree import join
+from obsbuf._errors import StructureError, brief
+
+OLD_STEP = (
+    "That is old Gym's (obs, reward, done, info): return (obs, reward, terminated, truncated, "
+    "info), or adapt the env with the shimmy package."
+)
+_MAX_FAULTS = 16  # among the items of one container, past which the rest is not looked at
+
+Parts = Iterable[tuple[Any, Any, Rule]]  # each with its key and its rule
+
+
+class Container(Rule):
+    expected: str
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        if not isinstance(value, self.kinds):
+            walk.faults.append(self._refusal(value, path))
+            return value
+        changes = {}
+        for key, part, rule in self._parts(value, path, walk):
+            if (new := rule.check(part, self._path(path, key), walk)) is not part:
+                changes[key] = new
+        return with_parts(value, changes)
+
+    def _parts(self, value: Any, path: str, walk: Walk) -> Parts:
+        raise NotImplementedError
+
+    def _path(self, path: str, key: object) -> str:
+        return join(path, str(key))
+
+    def _refusal(self, value: Any, path: str) -> Any:
+        return kind_fault(path, self.expected, value)
+
+
+class Fixed(Container):
+    """A tuple with a rule for each place."""
+
+    def __init__(self, rules: Sequence[Rule], kinds: Any = tuple) -> None:
+        self.rules, self.kinds, self.expected = rules, kinds, f"a tuple of {len(rules)}"
+        self.gives_shapes = any(rule.gives_shapes for rule in rules)
+
+    def _parts(self, value: Any, path: str, walk: Walk) -> Parts:
+        if len(value) == len(self.rules):
+            return zip(range(len(value)), value, self.rules, strict=True)
+        walk.faults.append(self._refusal(value, path))
+        return ()
+
+    def _refusal(self, value: Any, path: str) -> Any:
+        if not isinstance(value, self.kinds):
+            return super()._refusal(value, path)
+        is_old = (path, len(self.rules), len(value)) == ("result", 5, 4)
+        fix = OLD_STEP if is_old else "Send that many items, or change the declaration."
+        return StructureError(path, self.expected, f"{len(value)} values", fix)
+
+    def guide(self, probes: Probes) -> Step:
+        items = (guides.item(i, rule.guide(probes), i) for i, rule in enumerate(self.rules))
+        return guides.if_instance(self.kinds, guides.LENGTH, *items)
+
+
+class Items(Container):
+    """A collection whose items share a rule. An iterator is not consumed, so not looked into."""
+
+    def __init__(self, kinds: type, rule: Rule) -> None:
+        self.kinds, self._rule, self.expected = kinds, rule, f"a {kinds.__name__}"
+        self.gives_shapes = rule.gives_shapes
+
+    def _parts(self, value: Any, path: str, walk: Walk) -> Parts:
+        count = len(walk.faults)
+        for index, part in enumerate(value if isinstance(value, Collection) else ()):
+            yield index, part, self._rule
+            if len(walk.faults) > count:
+                return
+
+    def guide(self, probes: Probes) -> Step:
+        items = guides.each(self._rule.guide(probes))
+        if not issubclass(self.kinds, Collection):
+            items = guides.if_instance(Collection, items)
+        return guides.if_instance(self.kinds, items)
+
+
+class Entries(Container):
+    """A mapping with one rule for its keys and one for its values."""
+
+    def __init__(self, kinds: type, keys: Rule, values: Rule) -> None:
+        self.kinds, self._keys, self._values = kinds, keys, values
+        self.expected, self.gives_shapes = f"a {kinds.__name__}", values.gives_shapes
+
+    def _parts(self, value: Any, path: str, walk: Walk) -> Parts:
+        most = len(walk.faults) + _MAX_FAULTS
+        for key, part in value.items():
+            trial = walk.trial(conform=False)
+            self._keys.check(key, f"{path} (a key)", trial)
+            walk.faults += trial.faults
+            yield key, part, self._values
+            if len(walk.faults) >= most:
+                return
+
+    def guide(self, probes: Probes) -> Step:
+        keys, values = self._keys.guide(probes), self._values.guide(probes)
+        return guides.if_instance(self.kinds, guides.each(keys), guides.each(values, Kind.VALUES))
+
+
+class Keyed(Container):
+    """A TypedDict or a Dict space."""
+
+    kinds = (dict, Mapping)  # in that order, since asking an abstract class is slow
+
+    def __init__(self, rules: Mapping[Any, Rule], optional: Collection[Any], name: str) -> None:
+        self._rules, self._optional, self._name = rules, optional, name
+        self.expected = f"a dict with the keys {brief(list(rules))}"
+        self.gives_shapes = any(rule.gives_shapes for rule in rules.values())
+
+    def _parts(self, value: Any, path: str, walk: Walk) -> Parts:
+        for key, rule in self._rules.items():
+            if key in value:
+                yield key, value[key], rule
+            elif key not in self._optional:
+                fix = f"Add it, or remove it from {self._name}."
+                walk.faults.append(
+                    StructureError(self._path(path, key), "a value", "no such key", fix)
+                )
+        for key in [key for key in value if key not in self._rules][:_MAX_FAULTS]:
+            expected, found = f"only {brief(list(self._rules))}", f"the key {brief(key)}"
+            fix = f"Remove it, or add it to {self._name}."
+            walk.faults.append(StructureError(self._path(path, key), expected, found, fix))
+
+    def guide(self, probes: Probes) -> Step:
+        items = [guides.item(key, rule.guide(probes)) for key, rule in self._rules.items()]
+        return guides.if_instance(self.kinds, guides.LENGTH, *items)
+
+
+class Record(Container):
+    """A dataclass or a NamedTuple."""
+
+    def __init__(self, kinds: type, rules: Mapping[str, Rule]) -> None:
+        self.kinds, self._rules, self.expected = kinds, rules, f"a {kinds.__name__}"
+        self.gives_shapes = any(rule.gives_shapes for rule in rules.values())
+
+    def _parts(self, value: Any, path: str, walk: Walk) -> Parts:
+        for name, rule in self._rules.items():
+            if hasattr(value, name):
+                yield name, getattr(value, name), rule
+            else:
+                fault = StructureError(join(path, name), "a value", "no such attribute", "Set it.")
+                walk.faults.append(fault)
+
+    def guide(self, probes: Probes) -> Step:
+        parts = (guides.attribute(name, rule.guide(probes)) for name, rule in self._rules.items())
+        return guides.if_instance(self.kinds, *parts)
+
+
+class Again(Rule):
+    """Where a type refers to itself. `rule` is set once that type is read."""
+
+    rule: Rule
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        return self.rule.check(value, path, walk)
+
+    def guide(self, probes: Probes) -> Step:
+        return guides.call(guides.untraceable)
+
+
+def with_parts(value: Any, changes: Mapping[Any, Any]) -> Any:
+    """A container like `value`, with some of its items, entries or attributes replaced."""
+    if not changes:
+        return value
+    if isinstance(value, MutableMapping) and hasattr(value, "copy"):
+        (result := value.copy()).update(changes)
+        return result
+    if isinstance(value, Mapping):
+        return {**value, **changes}
+    if dataclasses.is_dataclass(value):
+        result = copy.copy(value)
+        for name, part in changes.items():
+            object.__setattr__(result, name, part)  # it may be frozen
+        return result
+    names = getattr(value, "_fields", None) or range(len(value))
+    parts = [changes.get(i, changes.get(names[i], part)) for i, part in enumerate(value)]
+    is_known = isinstance(value, list | tuple | set | frozenset | deque)
+    return getattr(value, "_make", type(value))(parts) if is_known else parts
+
+
+def map_leaves(
+    value: Any, path: str, change: Callable[[Any, str], Any], within: tuple[int, ...] = ()
+) -> Any:
+    """Apply `change` to everything inside dicts, lists, tuples and dataclasses."""
+    parts: Iterable[tuple[Any, Any]]
+    if isinstance(value, dict | Mapping):
+        parts = value.items()
+    elif isinstance(value, list | tuple):
+        parts = zip(getattr(value, "_fields", None) or range(len(value)), value, strict=True)
+    elif dataclasses.is_dataclass(type(value)):
+        parts = [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    else:
+        return change(value, path)
+    if id(value) in within:  # it holds itself
+        return value
+    inner = (*within, id(value))
+    changes = {
+        key: new
+        for key, part in parts
+        if (new := map_leaves(part, join(path, str(key)), change, inner)) is not part
+    }
+    return with_parts(value, changes)

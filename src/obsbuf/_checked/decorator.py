@@ -1,0 +1,98 @@
+"""`shape_checked`."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import gymnasium
+
+from obsbuf._checked.calls import Annotations
+from obsbuf._checked.envs import EnvMethod
+from obsbuf._checked.wrapping import wrapped
+from obsbuf._errors import brief
+
+_T = TypeVar("_T")
+_ENVS = (gymnasium.Env, gymnasium.vector.VectorEnv)
+
+
+@overload
+def shape_checked(target: _T, /, *, conform: bool = False, finite: bool = False) -> _T: ...
+@overload
+def shape_checked(*, conform: bool = False, finite: bool = False) -> Callable[[_T], _T]: ...
+def shape_checked(target: Any = ..., /, *, conform: bool = False, finite: bool = False) -> Any:
+    """Check every call against the function's annotations, and raise a `ContractError` if it fails.
+
+    On a class this checks `reset` and `step`, against the env's spaces where they have no
+    annotations with shapes. With `OBSBUF_CHECK=0` the target is returned as it is.
+
+    Args:
+        target: A function, a method of any kind, a property, or a class.
+        conform: Cast, transpose and move the result to fit, by the rules of `Schema.conform`.
+        finite: Refuse NaN and infinity in arguments and results.
+    """
+    require_flags(conform=conform, finite=finite)
+    if target is ...:
+        return functools.partial(shape_checked, conform=conform, finite=finite)
+    if not is_enabled():
+        return target
+    if isinstance(target, type):
+        return _checked_class(target, conform, finite)
+    return _checked(target, conform, finite)
+
+
+def is_enabled() -> bool:
+    return os.environ.get("OBSBUF_CHECK") != "0"
+
+
+def require_flags(**flags: object) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name}: expected True or False, found {brief(flag)}.")
+
+
+def _checked(target: Any, conform: bool, finite: bool) -> Any:
+    if isinstance(target, classmethod | staticmethod):
+        return type(target)(_checked(target.__func__, conform, finite))
+    if isinstance(target, property):
+        parts = (f and _checked(f, conform, finite) for f in (target.fget, target.fset))
+        return property(*parts, target.fdel, target.__doc__)  # type: ignore[call-arg]
+    if not callable(target):
+        raise TypeError(f"shape_checked: expected a function or a class, found {brief(target)}.")
+    return wrapped(target, Annotations(target, _local_names(target), conform, finite))
+
+
+def _checked_class(kind: type, conform: bool, finite: bool) -> type:
+    methods = {name: inspect.getattr_static(kind, name, None) for name in ("reset", "step")}
+    if not any(methods.values()):
+        fix = "Decorate the methods to check instead."
+        raise TypeError(f"shape_checked: {kind.__name__} has no `reset` or `step`. {fix}")
+    has_spaces = issubclass(kind, _ENVS) or not any(  # old Gym's envs, and others without a base
+        getattr(method, "__annotations__", None) for method in methods.values()
+    )
+    for name, method in methods.items():
+        # Gymnasium's own `reset` only seeds, and returns nothing to whoever calls it by `super`.
+        if method is None or any(method is vars(base)[name] for base in _ENVS):
+            continue
+        if inspect.isfunction(method) and has_spaces:
+            annotations = Annotations(method, _local_names(method), conform, False)
+            spaces = EnvMethod(kind, name, annotations, conform, finite)
+            checked = wrapped(wrapped(method, annotations), spaces)
+        else:
+            checked = _checked(method, conform, finite)
+        setattr(kind, name, checked)
+    return kind
+
+
+def _local_names(function: Any) -> dict[str, Any]:
+    """The names in the functions and classes around a definition, for annotations that are text."""
+    names: dict[str, Any] = {}
+    function, frame = inspect.unwrap(function), inspect.currentframe()
+    while frame:
+        if frame.f_globals is getattr(function, "__globals__", None) and (
+            function.__qualname__.startswith(f"{frame.f_code.co_qualname}.")
+        ):
+            names = {**frame.f_locals, **names}
+        frame = frame.f_back
+    return names

@@ -1,0 +1,163 @@
+"""The contract that an env's own spaces put on its `reset` and `step`."""
+
+from typing import Any
+
+import gymnasium
+
+from obsbuf._checked.calls import Annotations
+from obsbuf._checked.containers import OLD_STEP, Fixed, Keyed
+from obsbuf._checked.finite import Finite
+from obsbuf._checked.guides import Step
+from obsbuf._checked.plain import AnyOf, Instance, InTurn, kind_fault
+from obsbuf._checked.spaces import Numbers, space_rule
+from obsbuf._checked.walk import Args, Check, Kwargs, Passed, Probes, Rule, Walk
+from obsbuf._checked.wrapping import Contract
+from obsbuf._errors import ContractError, StructureError, with_origin
+
+_OLD_RESET = "Return (obs, info); it was old Gym whose reset returned only the observation."
+_PARTS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "truncated", "info")}
+
+
+class Named(Rule):
+    def __init__(self, name: str, rule: Rule) -> None:
+        self._name, self._rule = name, rule
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        return self._rule.check(value, self._name, walk)
+
+    def guide(self, probes: Probes) -> Step:
+        return self._rule.guide(probes)
+
+
+class Outcome(Fixed):
+    """What `reset` or `step` returns."""
+
+    def _refusal(self, value: Any, path: str) -> ContractError:
+        is_tuple = isinstance(value, tuple)
+        found = f"{len(value)} values" if is_tuple else kind_fault("", "", value).found
+        names = _PARTS["reset" if len(self.rules) == 2 else "step"]
+        fix = OLD_STEP if is_tuple and len(value) == 4 else "Return those, as a tuple."
+        fix = _OLD_RESET if len(names) == 2 else fix
+        return StructureError("result", f"({', '.join(names)})", found, fix)
+
+
+class SpaceChecks:
+    """The checks of one env. It holds the env's spaces, and notices when they are replaced.
+
+    Parts named in `annotated`, such as "step obs", are not compared with a space.
+    """
+
+    def __init__(
+        self, name: str, conform: bool, finite: bool, annotated: frozenset[str] = frozenset()
+    ) -> None:
+        self._options = name, conform, finite, annotated
+        self._built: dict[str, tuple[object, Check, Passed]] = {}
+
+    def check(self, env: Any, what: str, value: Any) -> Any:
+        """Check an "action", or the result of "reset" or "step". Returns it, maybe conformed."""
+        __tracebackhide__ = True
+        space = getattr(env, "action_space" if what == "action" else "observation_space", None)
+        if (built := self._built.get(what)) and built[0] is space:
+            _, check, known = built
+            if check.guide.find(known, (), {}, value) is not None:
+                return value
+            try:
+                return check.run(known, (), {}, value)[1]
+            except ContractError:
+                pass  # the space may have been edited in place, so read it again
+        check, known = self._build(env, what, space), Passed({})
+        self._built[what] = space, check, known
+        return check.run(known, (), {}, value)[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SpaceChecks, self._options
+
+    def _build(self, env: Any, what: str, space: Any) -> Check:
+        name, conform, finite, annotated = self._options
+        is_vector = isinstance(env, gymnasium.vector.VectorEnv)
+        batch = (
+            env.num_envs if is_vector else getattr(getattr(env, "unwrapped", env), "num_envs", None)
+        )
+
+        def named(part: str, rule: Rule) -> Rule:
+            return Named(part, InTurn(rule, Finite()) if finite else rule)
+
+        def in_space(part: str, attribute: str) -> Rule:
+            if f"{what} {part}" in annotated:
+                return named(part, Rule())
+            if not hasattr(space, "contains"):
+                fix = "Set it before the call, or annotate `reset` and `step` with shapes."
+                found = kind_fault("", "", space).found
+                raise with_origin(StructureError(attribute, "a space", found, fix), name)
+            return named(part, space_rule(space, attribute, exact=part == "obs", batch=batch))
+
+        def per_env(dtype: str) -> Rule:
+            one, many = Numbers((), dtype, ""), Numbers((batch or 0,), dtype, "")
+            if is_vector or batch is None:
+                return many if is_vector else one
+            return AnyOf([many, one], "an array or a scalar")  # a batched Env, as Isaac Lab's
+
+        if what == "action":
+            return Check(in_space("action", "action_space"), f"{name}.step got a bad argument")
+        # Gymnasium's DictInfoToList gives a vector env a list of infos.
+        info = Instance((*Keyed.kinds, list) if is_vector else Keyed.kinds)
+        rules = [in_space("obs", "observation_space"), Named("info", info)]
+        if what == "step":
+            flags = [Named(flag, per_env("bool")) for flag in ("terminated", "truncated")]
+            rules[1:1] = [named("reward", per_env("float64")), *flags]
+        return Check(Outcome(rules), f"{name}.{what} returned a bad value", conform=conform)
+
+
+class EnvMethod(Contract):
+    """`reset` or `step` of a decorated class. An annotation with shapes replaces a space."""
+
+    def __init__(
+        self, owner: type, method: str, annotations: Annotations, conform: bool, finite: bool
+    ) -> None:
+        super().__init__()
+        self._owner, self._method, self._annotations = owner, method, annotations
+        self._conform, self._finite = conform, finite
+        self._attribute = f"_obsbuf_{owner.__qualname__}_{method}"
+
+    def check_arguments(self, args: Args, kwargs: Kwargs) -> Passed:
+        __tracebackhide__ = True
+        if self._method == "step" and (checks := self._checks(args)):
+            if len(args) > 1:
+                checks.check(args[0], "action", args[1])
+            elif (action := self._action(args)) and action.name in kwargs:
+                checks.check(args[0], "action", kwargs[action.name])
+        return self.known
+
+    def check_result(self, passed: Passed, args: Args, kwargs: Kwargs, result: Any) -> Any:
+        __tracebackhide__ = True
+        checks = self._checks(args)
+        return checks.check(args[0], self._method, result) if checks else result
+
+    def __getstate__(self) -> Any:
+        return self._owner, self._method, self._annotations, self._conform, self._finite
+
+    def __setstate__(self, state: Any) -> None:
+        EnvMethod.__init__(self, *state)
+
+    def _checks(self, args: Args) -> SpaceChecks | None:
+        """None under a subclass's own method: the spaces describe what that one returns."""
+        env: Any = args[0]
+        kind = type(env)
+        if kind is not self._owner:
+            owner = next(base for base in kind.__mro__ if self._method in vars(base))
+            if owner is not self._owner:
+                return None
+        checks: SpaceChecks | None = vars(env).get(self._attribute)
+        if checks is None:
+            checks = SpaceChecks(kind.__name__, self._conform, self._finite, self._annotated(args))
+            vars(env)[self._attribute] = checks
+        return checks
+
+    def _action(self, args: Args) -> Any:
+        return next(iter(self._annotations.rules(args)[0].arguments[1:]), None)
+
+    def _annotated(self, args: Args) -> frozenset[str]:
+        result, action = self._annotations.rules(args)[1].rule, self._action(args)
+        obs = result.rules[0] if isinstance(result, Fixed) and result.rules else result
+        rules = {f"{self._method} obs": obs, "action action": action.rule if action else Rule()}
+        return frozenset(part for part, rule in rules.items() if rule.gives_shapes)

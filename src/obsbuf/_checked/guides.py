@@ -1,0 +1,75 @@
+"""Guides tell the C core which facts about a value a rule's verdict depends on.
+
+The facts make up a trace. Two values with equal traces must get the same verdict and bind the same
+sizes, so whatever a rule reads from a value, its guide notes.
+"""
+
+import enum
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+
+class Kind(enum.IntEnum):
+    """In the order of Kind in _core/trace.c.
+
+    From ATTRIBUTE on, each finds a part and follows its steps there; with no steps it notes the
+    part itself. ITEM, EACH, VALUES and ARGUMENT also note which parts are present.
+    """
+
+    ALL = 0  # follows each of its steps
+    NOTE = enum.auto()  # the value itself
+    TYPE = enum.auto()
+    LENGTH = enum.auto()
+    IF = enum.auto()  # notes `isinstance`, and follows its first or its second step
+    ATTRIBUTE = enum.auto()
+    CALL = enum.auto()  # operand(value)
+    ITEM = enum.auto()  # of a sequence if there is a position, else of a mapping
+    EACH = enum.auto()
+    VALUES = enum.auto()
+    ARGUMENT = enum.auto()  # of the call, by position or else by name
+    PROBE = enum.auto()  # operand(*args, **kwargs)
+
+
+class Step(NamedTuple):
+    kind: Kind
+    operand: object = None
+    position: int = -1
+    steps: tuple["Step", ...] = ()
+
+
+NOTHING, NOTE, TYPE, LENGTH = map(Step, (Kind.ALL, Kind.NOTE, Kind.TYPE, Kind.LENGTH))
+
+
+def every(*steps: Step) -> Step:
+    flat = [each for step in steps for each in (step.steps if step.kind == Kind.ALL else [step])]
+    return flat[0] if len(flat) == 1 else Step(Kind.ALL, steps=tuple(flat))
+
+
+def if_instance(kinds: Any, *steps: Step, otherwise: Step = NOTHING) -> Step:
+    return Step(Kind.IF, kinds, steps=(every(*steps), otherwise))
+
+
+def attribute(name: str, *steps: Step) -> Step:
+    return Step(Kind.ATTRIBUTE, sys.intern(name), steps=steps)
+
+
+def call(function: Callable[[Any], object]) -> Step:
+    return Step(Kind.CALL, function)
+
+
+def item(key: object, step: Step, position: int = -1) -> Step:
+    return Step(Kind.ITEM, key, position, (step,))
+
+
+def each(step: Step, kind: Kind = Kind.EACH) -> Step:
+    return NOTHING if step == NOTHING else Step(kind, steps=(step,))
+
+
+def probe(function: Callable[..., object], *steps: Step) -> Step:
+    return Step(Kind.PROBE, function, steps=steps)
+
+
+def untraceable(value: object) -> NoReturn:
+    """Ends a trace, so that Python checks the value every time."""
+    raise LookupError

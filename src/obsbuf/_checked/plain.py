@@ -1,0 +1,154 @@
+"""The rules for what is not an array, and for several rules on one value."""
+
+import abc
+import functools
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from obsbuf._checked import guides
+from obsbuf._checked.guides import Step
+from obsbuf._checked.walk import Probes, Rule, Walk
+from obsbuf._contract.field import Field
+from obsbuf._device.tensors import is_tensor
+from obsbuf._errors import ContractError, DTypeError, StructureError, brief, printable
+
+_NUMBERS = {bool: Field((), "bool"), int: Field((), "int64"), float: Field((), "float64")}
+
+
+class Instance(Rule):
+    """A plain class. beartype would ask `isinstance` too, and take longer."""
+
+    def __init__(self, kinds: Any) -> None:
+        self.kinds = kinds
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        if isinstance(value, self.kinds):
+            return value
+        if walk.conform and self.kinds in _NUMBERS and _is_number(value):
+            with walk.noting(path):
+                return _NUMBERS[self.kinds].conform(value).item()
+        else:
+            walk.faults.append(kind_fault(path, self.kinds, value))
+        return value
+
+    def guide(self, probes: Probes) -> Step:
+        return guides.if_instance(self.kinds)
+
+
+class Bearable(Rule):
+    """Any other annotation, which beartype judges."""
+
+    def __init__(self, hint: Any) -> None:
+        self._hint = hint
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        from beartype.door import is_bearable
+
+        if not is_bearable(value, self._hint):
+            fix = "Send such a value, or change the annotation."
+            walk.faults.append(StructureError(path, brief(self._hint), _described(value), fix))
+        return value
+
+    def guide(self, probes: Probes) -> Step:
+        from beartype.door import is_bearable
+
+        if self._hint is typing.SupportsFloat:  # Gymnasium's reward; asking a protocol is slow
+            return guides.TYPE
+        return guides.call(functools.partial(is_bearable, hint=self._hint))
+
+
+class InTurn(Rule):
+    """Each rule sees what the one before it made of the value, unless that one found a fault."""
+
+    def __init__(self, *rules: Rule) -> None:
+        self._rules = rules
+        self.kinds = next((rule.kinds for rule in rules if rule.kinds is not object), object)
+        self.gives_shapes = any(rule.gives_shapes for rule in rules)
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        count = len(walk.faults)
+        for rule in self._rules:
+            if len(walk.faults) == count:
+                value = rule.check(value, path, walk)
+        return value
+
+    def guide(self, probes: Probes) -> Step:
+        return guides.every(*(rule.guide(probes) for rule in self._rules))
+
+
+class AnyOf(Rule):
+    """The first option that fits binds its sizes. Only if none does is the value conformed."""
+
+    def __init__(self, options: Sequence[Rule], name: str) -> None:
+        self._options = sorted(options, key=lambda option: option.kinds is not type(None))
+        self._name = name
+        self.kinds = tuple(option.kinds for option in options)
+        self.gives_shapes = any(option.gives_shapes for option in options)
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        meant = [option for option in self._options if isinstance(value, option.kinds)]
+        attempts = [(option, False) for option in meant]
+        attempts += [(option, True) for option in meant or self._options if walk.conform]
+        refusals = []
+        for option, conform in attempts:
+            trial = walk.trial(conform=conform)
+            result = option.check(value, path, trial)
+            if not trial.faults and walk.conform and not conform:
+                trial = walk.trial(conform=True)  # a value that fits may still need transposing
+                result = option.check(value, path, trial)
+            if not trial.faults:
+                walk.bound = trial.bound
+                return result
+            refusals.append(trial.faults)
+        if not meant:
+            walk.faults.append(kind_fault(path, self._name, value))
+            return value
+        nearest = min(refusals[-len(meant) :], key=_distance)
+        if len(meant) > 1:
+            nearest[0].fix += f" (No option of {self._name} fits.)"
+        walk.faults += nearest
+        return value
+
+    def guide(self, probes: Probes) -> Step:
+        rest = guides.NOTHING
+        for option in reversed(self._options):
+            if isinstance(option, Instance):  # which settles it
+                rest = guides.if_instance(option.kinds, otherwise=rest)
+            else:
+                rest = guides.every(option.guide(probes), rest)
+        return rest
+
+
+def is_plain_class(hint: object) -> bool:
+    return type(hint) in (type, abc.ABCMeta) and not getattr(hint, "_is_protocol", False)
+
+
+def kind_fault(path: str, expected: Any, value: object) -> ContractError:
+    if expected in _NUMBERS and _is_number(value):
+        fix = f"Convert it with {expected.__name__}(...), or change the annotation."
+        return DTypeError(path, expected.__name__, _class_name(type(value)), fix)
+    expected = expected[0] if isinstance(expected, tuple) else expected
+    name = _class_name(expected) if isinstance(expected, type) else expected
+    return StructureError(path, name, _described(value), "Send that, or change the annotation.")
+
+
+def _distance(faults: list[ContractError]) -> tuple[int, int]:
+    return sum(isinstance(fault, StructureError) for fault in faults), len(faults)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float | np.generic | np.ndarray) or is_tensor(value)
+
+
+def _class_name(kind: type) -> str:
+    package = kind.__module__.partition(".")[0]
+    name = f"{package}.{kind.__name__}" if package in ("numpy", "torch") else kind.__name__
+    return "None" if kind is type(None) else printable(name)
+
+
+def _described(value: object) -> str:
+    is_short = isinstance(value, str | int | float)
+    return f"{_class_name(type(value))} {brief(value)}" if is_short else _class_name(type(value))

@@ -1,0 +1,190 @@
+"""jaxtyping's shape syntax, read from an annotation's text, and the matching of shapes to it."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from obsbuf._checked.walk import Binding, Bound, Walk
+from obsbuf._contract.axes import other_channel_order
+from obsbuf._device.tensors import is_tensor
+from obsbuf._errors import ShapeError, brief, printable
+from obsbuf._memory.packing import Shape
+
+_WORD = re.compile(
+    r"(?P<before>[#*_?]*)(?:(?P<label>[^=]*)=(?!.*=)(?P<after>[#*_?]*))?(?P<size>.*)"
+)
+
+
+class Axis(NamedTuple):
+    size: int | str | None  # a number, a name or an expression; None for any
+    label: str | None = None  # the C of both `C` and `C=3`
+    many: bool = False
+    broadcasts: bool = False
+
+    @property
+    def expression(self) -> str | None:
+        """For a symbolic axis: Python that fills the call's arguments into its text."""
+        is_symbolic = isinstance(self.size, str) and not self.size.isidentifier()
+        return f"f{self.size!r}" if is_symbolic else None
+
+
+class Pattern:
+    def __init__(self, text: str) -> None:
+        self.text = " ".join(text.split())
+        self.axes = tuple(map(_axis, text.split()))
+        self._many = next((i for i, axis in enumerate(self.axes) if axis.many), None)
+
+    def match(self, shape: Shape, path: str, walk: Walk) -> Bound | None:
+        """The walk's bindings with those of `shape`, or None if it does not fit."""
+        bound = dict(walk.bound)
+        return bound if self._bind(shape, path, walk, bound) else None
+
+    def channel_order(self, ndim: int) -> Shape | None:
+        """The transposition for an image that has `C` on the other side of `H W`."""
+        order = other_channel_order(tuple(axis.label for axis in self._spread(ndim) or ()))
+        return order and tuple(map(order.index, range(ndim)))
+
+    def fixes_channels(self, bound: Bound) -> bool:
+        sizes = (axis.size for axis in self.axes if axis.label == "C")
+        return any(isinstance(size, int) or size in bound for size in sizes)
+
+    def fault(self, array: Any, path: str, walk: Walk) -> ShapeError:
+        shape, bound = tuple(array.shape), dict(walk.bound)
+        self._bind(shape, path, walk, bound)
+        names = {word for axis in self.axes for word in re.findall(r"\w+", str(axis.size))}
+        sources = [
+            f"{name}={binding.value} was bound by {printable(binding.path)}"
+            for name, binding in bound.items()
+            if name.lstrip("*") in names
+            and (name in walk.bound or re.findall(r"\w+", self.text).count(name) > 1)
+        ]
+        for axis in self.axes:
+            with contextlib.suppress(ShapeError):
+                if "{" in str(axis.size):
+                    sources.append(f"{axis.size} is {_size(axis, path, walk, bound)}")
+        fix = self._fix(array, path, walk)
+        fix = f'In "{self.text}", {" and ".join(sources)}. {fix}' if sources else fix
+        return ShapeError(path, self._expected(path, walk), shape, fix)
+
+    def _spread(self, ndim: int) -> tuple[Axis, ...] | None:
+        """An axis for each of `ndim`, if there can be that many."""
+        if (at := self._many) is None:
+            return self.axes if ndim == len(self.axes) else None
+        extra = ndim + 1 - len(self.axes)
+        return None if extra < 0 else (*self.axes[:at], *[Axis(None)] * extra, *self.axes[at + 1 :])
+
+    def _bind(self, shape: Shape, path: str, walk: Walk, bound: Bound) -> bool:
+        if (axes := self._spread(len(shape))) is None:
+            return False
+        for axis, size in zip(axes, shape, strict=True):
+            if axis.size is None or (axis.broadcasts and size == 1):
+                continue
+            if isinstance(axis.size, str) and axis.size.isidentifier():
+                bound.setdefault(axis.size, Binding(size, path))
+            if _size(axis, path, walk, bound) != size:
+                return False
+        if (at := self._many) is None or self.axes[at].size is None:
+            return True
+        sizes = shape[at : at + len(shape) + 1 - len(self.axes)]
+        return _bind_many(self.axes[at], sizes, path, bound)
+
+    def _expected(self, path: str, walk: Walk) -> object:
+        """The one shape that would fit, if there is only one."""
+        sizes: list[int] = []
+        for axis in self.axes:
+            try:
+                known = walk.bound[f"*{axis.size}"].value if axis.many else None
+                sizes += [_size(axis, path, walk, walk.bound)] if known is None else known
+            except (KeyError, ShapeError):
+                return f'shape "{self.text}"'
+        return f'shape "{self.text}"' if any(a.broadcasts for a in self.axes) else tuple(sizes)
+
+    def _fix(self, array: Any, path: str, walk: Walk) -> str:
+        def fits(shape: Shape) -> bool:
+            try:
+                return self.match(shape, path, walk) is not None
+            except ShapeError:
+                return False
+
+        fix = shape_fix(array, fits, (1, *_sizes(walk.bound).values()))
+        return fix or "Send that shape, or change the annotation; nothing is reshaped or broadcast."
+
+
+def shape_fix(array: Any, fits: Callable[[Shape], bool], batches: Shape) -> str | None:
+    """The likely way to give an array a shape that `fits`. `batches` may be its leading size."""
+    shape, verb = tuple(array.shape), "permute" if is_tensor(array) else "transpose"
+    if len(shape) >= 3:
+        *lead, a, b, c = range(len(shape))
+        for end, order in {"last": (*lead, c, a, b), "first": (*lead, b, c, a)}.items():
+            if fits(tuple(shape[i] for i in order)):
+                return f"It is channels-{end}: use .{verb}{order}."
+        if shape[c] == 4 and fits((*shape[:a], 3, shape[a], shape[b])):
+            return f"To drop alpha, use [..., :3].{verb}{(*lead, c, a, b)}."
+    if shape[-1:] == (1,) and fits(shape[:-1]):
+        return "Drop its last axis with .squeeze(-1)."
+    if len(shape) == 2 and fits(shape[::-1]):
+        return "Its axes are swapped: use .T."
+    if shape and fits(shape[1:]):
+        return "It has a leading axis too many: pass one item, or declare the batch axis."
+    if any(fits((size, *shape)) for size in batches):
+        return "It lacks the leading axis: give an item for each place on it."
+    return None
+
+
+def _axis(word: str) -> Axis:
+    """jaxtyping has refused whatever is malformed."""
+    if word == "...":
+        return Axis(None, many=True)
+    parts = _WORD.fullmatch(word)
+    assert parts
+    marks, size = parts["before"] + (parts["after"] or ""), parts["size"]
+    if "?" in marks:
+        fix = "Remove the ?, which has a meaning only inside jaxtyping's PyTree."
+        raise ShapeError("", "an axis that is bound across the call", brief(word), fix)
+    label = parts["label"] or size
+    try:
+        return Axis(int(size), parts["label"], broadcasts="#" in marks)
+    except ValueError:
+        return Axis(None if "_" in marks else size or "_", label, "*" in marks, "#" in marks)
+
+
+def _sizes(bound: Bound) -> dict[str, Any]:
+    return {name: binding.value for name, binding in bound.items() if name.isidentifier()}
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(text: str) -> Any:
+    return compile(text, "<axis>", "eval")
+
+
+def _size(axis: Axis, path: str, walk: Walk, bound: Bound) -> Any:
+    if isinstance(axis.size, int):
+        return axis.size
+    if (expression := axis.expression) is None:
+        return bound[str(axis.size)].value
+    try:
+        # An annotation is source code, and this is what jaxtyping defines it to mean.
+        return eval(_compiled(walk.evaluate(expression)), _sizes(bound))
+    except (NameError, AttributeError, SyntaxError, ArithmeticError) as error:
+        fix = "Use the axes of earlier arguments, and put arguments in braces: {self.num_envs}."
+        raise ShapeError(path, f"a size for {axis.size}", brief(error), fix) from None
+
+
+def _bind_many(axis: Axis, sizes: Shape, path: str, bound: Bound) -> bool:
+    name = f"*{axis.size}"
+    earlier = bound.setdefault(name, Binding(sizes, path, axis.broadcasts))
+    try:
+        joint = sizes if sizes == earlier.value else np.broadcast_shapes(sizes, earlier.value)
+    except ValueError:
+        return False
+    if (joint != sizes and not axis.broadcasts) or (
+        joint != earlier.value and not earlier.broadcasts
+    ):
+        return False
+    if earlier.broadcasts:
+        bound[name] = Binding(joint, earlier.path if joint != sizes else path, axis.broadcasts)
+    return True

@@ -1,0 +1,176 @@
+"""Reads a Gymnasium space into rules."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from obsbuf._checked import guides
+from obsbuf._checked.arrays import field_guide
+from obsbuf._checked.containers import Fixed, Keyed
+from obsbuf._checked.finite import first_of
+from obsbuf._checked.guides import Step
+from obsbuf._checked.plain import InTurn
+from obsbuf._checked.shapes import shape_fix
+from obsbuf._checked.walk import Probes, Rule, Walk
+from obsbuf._contract.field import DTYPES
+from obsbuf._contract.schema import Schema
+from obsbuf._contract.values import read_array
+from obsbuf._device.names import device_of
+from obsbuf._device.tensors import dtype_name, is_tensor, to_host
+from obsbuf._errors import DTypeError, ShapeError, StructureError, brief
+from obsbuf._memory.packing import Array, Shape
+
+
+def space_rule(space: Any, name: str, *, exact: bool, batch: int | None = None) -> Rule:
+    """With `exact`, a Box takes only its own dtype. `batch` is the size of its first axis."""
+    if isinstance(space, spaces.Dict):
+        rules = {
+            key: space_rule(part, name, exact=exact, batch=batch)
+            for key, part in space.spaces.items()
+        }
+        return Keyed(rules, (), name)
+    if isinstance(space, spaces.Tuple):
+        parts = [space_rule(part, name, exact=exact, batch=batch) for part in space.spaces]
+        return Fixed(parts, (tuple, list))
+    if isinstance(space, spaces.Box) and str(space.dtype) in DTYPES:
+        low, high = space.low, space.high
+    elif isinstance(space, spaces.Discrete):
+        low, high = space.start, space.start + (space.n - 1)
+    elif isinstance(space, spaces.MultiDiscrete):
+        low, high = space.start, space.start + (space.nvec - 1)
+    elif isinstance(space, spaces.MultiBinary):
+        low, high = np.zeros(space.shape, np.int8), np.ones(space.shape, np.int8)
+    else:
+        return Contained(space)
+    exact = exact and isinstance(space, spaces.Box)
+    rule = Exact(space, name, batch) if exact else Numbers(low.shape, low.dtype.name, name)
+    if low.dtype.kind == "f":
+        is_open = bool(np.isneginf(low).all() and np.isposinf(high).all())
+    else:
+        ends = (
+            (0, 1) if low.dtype.kind == "b" else (np.iinfo(low.dtype).min, np.iinfo(low.dtype).max)
+        )
+        is_open = exact and (low == ends[0]).all() and (high == ends[1]).all()
+    return rule if is_open else InTurn(rule, Bounds(low, high, name))
+
+
+class Numbers(Rule):
+    """An array of one shape, of any dtype of the right sort: floats are not integers or bools."""
+
+    def __init__(self, shape: Shape, dtype: str, name: str) -> None:
+        self._shape, self._dtype, self._name = shape, dtype, name
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        with walk.noting(path):
+            array = read_array(value, "")
+            if (shape := tuple(array.shape)) != self._shape:
+                raise ShapeError("", self._shape, shape, self._shape_fix(array))
+            if not self._takes(found := dtype_name(array)):
+                fix = f"Cast it, or change {self._name}." if self._name else "Cast it."
+                raise DTypeError("", self._dtype, found, fix)
+        return value
+
+    def guide(self, probes: Probes) -> Step:
+        huge = guides.call(lambda number: not -(2**63) <= number < 2**63)  # NumPy holds no more
+        whole = guides.if_instance(int, huge, otherwise=field_guide())
+        return guides.if_instance((bool, float), guides.TYPE, otherwise=whole)
+
+    def _takes(self, dtype: str) -> bool:
+        if self._dtype == "bool":
+            return dtype == "bool"
+        return "float" in self._dtype or "float" not in dtype
+
+    def _shape_fix(self, array: Any) -> str:
+        fix = shape_fix(array, self._shape.__eq__, self._shape[:1])
+        change = f", or change {self._name}" if self._name else ""
+        return fix or f"Send that shape{change}; nothing is reshaped or broadcast."
+
+
+class Exact(Numbers):
+    """An observation of a Box, which `conform` converts as the schema of that space would."""
+
+    def __init__(self, space: Any, name: str, batch: int | None) -> None:
+        super().__init__(space.shape, space.dtype.name, name)
+        self._batch = batch if space.shape[:1] == (batch,) else None
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        trial = walk.trial(conform=False)
+        super().check(value, path, trial)
+        if not (trial.faults and walk.conform):
+            walk.faults += trial.faults
+            return value
+        with walk.noting(path):
+            device = device_of(value) if is_tensor(value) else None
+            item = self._shape[self._batch is not None :]
+            return _schema(item, self._dtype, device).conform(value, self._batch)
+        return value
+
+    def _takes(self, dtype: str) -> bool:
+        return dtype == self._dtype
+
+
+@functools.lru_cache(maxsize=256)
+def _schema(shape: Shape, dtype: str, device: str | None) -> Schema:
+    return Schema(Schema.of(np.empty(shape, dtype)), device=device)
+
+
+class Bounds(Rule):
+    """Follows a rule that has checked the shape. NaN is outside any bound that is finite."""
+
+    def __init__(self, low: Any, high: Any, name: str) -> None:
+        self._low, self._high, self._name = low, high, name
+        self._open = np.isneginf(low) & np.isposinf(high)
+        self._range = (
+            range(int(low), int(high) + 1) if low.dtype.kind in "iu" and not low.ndim else None
+        )
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        values = self._values(value)
+        if not (inside := self._inside(values)).all():
+            index, found = first_of(values, ~inside)
+            expected = f"values in {self._low[index]!s}..{self._high[index]!s}"
+            fix = f"Keep it within those bounds, or widen {self._name}."
+            walk.faults.append(DTypeError(path, expected, found, fix))
+        return value
+
+    def guide(self, probes: Probes) -> Step:
+        return guides.call(self._holds)
+
+    def _holds(self, value: Any) -> bool:
+        if self._range and isinstance(value, int | np.integer):
+            return int(value) in self._range
+        inside = self._inside(self._values(value))
+        return bool(np.count_nonzero(inside) == inside.size)
+
+    def _values(self, value: Any) -> Array:
+        values = value if type(value) is np.ndarray else to_host(read_array(value, ""))
+        if values.dtype != self._low.dtype and self._low.dtype.kind == "f":
+            with np.errstate(over="ignore"):  # 0.7 is above the float32 that is nearest to it
+                return values.astype(self._low.dtype)
+        return values
+
+    def _inside(self, values: Array) -> Any:
+        if values.shape != self._low.shape:  # only while tracing; never broadcast it
+            return np.False_
+        return (values >= self._low) & (values <= self._high) | self._open
+
+
+class Contained(Rule):
+    """Any other space judges for itself."""
+
+    def __init__(self, space: Any) -> None:
+        self._space = space
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        if not self._holds(value):
+            fix = "Send a member of that space, or change the space."
+            walk.faults.append(StructureError(path, brief(self._space), brief(value), fix))
+        return value
+
+    def guide(self, probes: Probes) -> Step:
+        return guides.call(self._holds)
+
+    def _holds(self, value: Any) -> bool:
+        return bool(self._space.contains(value))

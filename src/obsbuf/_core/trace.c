@@ -1,0 +1,288 @@
+/* The walk behind `shape_checked`. It judges nothing: it follows a guide over a call's values, notes
+   every fact that a verdict can depend on, and looks that trace up among those which Python has
+   passed. _checked/guides.py says what each kind of step notes. */
+#include "binding.h"
+
+/* In the order of Kind in _checked/guides.py. */
+typedef enum { ALL, NOTE, TYPE, LENGTH, IF, ATTRIBUTE, CALL, ITEM, EACH, VALUES, ARGUMENT, PROBE, KINDS } Kind;
+enum { MAX_GUIDE_DEPTH = 512 };
+
+typedef struct Step {
+    Kind kind;
+    PyObject *operand; /* borrowed from the guide's description, which is all tuples */
+    Py_ssize_t position, count;
+    struct Step *steps;
+} Step;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *description;
+    PyObject *latest; /* (known, trace, found) of the last hit: most calls repeat it */
+    Step root;
+} Guide;
+
+typedef struct {
+    PyObject *args, *kwargs, *last_probe;
+    uint64_t flags; /* the answers not yet among the facts, after a leading 1 */
+    Py_ssize_t count, room;
+    PyObject **facts, *few[64];
+} Trace;
+
+static bool grow(Trace *trace) {
+    PyObject **facts = PyMem_Calloc((size_t)trace->room * 2, sizeof *facts);
+    if (!facts) return PyErr_NoMemory(), false;
+    memcpy(facts, trace->facts, (size_t)trace->count * sizeof *facts);
+    if (trace->facts != trace->few) PyMem_Free(trace->facts);
+    trace->facts = facts;
+    trace->room *= 2;
+    return true;
+}
+
+/* Takes over the reference. Here and below, false means that an exception is set. */
+INLINE bool note(Trace *trace, PyObject *fact) {
+    if (!fact) return false;
+    if (trace->count == trace->room && !grow(trace)) return Py_DECREF(fact), false;
+    trace->facts[trace->count++] = fact;
+    return true;
+}
+
+/* As a negative number, which no other fact is. */
+static bool flush_flags(Trace *trace) {
+    uint64_t flags = trace->flags;
+    trace->flags = 1;
+    return flags == 1 || note(trace, PyLong_FromLongLong(-(long long)flags));
+}
+
+INLINE bool note_flag(Trace *trace, bool flag) {
+    trace->flags = trace->flags << 1 | flag;
+    return !(trace->flags >> 62) || flush_flags(trace);
+}
+
+static void forget_from(Trace *trace, Py_ssize_t start) {
+    while (trace->count > start) Py_DECREF(trace->facts[--trace->count]);
+}
+
+static bool follow(Trace *trace, const Step *step, PyObject *value);
+
+INLINE bool follow_all(Trace *trace, const Step *step, PyObject *value) {
+    for (Py_ssize_t i = 0; i < step->count; i++)
+        if (!follow(trace, &step->steps[i], value)) return false;
+    return true;
+}
+
+/* Takes over the reference, which keeps `part` alive while a user's code changes its container. */
+INLINE bool descend(Trace *trace, const Step *step, PyObject *part) {
+    if (!part || !step->count) return note(trace, part);
+    bool done = follow_all(trace, step, part);
+    Py_DECREF(part);
+    return done;
+}
+
+/* A borrowed `part` that may be absent. */
+INLINE bool descend_if_present(Trace *trace, const Step *step, PyObject *part) {
+    if (!part) return !PyErr_Occurred() && note_flag(trace, false);
+    return note_flag(trace, true) && descend(trace, step, Py_NewRef(part));
+}
+
+static bool follow_item(Trace *trace, const Step *step, PyObject *value) {
+    if (PyDict_CheckExact(value)) return descend_if_present(trace, step, PyDict_GetItemWithError(value, step->operand));
+    if (PyTuple_CheckExact(value) && step->position >= 0)
+        return descend_if_present(trace, step, step->position < Py_SIZE(value) ? PyTuple_GetItem(value, step->position) : NULL);
+    /* Asked first, since a defaultdict would invent the key. */
+    Py_ssize_t size = step->position < 0 ? PySequence_Contains(value, step->operand) : PyObject_Size(value);
+    bool present = size > (step->position < 0 ? 0 : step->position);
+    return size >= 0 && note_flag(trace, present) &&
+           (!present || descend(trace, step, PyObject_GetItem(value, step->operand)));
+}
+
+/* Runs no Python code, and so may say no to facts that are equal. A shape's sizes can be torch's
+   symbols, and comparing one would fix its value. */
+static bool is_same(PyObject *one, PyObject *other) {
+    if (one == other) return true;
+    if (Py_TYPE(one) != Py_TYPE(other)) return false;
+    if (PyLong_CheckExact(one) || PyUnicode_CheckExact(one)) return PyObject_RichCompareBool(one, other, Py_EQ) == 1;
+    if (!PyTuple_Check(one) || Py_SIZE(one) != Py_SIZE(other)) return false;
+    for (Py_ssize_t i = 0; i < Py_SIZE(one); i++) {
+        PyObject *size = PyTuple_GetItem(one, i), *its = PyTuple_GetItem(other, i);
+        if (size != its && (PyTuple_Check(size) || !is_same(size, its))) return false;
+    }
+    return true;
+}
+
+/* Takes over `items`. A run of items with the same facts is noted twice at most, so that a list's
+   length neither lengthens its trace nor makes it a new one. */
+static bool follow_each(Trace *trace, const Step *step, PyObject *items) {
+    PyObject *iterator = items ? PyObject_GetIter(items) : NULL, *item;
+    Py_XDECREF(items);
+    bool done = iterator && flush_flags(trace), repeats = false;
+    for (Py_ssize_t previous = trace->count; done && (item = PyIter_Next(iterator));) {
+        Py_ssize_t start = trace->count;
+        done = descend_if_present(trace, step, item) && flush_flags(trace);
+        Py_DECREF(item);
+        bool same = done && trace->count - start == start - previous;
+        for (Py_ssize_t i = 0; same && i < start - previous; i++)
+            same = is_same(trace->facts[previous + i], trace->facts[start + i]);
+        if (same && repeats) forget_from(trace, start);
+        else previous = start;
+        repeats = same;
+    }
+    Py_XDECREF(iterator);
+    return !PyErr_Occurred() && note_flag(trace, false);
+}
+
+static bool follow(Trace *trace, const Step *step, PyObject *value) {
+    switch (step->kind) {
+    case NOTE: return note(trace, Py_NewRef(value));
+    case TYPE: return note(trace, Py_NewRef((PyObject *)Py_TYPE(value)));
+    case LENGTH: {
+        Py_ssize_t length = PyObject_Size(value);
+        return length >= 0 && note(trace, PyLong_FromSsize_t(length));
+    }
+    case IF: {
+        int is = (PyObject *)Py_TYPE(value) == step->operand ? 1 : PyObject_IsInstance(value, step->operand);
+        if (is < 0 || !note_flag(trace, is)) return false;
+        const Step *branch = &step->steps[!is];
+        return branch->kind == ALL ? follow_all(trace, branch, value) : follow(trace, branch, value);
+    }
+    case ATTRIBUTE: return descend(trace, step, PyObject_GetAttr(value, step->operand));
+    case CALL: return descend(trace, step, PyObject_CallFunctionObjArgs(step->operand, value, NULL));
+    case ITEM: return follow_item(trace, step, value);
+    case EACH: return follow_each(trace, step, Py_NewRef(value));
+    case VALUES: return follow_each(trace, step, PyMapping_Values(value));
+    case ARGUMENT:
+        return descend_if_present(trace, step,
+                                  step->position >= 0 && step->position < Py_SIZE(trace->args)
+                                      ? PyTuple_GetItem(trace->args, step->position)
+                                      : PyDict_GetItemWithError(trace->kwargs, step->operand));
+    case PROBE:
+        if (!step->count && trace->last_probe == step->operand) return true; /* noted already */
+        trace->last_probe = step->operand;
+        return descend(trace, step, PyObject_Call(step->operand, trace->args, trace->kwargs));
+    default: return follow_all(trace, step, value);
+    }
+}
+
+/* Traces (args, kwargs, value). Call `end_trace` afterwards in every case. */
+static bool take_trace(Trace *trace, const Guide *guide, PyObject *const *call) {
+    trace->args = call[0], trace->kwargs = call[1], trace->last_probe = NULL, trace->flags = 1;
+    trace->count = 0, trace->room = sizeof trace->few / sizeof *trace->few, trace->facts = trace->few;
+    return follow(trace, &guide->root, call[2]) && flush_flags(trace);
+}
+
+static void end_trace(Trace *trace) {
+    forget_from(trace, 0);
+    if (trace->facts != trace->few) PyMem_Free(trace->facts);
+}
+
+static PyObject *as_tuple(const Trace *trace) {
+    PyObject *facts = PyTuple_New(trace->count);
+    for (Py_ssize_t i = 0; facts && i < trace->count; i++) PyTuple_SetItem(facts, i, Py_NewRef(trace->facts[i]));
+    return facts;
+}
+
+static PyObject *look_up(Guide *guide, PyObject *known, const Trace *trace) {
+    PyObject *latest = guide->latest, *facts = latest ? PyTuple_GetItem(latest, 1) : NULL;
+    bool same = latest && PyTuple_GetItem(latest, 0) == known && Py_SIZE(facts) == trace->count;
+    for (Py_ssize_t i = 0; same && i < trace->count; i++) same = is_same(trace->facts[i], PyTuple_GetItem(facts, i));
+    if (same) return Py_NewRef(PyTuple_GetItem(latest, 2));
+
+    PyObject *found = (facts = as_tuple(trace)) ? Py_XNewRef(PyDict_GetItemWithError(known, facts)) : NULL;
+    if (found && (latest = PyTuple_Pack(3, known, facts, found))) {
+        PyObject *earlier = guide->latest; /* read only now: comparing may have let another thread in */
+        guide->latest = latest;
+        Py_XDECREF(earlier);
+    } else {
+        Py_CLEAR(found);
+    }
+    Py_XDECREF(facts);
+    return found;
+}
+
+/* A value that cannot be traced is left to Python, which meets the same exception if it matters. */
+static PyObject *none_unless_interrupted(void) {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+    PyErr_Clear();
+    return Py_NewRef(Py_None);
+}
+
+static bool is_call(PyObject *const *call) { return PyTuple_CheckExact(call[0]) && PyDict_CheckExact(call[1]); }
+
+static PyObject *guide_trace(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (!require(nargs == 3 && is_call(args), "expected args, kwargs and a value")) return NULL;
+    Trace trace;
+    PyObject *facts = take_trace(&trace, (Guide *)self, args) ? as_tuple(&trace) : NULL;
+    end_trace(&trace);
+    if (facts && PyObject_Hash(facts) == -1) Py_CLEAR(facts);
+    return facts ? facts : none_unless_interrupted();
+}
+
+static PyObject *guide_find(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (!require(nargs == 4 && PyDict_Check(args[0]) && is_call(args + 1), "expected a dict, args, kwargs and a value"))
+        return NULL;
+    Trace trace;
+    PyObject *found = take_trace(&trace, (Guide *)self, args + 1) ? look_up((Guide *)self, args[0], &trace) : NULL;
+    end_trace(&trace);
+    return found ? found : none_unless_interrupted();
+}
+
+static bool read_step(Step *step, PyObject *description, int depth) {
+    int kind;
+    PyObject *steps;
+    if (!require(PyTuple_Check(description) && depth < MAX_GUIDE_DEPTH, "bad step") ||
+        !PyArg_ParseTuple(description, "iOnO!", &kind, &step->operand, &step->position, &PyTuple_Type, &steps) ||
+        !require(kind >= 0 && kind < KINDS && (kind != IF || PyTuple_Size(steps) == 2), "bad step"))
+        return false;
+    step->kind = kind;
+    if (!(step->steps = PyMem_Calloc((size_t)PyTuple_Size(steps), sizeof(Step)))) return PyErr_NoMemory(), false;
+    step->count = PyTuple_Size(steps);
+    for (Py_ssize_t i = 0; i < step->count; i++)
+        if (!read_step(&step->steps[i], PyTuple_GetItem(steps, i), depth + 1)) return false;
+    return true;
+}
+
+static void free_steps(Step *step) {
+    for (Py_ssize_t i = 0; i < step->count; i++) free_steps(&step->steps[i]);
+    PyMem_Free(step->steps);
+}
+
+static PyObject *guide_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *description;
+    if (!PyArg_ParseTuple(args, "O", &description)) return NULL;
+    Guide *guide = (Guide *)PyType_GenericAlloc(type, 0);
+    if (!guide) return NULL;
+    guide->description = Py_NewRef(description);
+    if (!read_step(&guide->root, description, 0)) Py_CLEAR(guide);
+    return (PyObject *)guide;
+}
+
+/* A cycle through a guide also runs through a dict or a function, so it needs no tp_clear. */
+static int guide_traverse(PyObject *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE(self));
+    Py_VISIT(((Guide *)self)->description);
+    Py_VISIT(((Guide *)self)->latest);
+    return 0;
+}
+
+static void guide_dealloc(PyObject *self) {
+    PyObject *type = (PyObject *)Py_TYPE(self);
+    PyObject_GC_UnTrack(self);
+    free_steps(&((Guide *)self)->root);
+    Py_DECREF(((Guide *)self)->description);
+    Py_XDECREF(((Guide *)self)->latest);
+    PyObject_GC_Del(self);
+    Py_DECREF(type);
+}
+
+static PyMethodDef methods[] = {{"trace", (PyCFunction)(void (*)(void))guide_trace, METH_FASTCALL, NULL},
+                                {"find", (PyCFunction)(void (*)(void))guide_find, METH_FASTCALL, NULL},
+                                {0}};
+static PyType_Slot slots[] = {{Py_tp_new, guide_new}, {Py_tp_dealloc, guide_dealloc},
+                              {Py_tp_traverse, guide_traverse}, {Py_tp_methods, methods}, {0}};
+static PyType_Spec spec = {"obsbuf._core.native.Guide", sizeof(Guide), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
+
+int add_call_checks(PyObject *module) {
+    PyObject *type = PyType_FromSpec(&spec);
+    int status = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
+    Py_XDECREF(type);
+    return status;
+}

@@ -1,0 +1,290 @@
+"""`shape_checked` against jaxtyping, and its remembered verdicts against fresh ones."""
+# ruff: noqa: F821
+
+import gc
+import re
+import sys
+import weakref
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
+
+import jaxtyping
+import numpy as np
+import pytest
+import torch
+from beartype import beartype
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jaxtyping import Float32
+
+from obsbuf import ContractError, On, shape_checked
+from obsbuf._checked import guides, walk
+from obsbuf._core import native
+from tests.test_checked import Row, f32, refusal, returning, taking
+
+pytestmark = pytest.mark.core
+
+SINGLE = ["a", "b", "#a", "#b", "_", "_a", "1", "2", "#2", "C=2", "n=a", "n=#a", "#n=b"]
+SYMBOLIC = ["a+1", "#a*b", "min(a,b)", "{k}", "{k}-a", "#{k}"]
+MANY = ["...", "*s", "*#s", "#*s", "*a", "*_"]
+FAMILIES = [
+    name
+    for name in dir(jaxtyping)
+    if name[0].isupper() and isinstance(getattr(vars(jaxtyping).get(name), "dtypes", 0), tuple)
+] + ["Shaped"]
+
+
+def passes(function, *args):
+    try:
+        function(*args)
+    except (ContractError, jaxtyping.TypeCheckError, jaxtyping.AnnotationError):
+        return False
+    return True
+
+
+@st.composite
+def patterns(draw):
+    words = draw(st.lists(st.sampled_from(SINGLE * 2 + SYMBOLIC), max_size=2))
+    if many := draw(st.sampled_from([None, None, None, *MANY])):
+        words.insert(draw(st.integers(0, len(words))), many)
+    return words
+
+
+def test_shapes_get_the_verdict_of_jaxtyping():
+    verdicts = []
+
+    @settings(max_examples=100)
+    @given(st.tuples(patterns(), patterns(), patterns()), st.integers(0, 2**32))
+    def compare(words, seed):
+        first, second, third = (Float32[np.ndarray, " ".join(each)] for each in words)
+
+        def function(x: first, y: second, z, k=2) -> third:
+            return z
+
+        ours, theirs = shape_checked(function), jaxtyping.jaxtyped(typechecker=beartype)(function)
+        rng = np.random.default_rng(seed)
+        for _ in range(25):
+            ranks = [
+                len(w) + rng.integers(-1, 2) * (any(x in MANY for x in w) or rng.random() < 0.1)
+                for w in words
+            ]
+            arrays = [f32(*rng.choice([0, 1, 1, 2, 2, 2, 2, 2, 3], max(rank, 0))) for rank in ranks]
+            for k in (2, 3):
+                verdicts.append(passes(theirs, *arrays, k))
+                assert passes(ours, *arrays, k) == verdicts[-1], [a.shape for a in arrays]
+
+    compare()
+    assert 0.1 < np.mean(verdicts) < 0.9
+
+
+def test_dtypes_get_the_verdict_of_jaxtyping():
+    class Custom(jaxtyping.AbstractDtype):
+        dtypes = ("uint8", re.compile("float.*"))
+
+    struct = np.dtype([("a", "u1"), ("b", "f4")])
+    values = [np.zeros(1, code) for code in [*"?bBhHiIlLqQefdgFDOV", ">f4", "U1", "M8[s]", struct]]
+    names = ["bool", "uint8", "uint16", "int32", "int64", "half", "bfloat16", "float", "cfloat"]
+    values += [torch.empty(1, dtype=getattr(torch, name)) for name in [*names, "float8_e5m2"]]
+    families = [getattr(jaxtyping, name) for name in FAMILIES]
+    assert len(families) > 25
+    for family in [*families, Custom, jaxtyping.make_numpy_struct_dtype(struct, "Struct")]:
+        for kind in (np.ndarray, torch.Tensor, Any):
+            function = taking(hint := family[kind, "1"])
+            for value in values * 2:
+                assert passes(function, value) == isinstance(value, hint), (hint, value)
+
+
+def _typed_dict(parts):
+    return TypedDict("Parts", {"a": parts[0], "b": NotRequired[parts[1]]})
+
+
+LEAVES = [
+    (Row, [f32(1), f32(2)]),
+    (Float32[np.ndarray, "#N 2"], [f32(1, 2), f32(2, 2)]),
+    (Float32[np.ndarray, "*#s"], [f32(), f32(1), f32(2), f32(3)]),
+    (Annotated[torch.Tensor, On("D")], [torch.zeros(1), torch.zeros(1, device="meta")]),
+    (Literal[1], [1, 1, 2]),
+    (int, [1]),
+    (None, [None]),
+]
+HINTS = st.recursive(
+    st.sampled_from(LEAVES).map(lambda leaf: (leaf[0], "leaf", leaf[1])),
+    lambda inner: st.one_of(
+        inner.map(lambda p: (list[p[0]], "list", [p])),
+        inner.map(lambda p: (dict[str, p[0]], "dict", [p, p])),
+        st.tuples(inner, inner).map(lambda p: (tuple[p[0][0], p[1][0]], "tuple", p)),
+        st.tuples(inner, inner).map(lambda p: (_typed_dict([p[0][0], p[1][0]]), "dict", p)),
+        st.tuples(inner, inner).map(lambda p: (Annotated[p[0][0], ""] | p[1][0], "union", p)),
+    ),
+    max_leaves=4,
+)
+
+
+def _value(rng, node):
+    """Mostly right, and otherwise nearly so."""
+    _, kind, parts = node
+    if rng.random() < 0.04:
+        kind, parts = "leaf", [*LEAVES[rng.integers(len(LEAVES))][1], [], {}]
+    if kind in ("leaf", "union"):
+        chosen = parts[rng.integers(len(parts))]
+        return chosen if kind == "leaf" else _value(rng, chosen)
+    if kind == "list":
+        return [_value(rng, parts[0]) for _ in range(rng.integers(6))]
+    values = [_value(rng, part) for part in parts if rng.random() < 0.9]
+    keys = rng.choice(["ab", "ab", "ab", "ac"])
+    return tuple(values) if kind == "tuple" else dict(zip(keys, values, strict=False))
+
+
+def test_a_remembered_verdict_is_the_one_that_a_fresh_check_gives():
+    verdicts = []
+
+    @settings(max_examples=120)
+    @given(HINTS, HINTS, st.integers(0, 2**32))
+    def compare(argument, result, seed):
+        def function(x: argument[0], y) -> result[0]:
+            return y
+
+        used, fresh, rng = (
+            shape_checked(function),
+            shape_checked(function),
+            np.random.default_rng(seed),
+        )
+        for _ in range(60):
+            values = _value(rng, argument), _value(rng, result)
+            fresh.__globals__["contract__"].known = walk.Passed({})
+            verdicts.append(passes(fresh, *values))
+            assert passes(used, *values) == verdicts[-1], values
+
+    compare()
+    assert 0.2 < np.mean(verdicts) < 0.9
+
+
+@pytest.fixture
+def slow_checks(monkeypatch):
+    calls, run = [], walk.Check.run
+    monkeypatch.setattr(walk.Check, "run", lambda *args: calls.append(1) or run(*args))
+    return calls
+
+
+def test_a_repeated_call_stays_in_the_core_whatever_the_length_of_its_lists(slow_checks):
+    function = returning(tuple[list[Row], dict[str, Float32[torch.Tensor, "N"]] | None])
+    for length in range(3, 300):
+        function(([f32(2 + length % 2)] * length, {"a": torch.zeros(2 + length % 2)}))
+    assert len(slow_checks) == 3  # the arguments once, and each size once
+
+
+def test_what_is_remembered_is_bounded():
+    function = taking(Row)
+    for size in range(5000):
+        function(np.empty(size, "float32"))
+    assert 0 < len(function.__globals__["contract__"].known) < 2000
+    function = taking(list[Float32[np.ndarray, "_"]])
+    function([f32(1), f32(2)] * 6000)
+    assert not function.__globals__["contract__"].known
+
+
+def test_a_value_that_changes_while_it_is_checked_is_not_remembered_as_good():
+    class Shifting:
+        dtype, shapes = "float32", iter([(3,), (3,), (2,), (2,), (2,)])
+        shape = property(lambda self: next(self.shapes, (2,)))
+
+    function = taking(Float32[Any, "2"])
+    function(value := Shifting())
+    value.shapes = iter([(3,)] * 99)
+    assert refusal(function, value).found == (3,)
+
+
+def test_no_reference_is_kept_or_lost_on_any_path():
+    class Odd:
+        def __init__(self, shape):
+            self.dtype, self._shape = "float32", shape
+
+        @property
+        def shape(self):
+            if isinstance(self._shape, type):
+                raise self._shape
+            return self._shape
+
+    class Obs(TypedDict):
+        rows: list[Float32[Any, "_"]]
+        named: dict[str, Row | Literal["x"]]
+
+    @shape_checked
+    def function(obs: Obs, k, *rest: Row) -> tuple[Float32[np.ndarray, "{k}"], Any]:
+        return row, obs
+
+    row, wrong, shape, key = f32(2), f32(2, 2), (1000,), "".join(["k", "ey"])
+    many = [row, Odd(shape)] * 100  # more facts than fit on the stack
+    lists = [
+        [row] * 5,
+        many,
+        [*many, wrong],
+        [*many, Odd([2])],
+        [*many, Odd(OSError)],
+        [*many, Odd(KeyboardInterrupt)],
+    ]
+    values = [{"rows": rows, "named": {key: row}} for rows in lists] + [{"rows": many}]
+    watched = [row, wrong, shape, key, row.dtype, Odd, *lists, *values]
+
+    def run():
+        outcomes = []
+        for value in values:
+            for k in (2, 3):
+                try:
+                    outcomes.append(type(function(value, k, row)).__name__)
+                except (ContractError, OSError, KeyboardInterrupt) as error:
+                    outcomes.append(type(error).__name__)
+        gc.collect()
+        return outcomes, [sys.getrefcount(each) for each in watched]
+
+    run(), run()
+    before, blocks = run(), sys.getallocatedblocks()
+    kinds = {"tuple", "ShapeError", "StructureError", "OSError", "KeyboardInterrupt"}
+    assert set(before[0]) == kinds
+    for _ in range(4):
+        assert run() == before
+    for _ in range(1000):
+        function(values[0], 2), function(values[1], 2)
+    assert sys.getallocatedblocks() - blocks < 500
+
+
+def test_values_and_functions_are_freed():
+    function, value = returning(list[Row]), f32(2)
+    function([value]), function([value])
+    watched = weakref.ref(value)
+    del value
+    assert watched() is None
+    watched = weakref.ref(function.__globals__["contract__"])
+    del function
+    gc.collect()
+    assert watched() is None
+
+
+def test_a_container_may_change_under_the_walk():
+    def empty(_):
+        rows.clear()
+        return True
+
+    guide = native.Guide(
+        guides.item("a", guides.each(guides.every(guides.call(empty), guides.LENGTH)))
+    )
+    rows = {"a": [[1, 2], [3]]}
+    assert [fact for fact in guide.trace((), {}, rows) if fact is not True and fact > 0] == [2, 1]
+
+
+def test_the_core_refuses_a_malformed_guide_or_call():
+    deep = guides.NOTE
+    for _ in range(600):
+        deep = guides.attribute("a", deep)
+    for description in [
+        None,
+        (),
+        (99, None, 0, ()),
+        (guides.Kind.IF, int, 0, ()),
+        (0, 0, 0, (1,)),
+        deep,
+    ]:
+        with pytest.raises((ValueError, TypeError)):
+            native.Guide(description)
+    for arguments in [(), ([], (), {}, 1), ({}, [], {}, 1), ({}, (), None, 1)]:
+        with pytest.raises(ValueError, match="expected"):
+            native.Guide(guides.NOTE).find(*arguments)
