@@ -32,11 +32,13 @@ from typing_extensions import TypeAliasType
 
 from obsbuf import (
     ArrayDict,
+    Batch,
     ContractError,
     DeviceError,
     DTypeError,
     Field,
     On,
+    ReplayBuffer,
     Schema,
     ShapeError,
     StructureError,
@@ -340,6 +342,7 @@ def test_an_iterator_is_not_consumed():
     ("hint", "message"),
     [
         ("Missing", "name 'Missing' is not defined"),
+        (tuple[int, *tuple[Row, ...]], "nothing unpacked"),
         (3, "an annotation that can be checked"),
         (Float[np.ndarray, "?n"], "PyTree"),
         (Float[np.ndarray, "{x"], "Close its braces"),
@@ -354,6 +357,18 @@ def test_an_annotation_that_cannot_be_checked_is_refused(hint, message):
     text = str(refusal(taking(hint), f32(2)))
     assert message in text
     assert text.startswith("function")
+
+
+def test_only_a_field_of_another_package_may_go_unread_and_with_a_warning():
+    fields = [("qpos", Row), ("sim", "Missing")]
+    ours, theirs = (dataclasses.make_dataclass("Config", fields) for _ in range(2))
+    ours.__module__, theirs.__module__ = __name__, "a_simulator"
+    assert "Missing" in refusal(taking(ours), ours(f32(2), 1)).found
+    with pytest.warns(UserWarning, match=r"not checked: \['sim'\]"):
+        assert refusal(taking(theirs), theirs(f32(), 1)).path == "x/qpos"
+    buffer = ReplayBuffer(4, obs=Field("2", "float32"), action=Field("", "int64"))
+    buffer.add(f32(1, 2), [0], [0.0], f32(1, 2), [False], [False])
+    taking(Annotated[Batch, On("cpu")], finite=True)(buffer.sample(2))
 
 
 def test_bad_uses_of_the_decorator():
@@ -406,6 +421,8 @@ def test_conform_converts_a_copy_and_passes_on_what_fits():
         assert (type(reward), reward, flag is True, state.name) == (float, 2, True, "s")
     assert given["rgb"] is image
     assert function(result) is result
+    either = returning(bool | int, conform=True)
+    assert [type(either(x)) for x in (np.int64(1), np.True_)] == [int, bool]
 
 
 @pytest.mark.parametrize(
@@ -458,6 +475,7 @@ def test_conform_follows_a_schema_even_where_the_shape_fits():
     [
         (float, ""),
         (np.float16, ""),
+        (lambda x: torch.tensor([0, x]).to_sparse(), ""),
         (lambda x: np.array([0, x], "float32"), ""),
         (lambda x: {"a": [torch.tensor([x]).bfloat16(), "text"]}, "/a/0"),
         (lambda x: (u8(1), State(np.array([x], complex))), "/1/qpos"),

@@ -216,3 +216,14 @@ def map_leaves(
         if (new := map_leaves(part, join(path, str(key)), change, inner)) is not part
     }
     return with_parts(value, changes)
+
+
+def leaves_of(value: Any, path: str) -> list[tuple[str, Any]]:
+    leaves = []
+
+    def keep(leaf: Any, place: str) -> Any:
+        leaves.append((place, leaf))
+        return leaf
+
+    map_leaves(value, path, keep)
+    return leaves

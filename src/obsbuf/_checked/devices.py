@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from obsbuf._checked import guides
-from obsbuf._checked.containers import map_leaves
+from obsbuf._checked.containers import leaves_of, map_leaves
 from obsbuf._checked.guides import Step
 from obsbuf._checked.walk import Binding, Probes, Rule, Walk
 from obsbuf._device.names import describe_devices, device_of, parse_device, resolve_device
@@ -115,6 +115,4 @@ def _device(leaf: Any) -> str | None:
 def _devices(value: Any) -> object:
     if is_tensor(value):
         return value.device
-    found: dict[str | None, None] = {}
-    map_leaves(value, "", lambda leaf, _: found.setdefault(_device(leaf)) or leaf)
-    return tuple(found)
+    return tuple(dict.fromkeys(_device(leaf) for _, leaf in leaves_of(value, "")))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from obsbuf._checked import guides
-from obsbuf._checked.containers import map_leaves
+from obsbuf._checked.containers import leaves_of
 from obsbuf._checked.guides import Step
 from obsbuf._checked.walk import Probes, Rule, Walk, is_compiling
 from obsbuf._device.tensors import is_tensor, to_host
@@ -18,15 +18,13 @@ class Finite(Rule):
     """No NaN or infinity anywhere in the value, whatever its annotation says."""
 
     def check(self, value: Any, path: str, walk: Walk) -> Any:
-        def look(leaf: Any, place: str) -> Any:
+        for place, leaf in leaves_of(value, path):
             if not _is_finite(leaf):
-                values = to_host(leaf) if is_tensor(leaf) else np.asarray(leaf)
+                values = to_host(_plain(leaf)) if is_tensor(leaf) else np.asarray(leaf)
                 found = first_of(values, ~np.isfinite(values))[1]
                 fix = "Find where it arises, or drop finite=True if it is meant."
                 walk.faults.append(DTypeError(place, "finite values", found, fix))
-            return leaf
-
-        return map_leaves(value, path, look)
+        return value
 
     def guide(self, probes: Probes) -> Step:
         leaf = guides.call(_is_finite)
@@ -48,13 +46,14 @@ def _is_finite(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "fc" or not np.count_nonzero(~np.isfinite(leaf))
     if is_tensor(leaf) and (leaf.is_floating_point() or leaf.is_complex()) and not leaf.is_meta:
-        return is_compiling() or bool(
-            (leaf.float() if leaf.element_size() == 1 else leaf).isfinite().all()
-        )
+        return is_compiling() or bool(_plain(leaf).isfinite().all())
     return True
 
 
+def _plain(tensor: Any) -> Any:
+    """torch has no `isfinite` for sparse tensors, or for some float8 types."""
+    return (tensor.float() if tensor.element_size() == 1 else tensor).to_dense()
+
+
 def _is_all_finite(value: Any) -> bool:
-    verdicts: list[bool] = []
-    map_leaves(value, "", lambda leaf, _: verdicts.append(_is_finite(leaf)) or leaf)  # type: ignore[func-returns-value]
-    return all(verdicts)
+    return all(_is_finite(leaf) for _, leaf in leaves_of(value, ""))

@@ -5,6 +5,7 @@ import dataclasses
 import sys
 import types
 import typing
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, get_args, get_origin
 
@@ -80,7 +81,10 @@ class Reader:
             return ArrayRule(hint, "...", None, "")
         if _is_alias(origin) or _is_record(origin):
             return self._named(origin, rules(parts))
-        if origin is tuple and hasattr(hint, "__args__") and not any(map(_is_unpacked, parts)):
+        if origin is tuple and any(map(_is_unpacked, parts)):
+            fix = "Give each place an annotation, or all of them one: tuple[X, ...]."
+            raise StructureError("", "a tuple with nothing unpacked", brief(hint), fix)
+        if origin is tuple and hasattr(hint, "__args__"):
             return Items(tuple, *rules(parts[:1])) if ... in parts else Fixed(rules(parts))
         if origin in _COLLECTIONS and parts:
             return Items(origin, *rules(parts))
@@ -116,7 +120,8 @@ class Reader:
         names = getattr(kind, "_fields", None) or getattr(kind, "__annotations__", ())
         if dataclasses.is_dataclass(kind):
             names = [field.name for field in dataclasses.fields(kind)]
-        hints = {}
+        hints: dict[str, Any] = {}
+        unread: list[str] = []
         variables = dict(variables)
         for base in kind.__mro__:
             for parent in vars(base).get("__orig_bases__", ()):  # as in class Obs(Pair[Image])
@@ -129,8 +134,17 @@ class Reader:
             own = self._module if base.__module__ == self._module.get("__name__") else {}
             local = {**own, **near, **generics, base.__name__: base}
             for name, annotation in getattr(base, "__annotations__", {}).items():
-                if name in names:
-                    hints[name] = _resolved(annotation, _names_of(base), local)
+                try:
+                    if name in names:
+                        hints[name] = _resolved(annotation, _names_of(base), local)
+                except StructureError:
+                    if _package(base.__module__) == _package(self._module.get("__name__", "")):
+                        raise
+                    hints[name] = Any  # its user cannot mend it
+                    unread.append(name)
+        if unread and _package(kind.__module__) != "obsbuf":
+            text = f"obsbuf: {kind.__name__} has annotations that do not resolve"
+            warnings.warn(f"{text}, so these fields are not checked: {unread}", stacklevel=1)
         rules = {name: self._rule(hint, variables) for name, hint in hints.items()}
         if not hasattr(kind, "__optional_keys__"):
             return Record(kind, rules)
@@ -153,6 +167,10 @@ def _resolved(annotation: Any, module: dict[str, Any], local: dict[str, Any]) ->
 
 def _variables(kind: Any) -> tuple[Any, ...]:
     return getattr(kind, "__parameters__", ())
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def _names_of(definition: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from obsbuf._checked import guides
 from obsbuf._checked.guides import Step
 from obsbuf._checked.walk import Probes, Rule, Walk
 from obsbuf._contract.field import Field
-from obsbuf._device.tensors import is_tensor
+from obsbuf._device.tensors import dtype_name, is_tensor
 from obsbuf._errors import ContractError, DTypeError, StructureError, brief, printable
 
 _NUMBERS = {bool: Field((), "bool"), int: Field((), "int64"), float: Field((), "float64")}
@@ -27,7 +27,9 @@ class Instance(Rule):
     def check(self, value: Any, path: str, walk: Walk) -> Any:
         if isinstance(value, self.kinds):
             return value
-        if walk.conform and self.kinds in _NUMBERS and _is_number(value):
+        is_flag = "bool" in str(getattr(value, "dtype", ""))
+        is_alike = self.kinds in _NUMBERS and is_flag == (self.kinds is bool)
+        if walk.conform and is_alike and _is_number(value):
             with walk.noting(path):
                 return _NUMBERS[self.kinds].conform(value).item()
         else:
@@ -150,5 +152,7 @@ def _class_name(kind: type) -> str:
 
 
 def _described(value: object) -> str:
+    if isinstance(value, np.ndarray) or is_tensor(value):
+        return f"{_class_name(type(value))} of {dtype_name(value)}"
     is_short = isinstance(value, str | int | float)
     return f"{_class_name(type(value))} {brief(value)}" if is_short else _class_name(type(value))

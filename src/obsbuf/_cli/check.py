@@ -14,7 +14,7 @@ from gymnasium import wrappers
 from rich.console import Console
 from rich.progress import track
 
-from obsbuf._checked.containers import map_leaves
+from obsbuf._checked.containers import leaves_of
 from obsbuf._checked.envs import SpaceChecks
 from obsbuf._cli.collect import _make_env
 from obsbuf._cli.mistakes import reported
@@ -134,14 +134,11 @@ class _Run:
         for path in sorted(changed):
             fix = "Return a copy, or whoever keeps an observation sees it change."
             self._note("reused", path, f"{path}: the array is reused between steps. {fix}")
-        latest: dict[str, tuple[Any, Array]] = {}
-
-        def keep(leaf: Any, path: str) -> Any:
-            if isinstance(leaf, np.ndarray) or is_tensor(leaf):
-                latest[path] = leaf, to_host(leaf).copy()
-            return leaf
-
-        map_leaves(obs, "obs", keep)
+        latest = {
+            path: (leaf, to_host(leaf).copy())
+            for path, leaf in leaves_of(obs, "obs")
+            if isinstance(leaf, np.ndarray) or is_tensor(leaf)
+        }
         self._held = [*self._held[1 - _WATCHED :], latest]
 
     def _note(self, kind: str, path: str, message: str) -> None:
