@@ -25,6 +25,7 @@ import numpy as np
 import pytest
 import torch
 from beartype.vale import Is
+from gymnasium import spaces
 from jaxtyping import Float, Float32, Float64, Int64, Shaped, UInt8
 from numpy.typing import NDArray
 from torch import Tensor
@@ -104,6 +105,14 @@ def item(**changes):
     return {"rgb": u8(3, 4, 5), "pair": (f32(2), f32(2))} | changes
 
 
+def batch(*sizes, **changes):
+    return {"rgb": u8(*sizes, 3, 4, 5), "pair": (f32(*sizes, 2),) * 2} | changes
+
+
+def objects(*items):
+    return np.fromiter(items, object)
+
+
 def taking(hint, **options):
     def function(x: hint):
         pass
@@ -175,6 +184,15 @@ CASES = [
     ),
     (Annotated[dict, SCHEMA], item(), item(pair=(f32(2), f32(3))), ShapeError, "/pair/1"),
     (Annotated[dict, SCHEMA], item(), item(more=1), StructureError, "/more"),
+    (Annotated[dict, SCHEMA, "N"], batch(2), batch(2, rgb=u8(3, 3, 4, 5)), ShapeError, "/pair/0"),
+    (Annotated[dict, SCHEMA, "N"], batch(2), item(), ShapeError, ""),
+    (Annotated[dict, SCHEMA, "T 2"], batch(5, 2), batch(2, 5), ShapeError, ""),
+    (Annotated[dict, SCHEMA, "*b"], item(), batch(2, rgb=u8(2, 4, 5, 3)), ShapeError, "/rgb"),
+    (Annotated[list, SCHEMA, "N"], [item()] * 2, [item(), item(rgb=u8(1))], ShapeError, "/rgb"),
+    (Annotated[list, SCHEMA, "2"], [item()] * 2, [item()] * 3, ShapeError, ""),
+    (Annotated[Float32[Any, "N _"], Field("2", "float32")], f32(5, 2), f32(5, 3), ShapeError, ""),
+    (Annotated[ArrayDict, SCHEMA], ArrayDict.zeros(SCHEMA, 2), batch(2), StructureError, ""),
+    (Annotated[np.ndarray, spaces.Box(-1, 1, (2,))], f32(2), f32(3), ShapeError, ""),
     (
         Annotated[Mapping, SCHEMA],
         ArrayDict.zeros(SCHEMA),
@@ -206,15 +224,21 @@ CASES = [
         DeviceError,
         "/b",
     ),
-    (float, 1.0, np.float32(1), DTypeError, ""),
-    (bool, True, np.True_, DTypeError, ""),
+    (float, np.float32(1), np.True_, DTypeError, ""),
+    (float, 0, False, DTypeError, ""),
+    (float | None, 1, True, DTypeError, ""),
+    (int, np.int64(1), np.float32(1), DTypeError, ""),
+    (int, np.uint32(1), "1", StructureError, ""),
+    (bool, np.True_, 1, DTypeError, ""),
     (None, None, 0, StructureError, ""),
     (SupportsFloat, np.float32(1), "1", StructureError, ""),
     (Literal["a", "b"], "a", "c", StructureError, ""),
     (list[int], [1] * 50, [1] * 49 + ["x"], StructureError, "/49"),
     (Callable[[int], int], abs, 3, StructureError, ""),
     (type[int], bool, str, StructureError, ""),
-    (NDArray[np.float32], f32(2), np.zeros(2), StructureError, ""),
+    (NDArray[np.float32], f32(2), np.zeros(2), DTypeError, ""),
+    (NDArray[np.bool_], f32(2) > 0, f32(2), DTypeError, ""),
+    (NDArray[np.floating], f32(2), u8(2), StructureError, ""),
     (TypeAliasType("Rows", list[T], type_params=(T,))[Row], [f32(2)], [f32()], ShapeError, "/0"),
     (NewType("Qpos", Row), f32(2), f32(), ShapeError, ""),
     (TypeVar("Bounded", bound=Row), f32(2), f32(), ShapeError, ""),
@@ -325,6 +349,27 @@ def test_sizes_are_those_that_the_arguments_had_at_the_call():
     assert refusal(function, [f32(2)], 3).expected == (2,)
 
 
+def test_a_schema_binds_its_batch_axes_across_the_call():
+    @shape_checked(conform=True)
+    def function(x: Annotated[dict, SCHEMA, "N"], y, k=1) -> Annotated[dict, SCHEMA, "N*{k}"]:
+        return y
+
+    for _ in range(3):
+        function(batch(2), batch(2))
+    assert "N=2 was bound by x" in refusal(function, batch(2), batch(3)).fix
+    assert refusal(function, batch(2), batch(2), 2).expected == (4,)
+    images = u8(2, 4, 5, 3)
+    for given in (batch(2, rgb=images), [item(rgb=image) for image in images]):
+        assert np.array_equal(function(batch(2), given)["rgb"], images.transpose(0, 3, 1, 2))
+    assert 'schema, "N"]' in refusal(taking(Annotated[dict, SCHEMA]), batch(2)).fix
+
+
+def test_an_operator_may_pass_its_turn():
+    function = returning(bool)
+    assert function(NotImplemented) is function(NotImplemented) is NotImplemented
+    assert refusal(function, None).path == "result"
+
+
 def test_an_option_that_fails_binds_nothing():
     @shape_checked
     def function(x: tuple[Row, int] | tuple[Any, str], y: Row):
@@ -347,6 +392,7 @@ def test_an_iterator_is_not_consumed():
         (Float[np.ndarray, "?n"], "PyTree"),
         (Float[np.ndarray, "{x"], "Close its braces"),
         (Float[np.ndarray, "M+1"], "name 'M' is not defined"),
+        (Annotated[Any, SCHEMA, "*a *b"], "one * or ... at most"),
         (Annotated[Row, On("cuda0")], 'On("cuda:0")'),
         (Annotated[Row, On("self.device")], "an argument"),
         (Annotated[Row, On("x.place")], "no attribute 'place'"),
@@ -405,6 +451,35 @@ def test_devices_by_variable_attribute_and_argument():
     assert "D=meta was bound by x" in refusal(act, owner, meta, cpu).fix
     owner.device = torch.device("meta")
     assert "owner.device is meta" in refusal(own, owner, cpu).fix
+
+
+def test_devices_of_modules_and_of_every_usual_container():
+    cpu, meta = torch.zeros(1), torch.zeros(1, device="meta")
+    split = torch.nn.Linear(1, 1)
+    split.register_buffer("mean", meta)
+    function = taking(Annotated[Any, On("D")])
+    for good, bad in [
+        (torch.nn.Linear(1, 1), split),
+        (collections.deque([cpu, cpu]), collections.deque([cpu, meta])),
+        ({cpu}, {cpu, meta}),
+        ({"a": {"b": {"c": {"d": cpu}}}, "e": f32()}, {"a": {"b": {"c": {"d": meta}}}, "e": f32()}),
+        (objects(cpu, None), objects(cpu, meta)),
+        ([cpu], [cpu, *[meta] * 999]),
+    ]:
+        function(good), function(good)
+        assert type(error := refusal(function, bad)) is DeviceError
+        assert len(error.errors) <= 16
+
+
+def test_conform_keeps_the_kind_of_a_container():
+    class Options(dict):
+        pass
+
+    frames = collections.deque([np.zeros(2)], maxlen=4)
+    result = returning(dict[str, collections.deque[Row]], conform=True)(Options(a=frames))
+    assert (type(result), result["a"].maxlen, result["a"][0].dtype) == (Options, 4, np.float32)
+    assert frames[0].dtype == np.float64
+    assert type(returning(float | int, conform=True)(np.int64(1))) is int
 
 
 def test_conform_converts_a_copy_and_passes_on_what_fits():
@@ -478,6 +553,8 @@ def test_conform_follows_a_schema_even_where_the_shape_fits():
         (lambda x: torch.tensor([0, x]).to_sparse(), ""),
         (lambda x: np.array([0, x], "float32"), ""),
         (lambda x: {"a": [torch.tensor([x]).bfloat16(), "text"]}, "/a/0"),
+        (lambda x: collections.deque([1.0, x]), "/1"),
+        (lambda x: objects(None, {"a": f32(1) + x}), "/1/a"),
         (lambda x: (u8(1), State(np.array([x], complex))), "/1/qpos"),
     ],
 )

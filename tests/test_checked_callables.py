@@ -159,6 +159,15 @@ def test_torch_compile_has_no_graph_break_and_export_keeps_a_size_free():
     assert refusal(policy, torch.ones(2, 4)).path == "x"
 
 
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_jit_trace_fixes_no_size():
+    @shape_checked(finite=True)
+    def function(x: Float32[torch.Tensor, "N 3"]) -> Float32[torch.Tensor, "N"]:
+        return x.sum(1)
+
+    assert torch.jit.trace(function, torch.ones(2, 3))(torch.ones(5, 3)).shape == (5,)
+
+
 def test_a_graph_break_inside_is_harmless_and_other_threads_check_meanwhile():
     @shape_checked
     def function(x: Float32[torch.Tensor, "N"]) -> Float32[torch.Tensor, "N"]:

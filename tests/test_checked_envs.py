@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import pickle
+from typing import NamedTuple
 
 import gymnasium
 import numpy as np
@@ -105,12 +106,85 @@ def test_a_result_that_breaks_the_spaces_is_refused(env, result, kind, path, wor
 
 
 def test_actions_are_checked_before_the_env_sees_them(env):
-    for action in [(0.7, -0.7), [0, 0.5], f32(2), torch.zeros(2)]:
+    for action in [(0.7, -9.0), [0, 0.5], f32(2), torch.zeros(2)]:
         step(env, outcome(), action)
-    for action, kind in [((0.0,), ShapeError), ((0.0, 0.8), DTypeError), (None, StructureError)]:
+    for action, kind in [((0.0,), ShapeError), ((0.0, 1j), DTypeError), (None, StructureError)]:
         error = refusal(step, env, None, action)
         assert (type(error), error.path) == (kind, "action")
     assert refusal(env.step, action=f32(3)).path == "action"
+
+
+@pytest.mark.parametrize(
+    ("space", "good", "bad"),
+    [
+        (spaces.Discrete(2), [1, True, np.array(1)], [2, 1.0, [1]]),
+        (spaces.MultiDiscrete([2, 3]), [(1, 2), [1, 2]], [(2, 1), f32(2)]),
+        (spaces.MultiBinary(2), [f32(2) + 1, f32(2) > 0, (0, 1)], [f32(2) + 0.5, (0, 2)]),
+        (spaces.Box(0, 3, (1,), int), [[3]], [[4], [1.0]]),
+        (spaces.Box(0, 1, ()), [2**63, 1.5], [2**70]),
+    ],
+)
+def test_actions_as_policies_give_them(env, space, good, bad):
+    env.unwrapped.action_space = space
+    for action in good * 2:
+        env.step(action)
+    for action in bad:
+        assert refusal(env.step, action).path == "action"
+
+
+def test_an_env_may_step_in_its_constructor_to_learn_its_spaces():
+    @shape_checked
+    class Learning(gymnasium.Env):
+        def __init__(self):
+            self.observation_space = spaces.Box(0, 1, self.reset()[0].shape)
+
+        def reset(self, *, seed=None, options=None):
+            return f32(options or 2), {}
+
+    assert refusal(Learning().reset, options=3).path == "obs"
+
+
+def test_annotations_replace_only_the_parts_that_they_give_shapes():
+    Pair = Float32[np.ndarray, "2"]
+
+    class Objectives(Echo):
+        def step(self, action: Pair) -> tuple[dict, Pair, bool, bool, dict]:
+            return self.result
+
+    parts = {"obs": dict, "reward": Pair, "terminated": bool, "truncated": bool, "info": dict}
+    Step = NamedTuple("Step", parts.items())
+
+    class Named(Echo):
+        def step(self, action) -> Step:
+            return Step(*self.result)
+
+    class Whole(Echo):
+        def step(self, action: Pair) -> tuple[Pair, float, bool, bool, dict]:
+            return self.result
+
+    for env in (shape_checked(Objectives)(), shape_checked(Named)()):
+        for _ in range(3):
+            step(env, outcome(reward=f32(2)), f32(2))
+        error = refusal(step, env, outcome(reward=f32(2), qpos=(0, 2)), f32(2))
+        assert error.path == "obs/agent/qpos"
+    for finite in (False, True):
+        env = shape_checked(type("Heir", (Whole,), {}), finite=finite)()
+        for _ in range(3):
+            step(env, (f32(2), *outcome()[1:]), f32(2))
+        assert refusal(step, env, (f32(3), *outcome()[1:]), f32(2)).path == "result/0"
+    assert refusal(step, env, (f32(2), *outcome(reward=np.nan)[1:]), f32(2)).path == "reward"
+
+
+def test_plain_annotations_take_what_a_space_samples():
+    @shape_checked
+    class Plain(Echo):
+        observation_space = action_space = spaces.Discrete(2)
+
+        def step(self, action: int) -> tuple[int, float, bool, bool, dict]:
+            return action, 0, action > 0, False, {}
+
+    assert Plain().step(Plain.action_space.sample() * 0)[0] == 0
+    assert refusal(Plain().step, np.int64(2)).found == "2"
 
 
 def test_reset_is_checked(env):

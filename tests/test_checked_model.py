@@ -19,7 +19,7 @@ from jaxtyping import Float32
 from obsbuf import ContractError, On, shape_checked
 from obsbuf._checked import guides, walk
 from obsbuf._core import native
-from tests.test_checked import Row, f32, refusal, returning, taking
+from tests.test_checked import SCHEMA, Row, batch, f32, item, refusal, returning, taking
 
 pytestmark = pytest.mark.core
 
@@ -103,7 +103,10 @@ LEAVES = [
     (Float32[np.ndarray, "*#s"], [f32(), f32(1), f32(2), f32(3)]),
     (Annotated[torch.Tensor, On("D")], [torch.zeros(1), torch.zeros(1, device="meta")]),
     (Literal[1], [1, 1, 2]),
-    (int, [1]),
+    (Annotated[dict, On("D")], [{"a": f32(1)}, {"a": torch.zeros(1, device="meta")}]),
+    (Annotated[Any, SCHEMA, "#N"], [batch(1), batch(2), batch(3), [item()], [item()] * 2]),
+    (int, [1, np.int64(1)]),
+    (float, [1.0, 1, np.float32(1), True]),
     (None, [None]),
 ]
 HINTS = st.recursive(

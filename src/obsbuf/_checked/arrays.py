@@ -1,8 +1,9 @@
 """The rules for arrays: a jaxtyping annotation, and a schema."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from obsbuf._checked.plain import kind_fault
 from obsbuf._checked.shapes import Pattern
 from obsbuf._checked.walk import Probes, Rule, Walk
 from obsbuf._contract.field import DTYPES, Field, is_ambiguous
+from obsbuf._contract.plan import MAX_BATCH_AXES
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Node
 from obsbuf._contract.values import read_array
@@ -44,15 +46,7 @@ class ArrayRule(Rule):
             expected = "an array" if self.kinds is object else self.kinds
             walk.faults.append(kind_fault(path, expected, value))
             return value
-        try:
-            if (bound := self._pattern.match(tuple(value.shape), path, walk)) is None:
-                walk.faults.append(self._pattern.fault(value, path, walk))
-                return value
-        except ShapeError as error:
-            walk.faults.append(error.with_traceback(None))
-            return value
-        walk.bound = bound
-        if not self._takes(value.dtype):
+        if self._pattern.check(value, path, walk) and not self._takes(value.dtype):
             cast = f"to(torch.{self._dtype})" if is_tensor(value) else f'astype("{self._dtype}")'
             fix = f"Cast it{f' with .{cast}' if self._dtype else ''}, or change the annotation."
             if self._dtype == "uint8" and "float" in _name(value.dtype):
@@ -65,9 +59,7 @@ class ArrayRule(Rule):
         exact = any(not isinstance(name, str) or "int" in name for name in self._dtypes or ())
         steps = [guides.attribute("dtype", *([guides.NOTE, guides.TYPE] if exact else []))]
         steps += [guides.attribute("shape")] * (self.gives_shapes or self.kinds is object)
-        for axis in self._pattern.axes:
-            if axis.expression and "{" in axis.expression:
-                steps.append(guides.probe(probes(axis.expression)))
+        steps.append(self._pattern.guide(probes))
         if self.kinds is object:
             return guides.every(guides.TYPE, *steps)
         return guides.if_instance(self.kinds, *steps)
@@ -105,9 +97,9 @@ class ArrayRule(Rule):
     def _transposition(self, shape: Shape, walk: Walk) -> Shape | None:
         pattern = self._pattern
         order = pattern.channel_order(len(shape))
-        if not order or pattern.match(tuple(shape[i] for i in order), "", walk) is None:
+        if not order or not pattern.fits(tuple(shape[i] for i in order), walk):
             return None
-        if pattern.match(shape, "", walk) is None:
+        if not pattern.fits(shape, walk):
             return order
         long = [axis for axis in order if shape[axis] > 1]
         if long != sorted(long) and pattern.fixes_channels(walk.bound):
@@ -118,29 +110,35 @@ class ArrayRule(Rule):
 
 
 class SchemaRule(Rule):
-    """`Annotated[..., schema]`, for one item."""
+    """`Annotated[..., schema, batch]`. `batch` gives the leading axes; one item has none."""
 
     gives_shapes = True
 
-    def __init__(self, schema: Schema) -> None:
-        self._schema = schema
+    def __init__(self, schema: Schema, batch: str) -> None:
+        self._schema, self._batch = schema, Pattern(batch)
         self._always_moves = any(map(is_ambiguous, schema.fields.values()))
 
     def check(self, value: Any, path: str, walk: Walk) -> Any:
-        with walk.noting(path):
-            try:
-                self._schema.check(value)
-            except ContractError:
-                if not walk.conform:
-                    raise
-            else:
-                if not (walk.conform and self._always_moves):
-                    return value
-            return self._schema.conform(value)
+        found = list(_batches(self._schema._tree, value)) if self._batch.axes else []
+        batch = max(found, key=lambda shape: self._batch.fits(shape, walk), default=())
+        count = len(walk.faults)
+        with walk.noting(path, batch_fix=', or name the batch axis: Annotated[..., schema, "N"].'):
+            value = self._fitted(value, batch, walk.conform)
+        if len(walk.faults) == count and not self._batch.check(
+            np.broadcast_to(0, batch), path, walk
+        ):
+            walk.faults[-1].fix = f"Those are its batch axes. {walk.faults[-1].fix}"
         return value
 
     def guide(self, probes: Probes) -> Step:
-        return _node_guide(self._schema._tree)
+        return guides.every(_node_guide(self._schema._tree), self._batch.guide(probes))
+
+    def _fitted(self, value: Any, batch: Shape, conform: bool) -> Any:
+        if not (conform and self._always_moves):
+            with contextlib.suppress(ContractError) if conform else contextlib.nullcontext():
+                self._schema.check(value, batch)
+                return value
+        return self._schema.conform(value, batch)
 
 
 def is_tensor_class(kind: object) -> bool:
@@ -169,9 +167,26 @@ def _node_guide(node: Node) -> Step:
     parts = {key: _node_guide(child) for key, child in node.children.items()}
     by_key = [guides.item(key, part) for key, part in parts.items()]
     by_place = [guides.item(i, part, i) for i, part in enumerate(parts.values())]
-    in_order = guides.if_instance((tuple, list), guides.LENGTH, *by_place)
-    otherwise = in_order if node.is_tuple else guides.NOTHING
+    otherwise = guides.if_instance(list, guides.call(guides.untraceable))  # an item for each env
+    if node.is_tuple:
+        otherwise = guides.if_instance(tuple, guides.LENGTH, *by_place, otherwise=otherwise)
     return guides.if_instance((dict, Mapping), guides.LENGTH, *by_key, otherwise=otherwise)
+
+
+def _batches(node: Node, value: Any, lead: Shape = ()) -> Iterator[Shape]:
+    """The leading axes of each field whose own axes fit. The schema then holds all to one."""
+    if isinstance(value, list) and value:
+        yield from _batches(node, value[0], (*lead, len(value)))
+    elif isinstance(node, Field):
+        shape = (*lead, *getattr(value, "shape", ()))
+        for own in (node.shape, *(layout.shape for layout in node._layouts)):
+            if 0 <= (cut := len(shape) - len(own)) <= MAX_BATCH_AXES and shape[cut:] == own:
+                yield shape[:cut]
+    elif isinstance(value, Mapping | tuple):
+        parts = dict(zip(node.children, value, strict=False)) if isinstance(value, tuple) else value
+        for key, child in node.children.items():
+            if key in parts:
+                yield from _batches(child, parts[key], lead)
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,7 +11,7 @@ from obsbuf._checked.devices import device_name
 from obsbuf._checked.finite import Finite
 from obsbuf._checked.guides import Kind, Step
 from obsbuf._checked.hints import Reader
-from obsbuf._checked.plain import InTurn
+from obsbuf._checked.plain import InTurn, Named
 from obsbuf._checked.walk import Args, Bound, Check, Kwargs, Passed, Probes, Rule, Walk
 from obsbuf._checked.wrapping import Contract
 from obsbuf._errors import ContractError, ShapeError, with_origin
@@ -55,18 +55,7 @@ class Arguments(Rule):
         return guides.every(*steps)
 
 
-class Result(Rule):
-    def __init__(self, rule: Rule) -> None:
-        self.rule = rule
-
-    def check(self, value: Any, path: str, walk: Walk) -> Any:
-        return self.rule.check(value, "result", walk)
-
-    def guide(self, probes: Probes) -> Step:
-        return self.rule.guide(probes)
-
-
-Rules = tuple[Arguments, Result]
+Rules = tuple[Arguments, Named]
 
 
 class Annotations(Contract):
@@ -102,6 +91,8 @@ class Annotations(Contract):
 
     def check_result(self, passed: Passed, args: Args, kwargs: Kwargs, result: Any) -> Any:
         __tracebackhide__ = True
+        if result is NotImplemented:  # an operator passes its turn
+            return result
         arguments, check = self._checks or self._compile(args)
         try:
             return check.run(passed, args, kwargs, result)[1]
@@ -148,22 +139,17 @@ class Annotations(Contract):
                 raise with_origin(fault, name_of(self._function)) from None
             return InTurn(rule, Finite()) if self._finite and name not in ("self", "cls") else rule
 
-        arguments = [
-            Argument(
-                name,
-                p.kind,
-                -1 if p.kind == p.KEYWORD_ONLY else i,
-                read(name, p.annotation, p.kind),
-            )
-            for i, (name, p) in enumerate(signature.parameters.items())
-        ]
-        return Arguments(arguments), Result(read("result", signature.return_annotation))
+        arguments = []
+        for i, (name, p) in enumerate(signature.parameters.items()):
+            position = -1 if p.kind == p.KEYWORD_ONLY else i
+            arguments.append(Argument(name, p.kind, position, read(name, p.annotation, p.kind)))
+        result = read("result", signature.return_annotation)
+        return Arguments(arguments), Named("result", result)
 
 
 def name_of(function: Any) -> str:
-    return str(getattr(function, "__qualname__", type(function).__name__)).rpartition("<locals>.")[
-        2
-    ]
+    name: str = getattr(function, "__qualname__", type(function).__name__)
+    return name.rpartition("<locals>.")[2]
 
 
 def _values(bound: Bound) -> dict[str, Any]:

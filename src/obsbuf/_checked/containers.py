@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from obsbuf._checked import guides
 from obsbuf._checked.guides import Kind, Step
 from obsbuf._checked.plain import kind_fault
@@ -17,7 +19,7 @@ OLD_STEP = (
     "That is old Gym's (obs, reward, done, info): return (obs, reward, terminated, truncated, "
     "info), or adapt the env with the shimmy package."
 )
-_MAX_FAULTS = 16  # among the items of one container, past which the rest is not looked at
+MAX_FAULTS = 16  # among the items of one container, past which the rest is not looked at
 
 Parts = Iterable[tuple[Any, Any, Rule]]  # each with its key and its rule
 
@@ -99,7 +101,7 @@ class Entries(Container):
         self.expected, self.gives_shapes = f"a {kinds.__name__}", values.gives_shapes
 
     def _parts(self, value: Any, path: str, walk: Walk) -> Parts:
-        most = len(walk.faults) + _MAX_FAULTS
+        most = len(walk.faults) + MAX_FAULTS
         for key, part in value.items():
             trial = walk.trial(conform=False)
             self._keys.check(key, f"{path} (a key)", trial)
@@ -132,7 +134,7 @@ class Keyed(Container):
                 walk.faults.append(
                     StructureError(self._path(path, key), "a value", "no such key", fix)
                 )
-        for key in [key for key in value if key not in self._rules][:_MAX_FAULTS]:
+        for key in [key for key in value if key not in self._rules][:MAX_FAULTS]:
             expected, found = f"only {brief(list(self._rules))}", f"the key {brief(key)}"
             fix = f"Remove it, or add it to {self._name}."
             walk.faults.append(StructureError(self._path(path, key), expected, found, fix))
@@ -146,11 +148,11 @@ class Record(Container):
     """A dataclass or a NamedTuple."""
 
     def __init__(self, kinds: type, rules: Mapping[str, Rule]) -> None:
-        self.kinds, self._rules, self.expected = kinds, rules, f"a {kinds.__name__}"
+        self.kinds, self.rules, self.expected = kinds, rules, f"a {kinds.__name__}"
         self.gives_shapes = any(rule.gives_shapes for rule in rules.values())
 
     def _parts(self, value: Any, path: str, walk: Walk) -> Parts:
-        for name, rule in self._rules.items():
+        for name, rule in self.rules.items():
             if hasattr(value, name):
                 yield name, getattr(value, name), rule
             else:
@@ -158,7 +160,7 @@ class Record(Container):
                 walk.faults.append(fault)
 
     def guide(self, probes: Probes) -> Step:
-        parts = (guides.attribute(name, rule.guide(probes)) for name, rule in self._rules.items())
+        parts = (guides.attribute(name, rule.guide(probes)) for name, rule in self.rules.items())
         return guides.if_instance(self.kinds, *parts)
 
 
@@ -178,6 +180,11 @@ def with_parts(value: Any, changes: Mapping[Any, Any]) -> Any:
     """A container like `value`, with some of its items, entries or attributes replaced."""
     if not changes:
         return value
+    if isinstance(value, dict | list | deque) or holds_objects(value):
+        result = copy.copy(value)  # which keeps a subclass, and a deque's limit
+        for key, part in changes.items():
+            result[key] = part
+        return result
     if isinstance(value, MutableMapping) and hasattr(value, "copy"):
         (result := value.copy()).update(changes)
         return result
@@ -190,18 +197,23 @@ def with_parts(value: Any, changes: Mapping[Any, Any]) -> Any:
         return result
     names = getattr(value, "_fields", None) or range(len(value))
     parts = [changes.get(i, changes.get(names[i], part)) for i, part in enumerate(value)]
-    is_known = isinstance(value, list | tuple | set | frozenset | deque)
+    is_known = isinstance(value, tuple | set | frozenset)
     return getattr(value, "_make", type(value))(parts) if is_known else parts
+
+
+def holds_objects(value: Any) -> bool:
+    """Whether it is an array such as a vector env's `info["final_obs"]`."""
+    return isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.ndim > 0
 
 
 def map_leaves(
     value: Any, path: str, change: Callable[[Any, str], Any], within: tuple[int, ...] = ()
 ) -> Any:
-    """Apply `change` to everything inside dicts, lists, tuples and dataclasses."""
+    """Apply `change` to everything inside mappings, the usual collections and dataclasses."""
     parts: Iterable[tuple[Any, Any]]
     if isinstance(value, dict | Mapping):
         parts = value.items()
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple | deque | set | frozenset) or holds_objects(value):
         parts = zip(getattr(value, "_fields", None) or range(len(value)), value, strict=True)
     elif dataclasses.is_dataclass(type(value)):
         parts = [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]

@@ -1,6 +1,7 @@
 """`On`, and the rule that it stands for."""
 
 import re
+import sys
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from obsbuf._checked import guides
-from obsbuf._checked.containers import leaves_of, map_leaves
-from obsbuf._checked.guides import Step
+from obsbuf._checked.containers import MAX_FAULTS, leaves_of, map_leaves
+from obsbuf._checked.guides import Kind, Step
 from obsbuf._checked.walk import Binding, Probes, Rule, Walk
 from obsbuf._device.names import describe_devices, device_of, parse_device, resolve_device
 from obsbuf._device.tensors import is_tensor
@@ -23,7 +24,7 @@ _full_names: dict[object, str] = {}
 
 @dataclass(frozen=True, init=False)
 class On:
-    """In `Annotated[..., On(where)]`: the device of every array and tensor in the value.
+    """In `Annotated[..., On(where)]`: the device of every array, tensor and module in the value.
 
     Args:
         where: A device, such as `"cuda:1"`; a variable that the call shares, such as `"D"`; or an
@@ -52,27 +53,29 @@ class Placed(Rule):
             raise DeviceError("", "a device, an argument or a variable", brief(on), fix)
 
     def check(self, value: Any, path: str, walk: Walk) -> Any:
-        return map_leaves(value, path, lambda leaf, place: self._place(leaf, place, walk))
+        most = len(walk.faults) + MAX_FAULTS
+        value = map_leaves(value, path, lambda leaf, place: self._place(leaf, place, walk))
+        del walk.faults[most:]
+        return value
 
     def guide(self, probes: Probes) -> Step:
         wanted = [guides.probe(probes(self._expression))] if self._expression else []
-        return guides.every(guides.call(_devices), *wanted)
+        return guides.every(_devices_guide(3), *wanted)
 
     def _place(self, leaf: Any, path: str, walk: Walk) -> Any:
-        if (found := _device(leaf)) is None:
-            return leaf
         with walk.noting(path):
-            device, source = self._wanted(found, path, walk)
-            if found == device:
-                return leaf
-            if device != "meta":
-                resolve_device(device, "")
-            if walk.conform and is_tensor(leaf):
-                return leaf.to(device)
-            move = "Move it with " if is_tensor(leaf) else "Use torch.as_tensor(...)"
-            kind = (found if device == "cpu" else device).partition(":")[0]
-            fix = f'{source}{move}.to("{device}"). {describe_devices(kind)}'
-            raise DeviceError("", device, found, fix)
+            for found in _leaf_devices(leaf):
+                device, source = self._wanted(found, path, walk)
+                if found == device:
+                    continue
+                if device != "meta":
+                    resolve_device(device, "")
+                if walk.conform and is_tensor(leaf):
+                    return leaf.to(device)
+                move = "Move it with " if hasattr(leaf, "to") else "Use torch.as_tensor(...)"
+                kind = (found if device == "cpu" else device).partition(":")[0]
+                fix = f'{source}{move}.to("{device}"). {describe_devices(kind)}'
+                raise DeviceError("", device, found, fix)
         return leaf
 
     def _wanted(self, found: str, path: str, walk: Walk) -> tuple[str, str]:
@@ -91,8 +94,8 @@ class Placed(Rule):
 
 def device_name(device: Any) -> str:
     """The full name of a device, or of an array's. A bare `cuda` is the current one."""
-    if found := _device(device):
-        return found
+    if found := _leaf_devices(device):
+        return found[0]
     if isinstance(device, Hashable) and (known := _full_names.get(device)):
         return known
     name = parse_device(device, "")
@@ -101,18 +104,34 @@ def device_name(device: Any) -> str:
     return _full_names.setdefault(device, name)
 
 
-def _device(leaf: Any) -> str | None:
-    if isinstance(leaf, np.ndarray):
-        return "cpu"
-    if is_tensor(leaf):
-        return device_of(leaf)
+def _leaf_devices(leaf: Any) -> list[str]:
+    """One for an array or a tensor, and one for each parameter and buffer of a module."""
+    if isinstance(leaf, np.ndarray) or is_tensor(leaf):
+        return [device_of(leaf)]
+    if "torch" in sys.modules and isinstance(leaf, sys.modules["torch"].nn.Module):
+        return [device_of(part) for part in (*leaf.parameters(), *leaf.buffers())]
     if not hasattr(type(leaf), "__dlpack_device__"):
-        return None
+        return []
     kind, index = leaf.__dlpack_device__()
-    return "cpu" if kind == 1 else f"{_DLPACK.get(kind, 'unknown')}:{index}"
+    return ["cpu" if kind == 1 else f"{_DLPACK.get(kind, 'unknown')}:{index}"]
+
+
+def _devices_guide(depth: int) -> Step:
+    """Tensors, arrays and dicts of them stay in the C core."""
+    step = guides.call(_devices)
+    if depth:
+        values = guides.each(_devices_guide(depth - 1), Kind.VALUES)
+        step = guides.if_instance(dict, values, otherwise=step)
+    objects = guides.if_instance(np.dtypes.ObjectDType, guides.call(guides.untraceable))
+    step = guides.if_instance(np.ndarray, guides.attribute("dtype", objects), otherwise=step)
+    torch = sys.modules.get("torch")
+    return (
+        guides.if_instance(torch.Tensor, guides.attribute("device"), otherwise=step)
+        if torch
+        else step
+    )
 
 
 def _devices(value: Any) -> object:
-    if is_tensor(value):
-        return value.device
-    return tuple(dict.fromkeys(_device(leaf) for _, leaf in leaves_of(value, "")))
+    leaves = leaves_of(value, "")
+    return tuple(dict.fromkeys(found for _, leaf in leaves for found in _leaf_devices(leaf)))

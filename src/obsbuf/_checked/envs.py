@@ -1,32 +1,21 @@
 """The contract that an env's own spaces put on its `reset` and `step`."""
 
+import inspect
 from typing import Any
 
 import gymnasium
 
 from obsbuf._checked.calls import Annotations
-from obsbuf._checked.containers import OLD_STEP, Fixed, Keyed
+from obsbuf._checked.containers import OLD_STEP, Fixed, Keyed, Record
 from obsbuf._checked.finite import Finite
-from obsbuf._checked.guides import Step
-from obsbuf._checked.plain import AnyOf, Instance, InTurn, kind_fault
+from obsbuf._checked.plain import AnyOf, Instance, InTurn, Named, kind_fault
 from obsbuf._checked.spaces import Numbers, space_rule
-from obsbuf._checked.walk import Args, Check, Kwargs, Passed, Probes, Rule, Walk
+from obsbuf._checked.walk import Args, Check, Kwargs, Passed, Rule
 from obsbuf._checked.wrapping import Contract
 from obsbuf._errors import ContractError, StructureError, with_origin
 
 _OLD_RESET = "Return (obs, info); it was old Gym whose reset returned only the observation."
 _PARTS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "truncated", "info")}
-
-
-class Named(Rule):
-    def __init__(self, name: str, rule: Rule) -> None:
-        self._name, self._rule = name, rule
-
-    def check(self, value: Any, path: str, walk: Walk) -> Any:
-        return self._rule.check(value, self._name, walk)
-
-    def guide(self, probes: Probes) -> Step:
-        return self._rule.guide(probes)
 
 
 class Outcome(Fixed):
@@ -44,7 +33,7 @@ class Outcome(Fixed):
 class SpaceChecks:
     """The checks of one env. It holds the env's spaces, and notices when they are replaced.
 
-    Parts named in `annotated`, such as "step obs", are not compared with a space.
+    Parts named in `annotated`, such as "obs", are not compared with a space.
     """
 
     def __init__(
@@ -65,6 +54,8 @@ class SpaceChecks:
                 return check.run(known, (), {}, value)[1]
             except ContractError:
                 pass  # the space may have been edited in place, so read it again
+        if space is None and _is_being_made(env):
+            return value
         check, known = self._build(env, what, space), Passed({})
         self._built[what] = space, check, known
         return check.run(known, (), {}, value)[1]
@@ -75,21 +66,20 @@ class SpaceChecks:
     def _build(self, env: Any, what: str, space: Any) -> Check:
         name, conform, finite, annotated = self._options
         is_vector = isinstance(env, gymnasium.vector.VectorEnv)
-        batch = (
-            env.num_envs if is_vector else getattr(getattr(env, "unwrapped", env), "num_envs", None)
-        )
+        batch = getattr(env if is_vector else getattr(env, "unwrapped", env), "num_envs", None)
 
         def named(part: str, rule: Rule) -> Rule:
+            rule = Rule() if part in annotated else rule
             return Named(part, InTurn(rule, Finite()) if finite else rule)
 
         def in_space(part: str, attribute: str) -> Rule:
-            if f"{what} {part}" in annotated:
+            if part in annotated:
                 return named(part, Rule())
             if not hasattr(space, "contains"):
                 fix = "Set it before the call, or annotate `reset` and `step` with shapes."
                 found = kind_fault("", "", space).found
                 raise with_origin(StructureError(attribute, "a space", found, fix), name)
-            return named(part, space_rule(space, attribute, exact=part == "obs", batch=batch))
+            return named(part, space_rule(space, attribute, batch))
 
         def per_env(dtype: str) -> Rule:
             one, many = Numbers((), dtype, ""), Numbers((batch or 0,), dtype, "")
@@ -103,7 +93,7 @@ class SpaceChecks:
         info = Instance((*Keyed.kinds, list) if is_vector else Keyed.kinds)
         rules = [in_space("obs", "observation_space"), Named("info", info)]
         if what == "step":
-            flags = [Named(flag, per_env("bool")) for flag in ("terminated", "truncated")]
+            flags = [named(flag, per_env("bool")) for flag in ("terminated", "truncated")]
             rules[1:1] = [named("reward", per_env("float64")), *flags]
         return Check(Outcome(rules), f"{name}.{what} returned a bad value", conform=conform)
 
@@ -157,7 +147,24 @@ class EnvMethod(Contract):
         return next(iter(self._annotations.rules(args)[0].arguments[1:]), None)
 
     def _annotated(self, args: Args) -> frozenset[str]:
-        result, action = self._annotations.rules(args)[1].rule, self._action(args)
-        obs = result.rules[0] if isinstance(result, Fixed) and result.rules else result
-        rules = {f"{self._method} obs": obs, "action action": action.rule if action else Rule()}
-        return frozenset(part for part, rule in rules.items() if rule.gives_shapes)
+        result, names = self._annotations.rules(args)[1].rule, _PARTS[self._method]
+        places = result.rules if isinstance(result, Fixed) else [result]
+        if isinstance(result, Record):  # a NamedTuple
+            places = list(result.rules.values())
+        parts = dict(zip(names, places, strict=False))
+        is_whole = isinstance(result, Fixed) and len(places) == len(names)
+        if self._method == "step":
+            parts["action"] = action.rule if (action := self._action(args)) else Rule()
+        shaped = frozenset(part for part, rule in parts.items() if rule.gives_shapes)
+        if is_whole and not self._finite and shaped >= parts.keys() & {"obs", "action"}:
+            # The annotations say it all. Both guides give the empty trace, so no call comes here.
+            self.known[()] = self.known
+        return shaped
+
+
+def _is_being_made(env: object) -> bool:
+    """Some envs call `reset` or `step` in `__init__`, to learn what their spaces are."""
+    frame = inspect.currentframe()
+    while frame and not (frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is env):
+        frame = frame.f_back
+    return frame is not None

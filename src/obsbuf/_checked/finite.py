@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from obsbuf._checked import guides
-from obsbuf._checked.containers import leaves_of
+from obsbuf._checked.containers import MAX_FAULTS, holds_objects, leaves_of
 from obsbuf._checked.guides import Step
 from obsbuf._checked.walk import Probes, Rule, Walk, is_compiling
 from obsbuf._device.tensors import is_tensor, to_host
@@ -18,18 +18,16 @@ class Finite(Rule):
     """No NaN or infinity anywhere in the value, whatever its annotation says."""
 
     def check(self, value: Any, path: str, walk: Walk) -> Any:
-        for place, leaf in leaves_of(value, path):
-            if not _is_finite(leaf):
-                values = to_host(_plain(leaf)) if is_tensor(leaf) else np.asarray(leaf)
-                found = first_of(values, ~np.isfinite(values))[1]
-                fix = "Find where it arises, or drop finite=True if it is meant."
-                walk.faults.append(DTypeError(place, "finite values", found, fix))
+        wrong = [(place, leaf) for place, leaf in leaves_of(value, path) if not _is_finite(leaf)]
+        for place, leaf in wrong[:MAX_FAULTS]:
+            values = to_host(_plain(leaf)) if is_tensor(leaf) else np.asarray(leaf)
+            found = first_of(values, ~np.isfinite(values))[1]
+            fix = "Find where it arises, or drop finite=True if it is meant."
+            walk.faults.append(DTypeError(place, "finite values", found, fix))
         return value
 
     def guide(self, probes: Probes) -> Step:
-        leaf = guides.call(_is_finite)
-        inside = guides.if_instance(np.ndarray, leaf, otherwise=guides.call(_is_all_finite))
-        return guides.if_instance(float, leaf, otherwise=inside)
+        return guides.call(_is_all_finite)
 
 
 def first_of(values: Array, wrong: Any) -> tuple[tuple[int, ...], str]:
@@ -56,4 +54,6 @@ def _plain(tensor: Any) -> Any:
 
 
 def _is_all_finite(value: Any) -> bool:
+    if isinstance(value, float | np.ndarray) and not holds_objects(value):  # the usual, quickly
+        return _is_finite(value)
     return all(_is_finite(leaf) for _, leaf in leaves_of(value, ""))

@@ -14,9 +14,11 @@ import numpy as np
 from obsbuf._checked.arrays import ArrayRule, SchemaRule, is_tensor_class
 from obsbuf._checked.containers import Again, Entries, Fixed, Items, Keyed, Record
 from obsbuf._checked.devices import On, Placed
-from obsbuf._checked.plain import AnyOf, Bearable, Instance, InTurn, is_plain_class
+from obsbuf._checked.plain import NUMBERS, AnyOf, Bearable, Instance, InTurn, Number, is_plain_class
 from obsbuf._checked.walk import Rule
-from obsbuf._contract.field import Field
+from obsbuf._contract.field import DTYPES, Field
+from obsbuf._contract.inference import is_space
+from obsbuf._contract.reading import Conformed
 from obsbuf._contract.schema import Schema, as_schema
 from obsbuf._errors import StructureError, brief, printable
 
@@ -79,6 +81,10 @@ class Reader:
             return _array_rule(hint)
         if hint is np.ndarray or is_tensor_class(hint):
             return ArrayRule(hint, "...", None, "")
+        if origin is np.ndarray and (dtype := _dtype_in(parts)):
+            return ArrayRule(origin, "...", (dtype,), "")
+        if any(hint is number for number in NUMBERS):
+            return Number(hint)
         if _is_alias(origin) or _is_record(origin):
             return self._named(origin, rules(parts))
         if origin is tuple and any(map(_is_unpacked, parts)):
@@ -93,7 +99,10 @@ class Reader:
         return Instance(hint) if is_plain_class(hint) else _bearable(hint)
 
     def _annotated(self, rule: Rule, extras: tuple[Any, ...]) -> Rule:
-        schemas = [SchemaRule(as_schema(x)) for x in extras if isinstance(x, Schema | Field)]
+        has_axes = rule.gives_shapes or Conformed in getattr(rule.kinds, "__mro__", ())
+        batch = next((x for x in extras if isinstance(x, str)), "..." if has_axes else "")
+        declared = [x for x in extras if isinstance(x, Schema | Field) or is_space(x)]
+        schemas = [SchemaRule(as_schema(x), batch) for x in declared]
         places = [Placed(x, self._parameters) for x in extras if isinstance(x, On)]
         validators = [
             Bearable(typing.Annotated[object, x])
@@ -182,6 +191,12 @@ def _array_rule(hint: Any) -> Rule:
     dtypes = hint.dtypes if isinstance(hint.dtypes, tuple) else None
     kinds = object if hint.array_type is Any else hint.array_type
     return ArrayRule(kinds, hint.dim_str, dtypes, hint.__name__.partition("[")[0])
+
+
+def _dtype_in(parts: tuple[Any, ...]) -> str | None:
+    """The dtype of `NDArray[np.float32]`, unless it is a family."""
+    name = next((getattr(scalar, "__name__", "") for scalar in get_args(parts[-1])), "")
+    return name if name.rstrip("_") in DTYPES else None
 
 
 def _bearable(hint: Any) -> Rule:

@@ -15,7 +15,12 @@ from obsbuf._contract.field import Field
 from obsbuf._device.tensors import dtype_name, is_tensor
 from obsbuf._errors import ContractError, DTypeError, StructureError, brief, printable
 
-_NUMBERS = {bool: Field((), "bool"), int: Field((), "int64"), float: Field((), "float64")}
+# What may stand for each kind of Python number, and the field that converts it.
+NUMBERS: dict[Any, tuple[Any, Field]] = {
+    bool: ((bool, np.bool_), Field((), "bool")),
+    int: ((int, np.integer), Field((), "int64")),
+    float: ((float, int, np.floating, np.integer), Field((), "float64")),
+}
 
 
 class Instance(Rule):
@@ -25,19 +30,52 @@ class Instance(Rule):
         self.kinds = kinds
 
     def check(self, value: Any, path: str, walk: Walk) -> Any:
-        if isinstance(value, self.kinds):
-            return value
-        is_flag = "bool" in str(getattr(value, "dtype", ""))
-        is_alike = self.kinds in _NUMBERS and is_flag == (self.kinds is bool)
-        if walk.conform and is_alike and _is_number(value):
-            with walk.noting(path):
-                return _NUMBERS[self.kinds].conform(value).item()
-        else:
+        if not isinstance(value, self.kinds):
             walk.faults.append(kind_fault(path, self.kinds, value))
         return value
 
     def guide(self, probes: Probes) -> Step:
         return guides.if_instance(self.kinds)
+
+
+class Number(Rule):
+    """`bool`, `int` or `float`. Spaces and vector envs hand out NumPy's scalars for them."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind, (self.kinds, self._field) = kind, NUMBERS[kind]
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        if isinstance(value, self._kind):
+            return value
+        is_flag = "bool" in str(getattr(value, "dtype", type(value)))
+        is_number = isinstance(value, int | float | np.generic | np.ndarray) or is_tensor(value)
+        is_alike = is_number and is_flag == (self._kind is bool)
+        if is_alike and walk.conform:
+            with walk.noting(path):
+                return self._field.conform(value).item()
+        elif not is_number:
+            walk.faults.append(kind_fault(path, self._kind, value))
+        elif not (is_alike and isinstance(value, self.kinds)):
+            name = self._kind.__name__
+            fix = f"Convert it with {name}(...), or change the annotation."
+            walk.faults.append(DTypeError(path, name, _described(value), fix))
+        return value
+
+    def guide(self, probes: Probes) -> Step:
+        return guides.if_instance(self._kind, otherwise=guides.TYPE)
+
+
+class Named(Rule):
+    """Starts a path."""
+
+    def __init__(self, name: str, rule: Rule) -> None:
+        self._name, self.rule = name, rule
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        return self.rule.check(value, self._name, walk)
+
+    def guide(self, probes: Probes) -> Step:
+        return self.rule.guide(probes)
 
 
 class Bearable(Rule):
@@ -85,7 +123,9 @@ class AnyOf(Rule):
     """The first option that fits binds its sizes. Only if none does is the value conformed."""
 
     def __init__(self, options: Sequence[Rule], name: str) -> None:
-        self._options = sorted(options, key=lambda option: option.kinds is not type(None))
+        # None is the quickest to trace, and `float` would conform an int that another option takes.
+        ranks = {type(None): -1, NUMBERS[float][0]: 1}
+        self._options = sorted(options, key=lambda option: ranks.get(option.kinds, 0))
         self._name = name
         self.kinds = tuple(option.kinds for option in options)
         self.gives_shapes = any(option.gives_shapes for option in options)
@@ -129,9 +169,6 @@ def is_plain_class(hint: object) -> bool:
 
 
 def kind_fault(path: str, expected: Any, value: object) -> ContractError:
-    if expected in _NUMBERS and _is_number(value):
-        fix = f"Convert it with {expected.__name__}(...), or change the annotation."
-        return DTypeError(path, expected.__name__, _class_name(type(value)), fix)
     expected = expected[0] if isinstance(expected, tuple) else expected
     name = _class_name(expected) if isinstance(expected, type) else expected
     return StructureError(path, name, _described(value), "Send that, or change the annotation.")
@@ -139,10 +176,6 @@ def kind_fault(path: str, expected: Any, value: object) -> ContractError:
 
 def _distance(faults: list[ContractError]) -> tuple[int, int]:
     return sum(isinstance(fault, StructureError) for fault in faults), len(faults)
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float | np.generic | np.ndarray) or is_tensor(value)
 
 
 def _class_name(kind: type) -> str:

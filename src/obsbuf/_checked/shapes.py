@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from obsbuf._checked.walk import Binding, Bound, Walk
+from obsbuf._checked import guides
+from obsbuf._checked.walk import Binding, Bound, Probes, Walk
 from obsbuf._contract.axes import other_channel_order
 from obsbuf._device.tensors import is_tensor
 from obsbuf._errors import ShapeError, brief, printable
@@ -37,6 +38,30 @@ class Pattern:
         self.text = " ".join(text.split())
         self.axes = tuple(map(_axis, text.split()))
         self._many = next((i for i, axis in enumerate(self.axes) if axis.many), None)
+        if sum(axis.many for axis in self.axes) > 1:
+            raise ShapeError("", "one * or ... at most", brief(text), "Name the other axes singly.")
+
+    def check(self, array: Any, path: str, walk: Walk) -> bool:
+        """Binds the sizes of `array` in `walk`, or notes the fault."""
+        try:
+            if (bound := self.match(tuple(array.shape), path, walk)) is not None:
+                walk.bound = bound
+                return True
+            walk.faults.append(self._fault(array, path, walk))
+        except ShapeError as error:
+            walk.faults.append(error.with_traceback(None))
+        return False
+
+    def guide(self, probes: Probes) -> guides.Step:
+        """Notes what the pattern reads from the call's arguments."""
+        texts = [axis.expression for axis in self.axes if "{" in str(axis.size)]
+        return guides.every(*(guides.probe(probes(text)) for text in texts if text))
+
+    def fits(self, shape: Shape, walk: Walk) -> bool:
+        try:
+            return self.match(shape, "", walk) is not None
+        except ShapeError:
+            return False
 
     def match(self, shape: Shape, path: str, walk: Walk) -> Bound | None:
         """The walk's bindings with those of `shape`, or None if it does not fit."""
@@ -52,7 +77,7 @@ class Pattern:
         sizes = (axis.size for axis in self.axes if axis.label == "C")
         return any(isinstance(size, int) or size in bound for size in sizes)
 
-    def fault(self, array: Any, path: str, walk: Walk) -> ShapeError:
+    def _fault(self, array: Any, path: str, walk: Walk) -> ShapeError:
         shape, bound = tuple(array.shape), dict(walk.bound)
         self._bind(shape, path, walk, bound)
         names = {word for axis in self.axes for word in re.findall(r"\w+", str(axis.size))}
@@ -66,7 +91,8 @@ class Pattern:
             with contextlib.suppress(ShapeError):
                 if "{" in str(axis.size):
                     sources.append(f"{axis.size} is {_size(axis, path, walk, bound)}")
-        fix = self._fix(array, path, walk)
+        fix = shape_fix(array, lambda new: self.fits(new, walk), (1, *_sizes(walk.bound).values()))
+        fix = fix or "Send that shape, or change the annotation; nothing is reshaped or broadcast."
         fix = f'In "{self.text}", {" and ".join(sources)}. {fix}' if sources else fix
         return ShapeError(path, self._expected(path, walk), shape, fix)
 
@@ -103,16 +129,6 @@ class Pattern:
                 return f'shape "{self.text}"'
         return f'shape "{self.text}"' if any(a.broadcasts for a in self.axes) else tuple(sizes)
 
-    def _fix(self, array: Any, path: str, walk: Walk) -> str:
-        def fits(shape: Shape) -> bool:
-            try:
-                return self.match(shape, path, walk) is not None
-            except ShapeError:
-                return False
-
-        fix = shape_fix(array, fits, (1, *_sizes(walk.bound).values()))
-        return fix or "Send that shape, or change the annotation; nothing is reshaped or broadcast."
-
 
 def shape_fix(array: Any, fits: Callable[[Shape], bool], batches: Shape) -> str | None:
     """The likely way to give an array a shape that `fits`. `batches` may be its leading size."""
@@ -136,7 +152,6 @@ def shape_fix(array: Any, fits: Callable[[Shape], bool], batches: Shape) -> str 
 
 
 def _axis(word: str) -> Axis:
-    """jaxtyping has refused whatever is malformed."""
     if word == "...":
         return Axis(None, many=True)
     parts = _WORD.fullmatch(word)

@@ -23,37 +23,34 @@ from obsbuf._errors import DTypeError, ShapeError, StructureError, brief
 from obsbuf._memory.packing import Array, Shape
 
 
-def space_rule(space: Any, name: str, *, exact: bool, batch: int | None = None) -> Rule:
-    """With `exact`, a Box takes only its own dtype. `batch` is the size of its first axis."""
+def space_rule(space: Any, name: str, batch: int | None) -> Rule:
+    """`name` is the env's attribute that has the space, and `batch` the size of its first axis."""
     if isinstance(space, spaces.Dict):
-        rules = {
-            key: space_rule(part, name, exact=exact, batch=batch)
-            for key, part in space.spaces.items()
-        }
-        return Keyed(rules, (), name)
+        return Keyed({k: space_rule(part, name, batch) for k, part in space.items()}, (), name)
     if isinstance(space, spaces.Tuple):
-        parts = [space_rule(part, name, exact=exact, batch=batch) for part in space.spaces]
-        return Fixed(parts, (tuple, list))
+        return Fixed([space_rule(part, name, batch) for part in space.spaces], (tuple, list))
     if isinstance(space, spaces.Box) and str(space.dtype) in DTYPES:
-        low, high = space.low, space.high
-    elif isinstance(space, spaces.Discrete):
-        low, high = space.start, space.start + (space.n - 1)
-    elif isinstance(space, spaces.MultiDiscrete):
-        low, high = space.start, space.start + (space.nvec - 1)
-    elif isinstance(space, spaces.MultiBinary):
-        low, high = np.zeros(space.shape, np.int8), np.ones(space.shape, np.int8)
+        return _box_rule(space, name, batch)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        count = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        bounds = Bounds(space.start, space.start + (count - 1), name)
+        return InTurn(Numbers(count.shape, count.dtype.name, name), bounds)
+    if isinstance(space, spaces.MultiBinary):  # which holds 0.0 and 1.0, as policies draw them
+        zeros = np.zeros(space.shape, np.int8)
+        return InTurn(Numbers(space.shape, "float64", name), Bounds(zeros, zeros + 1, name))
+    return Contained(space)
+
+
+def _box_rule(box: Any, name: str, batch: int | None) -> Rule:
+    kind, rule = box.dtype.kind, Numbers(box.shape, box.dtype.name, name)
+    if name == "action_space":
+        is_open = kind == "f"  # a Gaussian policy overshoots, and envs clip
     else:
-        return Contained(space)
-    exact = exact and isinstance(space, spaces.Box)
-    rule = Exact(space, name, batch) if exact else Numbers(low.shape, low.dtype.name, name)
-    if low.dtype.kind == "f":
-        is_open = bool(np.isneginf(low).all() and np.isposinf(high).all())
-    else:
-        ends = (
-            (0, 1) if low.dtype.kind == "b" else (np.iinfo(low.dtype).min, np.iinfo(low.dtype).max)
-        )
-        is_open = exact and (low == ends[0]).all() and (high == ends[1]).all()
-    return rule if is_open else InTurn(rule, Bounds(low, high, name))
+        rule = Exact(box, name, batch)
+        ends = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(kind)
+        low, high = ends or (np.iinfo(box.dtype).min, np.iinfo(box.dtype).max)
+        is_open = (box.low == low).all() and (box.high == high).all()
+    return rule if is_open else InTurn(rule, Bounds(box.low, box.high, name))
 
 
 class Numbers(Rule):
@@ -64,7 +61,7 @@ class Numbers(Rule):
 
     def check(self, value: Any, path: str, walk: Walk) -> Any:
         with walk.noting(path):
-            array = read_array(value, "")
+            array = _read(value)
             if (shape := tuple(array.shape)) != self._shape:
                 raise ShapeError("", self._shape, shape, self._shape_fix(array))
             if not self._takes(found := dtype_name(array)):
@@ -73,8 +70,9 @@ class Numbers(Rule):
         return value
 
     def guide(self, probes: Probes) -> Step:
-        huge = guides.call(lambda number: not -(2**63) <= number < 2**63)  # NumPy holds no more
-        whole = guides.if_instance(int, huge, otherwise=field_guide())
+        # Which dtype a larger one has, if any, depends on its value.
+        small = guides.call(lambda number: abs(number) < 2**63 or guides.untraceable(number))
+        whole = guides.if_instance(int, small, otherwise=field_guide())
         return guides.if_instance((bool, float), guides.TYPE, otherwise=whole)
 
     def _takes(self, dtype: str) -> bool:
@@ -111,6 +109,10 @@ class Exact(Numbers):
         return dtype == self._dtype
 
 
+def _read(value: Any) -> Any:
+    return read_array(list(value) if isinstance(value, tuple) else value, "")
+
+
 @functools.lru_cache(maxsize=256)
 def _schema(shape: Shape, dtype: str, device: str | None) -> Schema:
     return Schema(Schema.of(np.empty(shape, dtype)), device=device)
@@ -122,15 +124,15 @@ class Bounds(Rule):
     def __init__(self, low: Any, high: Any, name: str) -> None:
         self._low, self._high, self._name = low, high, name
         self._open = np.isneginf(low) & np.isposinf(high)
-        self._range = (
-            range(int(low), int(high) + 1) if low.dtype.kind in "iu" and not low.ndim else None
-        )
+        self._is_whole = low.dtype.kind in "iu"
+        self._range = range(int(low), int(high) + 1) if self._is_whole and not low.ndim else None
 
     def check(self, value: Any, path: str, walk: Walk) -> Any:
-        values = self._values(value)
+        values = to_host(_read(value))
         if not (inside := self._inside(values)).all():
             index, found = first_of(values, ~inside)
-            expected = f"values in {self._low[index]!s}..{self._high[index]!s}"
+            noun = "whole numbers" if self._is_whole and values.dtype.kind == "f" else "values"
+            expected = f"{noun} in {self._low[index]!s}..{self._high[index]!s}"
             fix = f"Keep it within those bounds, or widen {self._name}."
             walk.faults.append(DTypeError(path, expected, found, fix))
         return value
@@ -141,20 +143,15 @@ class Bounds(Rule):
     def _holds(self, value: Any) -> bool:
         if self._range and isinstance(value, int | np.integer):
             return int(value) in self._range
-        inside = self._inside(self._values(value))
+        inside = self._inside(value if type(value) is np.ndarray else to_host(_read(value)))
         return bool(np.count_nonzero(inside) == inside.size)
-
-    def _values(self, value: Any) -> Array:
-        values = value if type(value) is np.ndarray else to_host(read_array(value, ""))
-        if values.dtype != self._low.dtype and self._low.dtype.kind == "f":
-            with np.errstate(over="ignore"):  # 0.7 is above the float32 that is nearest to it
-                return values.astype(self._low.dtype)
-        return values
 
     def _inside(self, values: Array) -> Any:
         if values.shape != self._low.shape:  # only while tracing; never broadcast it
             return np.False_
-        return (values >= self._low) & (values <= self._high) | self._open
+        inside = (values >= self._low) & (values <= self._high) | self._open
+        is_rounded = self._is_whole and values.dtype.kind == "f"
+        return inside & (values == np.rint(values)) if is_rounded else inside
 
 
 class Contained(Rule):

@@ -1,6 +1,7 @@
 """Runs a rule on a value in Python, and remembers the traces that passed."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -46,13 +47,13 @@ class Walk:
         return Walk(self._probes, self.args, self.kwargs, self.bound, conform)
 
     @contextlib.contextmanager
-    def noting(self, path: str) -> Iterator[None]:
+    def noting(self, path: str, batch_fix: str = ".") -> Iterator[None]:
         """Notes the faults that a schema raises, which have paths of their own, under `path`."""
         try:
             yield
         except ContractError as raised:
             for error in raised.errors:
-                fix = error.fix.partition(", or say batch=")[0].removesuffix(".") + "."
+                fix = re.sub(r", or say batch=\d+\.", batch_fix, error.fix)
                 where = join(path, error.path)
                 self.faults.append(type(error)(where, error.expected, error.found, fix))
 
@@ -86,7 +87,7 @@ def is_compiling() -> bool:
         return False
     # Where torch has `is_exporting`, its `is_compiling` also holds while another thread compiles.
     is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
-    return bool(torch.compiler.is_dynamo_compiling() or is_exporting())
+    return bool(torch.compiler.is_dynamo_compiling() or is_exporting() or torch.jit.is_tracing())
 
 
 def _no_probes(expression: str) -> Callable[..., Any]:
@@ -112,18 +113,18 @@ class Check:
         """The slow way, for a value whose trace is not in `before`."""
         __tracebackhide__ = True
         if is_compiling():
-            return before, value
+            return Passed({}, is_kept=False), value
         trace = self.guide.trace(args, kwargs, value) if before.is_kept else None
         walk, result = self.walk(before.bound, args, kwargs, value)
         if walk.faults:
-            raise self.error(walk)
+            raise self._error(walk)
         passed = Passed(walk.bound, is_kept=False)
         # Traced twice, since another thread may have changed the value while it was checked.
         if trace is not None and result is value and trace == self.guide.trace(args, kwargs, value):
             self._remember(before, trace, passed)
         return passed, result
 
-    def error(self, walk: Walk) -> ContractError:
+    def _error(self, walk: Walk) -> ContractError:
         faults, walk.faults = walk.faults, []  # or the traceback would hold its own error
         return with_origin(together(faults), self._origin)
 

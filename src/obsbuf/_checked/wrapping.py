@@ -11,10 +11,9 @@ import sys
 from typing import Any
 
 from obsbuf._checked import guides
-from obsbuf._checked.walk import Args, Kwargs, Passed, is_compiling
+from obsbuf._checked.walk import Args, Kwargs, Passed
 from obsbuf._core import native
 
-_FINDS_NOTHING = native.Guide(guides.call(guides.untraceable))
 # Its own names end in two underscores, to keep clear of the parameters.
 _SOURCE = """
 {prefix}def shape_checked({parameters}):
@@ -36,9 +35,9 @@ class Contract:
 
     def __init__(self) -> None:
         self.known = Passed({})
-        self.arguments_guide = self.result_guide = _FINDS_NOTHING
+        self.arguments_guide = self.result_guide = native.Guide(guides.NOTHING)
         torch = sys.modules.get("torch")
-        self.is_compiling = torch.compiler.is_dynamo_compiling if torch else is_compiling
+        self.is_compiling = torch.compiler.is_dynamo_compiling if torch else _is_compiling
 
     def check_arguments(self, args: Args, kwargs: Kwargs) -> Passed:
         raise NotImplementedError
@@ -58,6 +57,10 @@ def wrapped(function: Any, contract: Contract) -> Any:
     names = {"function__": function, "contract__": contract, "kwargs__": {}}
     exec(compile(source, "<obsbuf>", "exec"), names)
     return functools.wraps(function)(names.pop("shape_checked"))
+
+
+def _is_compiling() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def _has_plain_parameters(function: Any) -> bool:
