@@ -395,6 +395,26 @@ def test_check_finds_reused_arrays(monkeypatch):
     assert "reused between steps" in run_check(monkeypatch, lambda: Scripted(rotate)).stdout
 
 
+def test_check_finds_a_reused_dict(monkeypatch):
+    obs, space = {"a": f32(1), "b": 0}, spaces.Dict(a=spaces.Box(0, 1, (1,)), b=spaces.Discrete(2))
+
+    def refill():
+        obs.update(a=f32(1), b=1 - obs["b"])
+        return obs, 0.0, False, False, {}
+
+    make = functools.partial(Scripted, refill, lambda: (dict(obs), {}), space=space)
+    assert problems(run_check(monkeypatch, make, "--json")).keys() == {("reused", "obs/b")}
+
+
+def test_check_survives_any_flag_and_any_constructor(monkeypatch):
+    make = functools.partial(Scripted, lambda: (f32(2), 0.0, [[1], [1, 2]], None, {}))
+    found = problems(run_check(monkeypatch, make, "--json"))
+    assert [path for _, path in found] == ["terminated", "truncated"]
+    result = run_check(monkeypatch, lambda: {}["scene"])
+    assert result.exit_code == 2
+    assert "KeyError: 'scene'" in result.output
+
+
 def test_check_goes_on_after_a_fault_and_counts_it(monkeypatch):
     monkeypatch.setenv("OBSBUF_CHECK", "0")
     results = iter([None, (np.zeros(2), np.nan, False, False, {})] * 5)

@@ -124,9 +124,8 @@ class SchemaRule(Rule):
         count = len(walk.faults)
         with walk.noting(path, batch_fix=', or name the batch axis: Annotated[..., schema, "N"].'):
             value = self._fitted(value, batch, walk.conform)
-        if len(walk.faults) == count and not self._batch.check(
-            np.broadcast_to(0, batch), path, walk
-        ):
+        axes = np.broadcast_to(0, batch)
+        if len(walk.faults) == count and not self._batch.check(axes, path, walk):
             walk.faults[-1].fix = f"Those are its batch axes. {walk.faults[-1].fix}"
         return value
 

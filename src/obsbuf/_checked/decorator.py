@@ -69,7 +69,8 @@ def _checked_class(kind: type, conform: bool, finite: bool) -> type:
         fix = "Decorate the methods to check instead."
         raise TypeError(f"shape_checked: {kind.__name__} has no `reset` or `step`. {fix}")
     has_spaces = issubclass(kind, _ENVS) or not any(  # old Gym's envs, and others without a base
-        getattr(method, "__annotations__", None) for method in methods.values()
+        getattr(method, "__annotate__", None) or getattr(method, "__annotations__", None)
+        for method in methods.values()  # from Python 3.14, the second would evaluate them too early
     )
     for name, method in methods.items():
         # Gymnasium's own `reset` only seeds, and returns nothing to whoever calls it by `super`.

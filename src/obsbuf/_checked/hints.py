@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, get_args, get_origin
 
 import numpy as np
+from numpy.typing import NDArray
 
 from obsbuf._checked.arrays import ArrayRule, SchemaRule, is_tensor_class
 from obsbuf._checked.containers import Again, Entries, Fixed, Items, Keyed, Record
@@ -81,8 +82,12 @@ class Reader:
             return _array_rule(hint)
         if hint is np.ndarray or is_tensor_class(hint):
             return ArrayRule(hint, "...", None, "")
-        if origin is np.ndarray and (dtype := _dtype_in(parts)):
-            return ArrayRule(origin, "...", (dtype,), "")
+        if (
+            (origin is np.ndarray or origin is NDArray)
+            and parts
+            and (dtype := _dtype_in(parts[-1]))
+        ):
+            return ArrayRule(np.ndarray, "...", (dtype,), "")
         if any(hint is number for number in NUMBERS):
             return Number(hint)
         if _is_alias(origin) or _is_record(origin):
@@ -193,9 +198,9 @@ def _array_rule(hint: Any) -> Rule:
     return ArrayRule(kinds, hint.dim_str, dtypes, hint.__name__.partition("[")[0])
 
 
-def _dtype_in(parts: tuple[Any, ...]) -> str | None:
-    """The dtype of `NDArray[np.float32]`, unless it is a family."""
-    name = next((getattr(scalar, "__name__", "") for scalar in get_args(parts[-1])), "")
+def _dtype_in(hint: Any) -> str | None:
+    """The name in `np.float32` or `np.dtype[np.float32]`, unless it is a family."""
+    name = getattr((*get_args(hint), hint)[0], "__name__", "")
     return name if name.rstrip("_") in DTYPES else None
 
 

@@ -22,7 +22,6 @@ from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import map_fields
 from obsbuf._device.tensors import is_tensor, to_host
 from obsbuf._errors import ContractError, printable
-from obsbuf._memory.packing import Array
 from obsbuf._vector.spaces import channels_first
 
 _ADDED_BY_MAKE = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
@@ -46,8 +45,8 @@ def check(
 ) -> None:
     """Run an env with random actions; report what breaks its spaces, and print its schema."""
     with contextlib.redirect_stdout(sys.stderr):  # envs print
-        with reported(ImportError, ValueError, TypeError, AttributeError, AssertionError):
-            env = _make_env(env_id)
+        with reported(ImportError, ValueError):
+            env = _made(env_id)
         with contextlib.closing(env):
             run = _Run(env)
             run.play(steps, seed)
@@ -76,6 +75,15 @@ def check(
     raise typer.Exit(1 if problems else 0)
 
 
+def _made(env_id: str) -> Any:
+    try:
+        return _make_env(env_id)
+    except (gymnasium.error.Error, ImportError, ValueError):
+        raise
+    except Exception as error:  # the env's own
+        raise ValueError(f"{env_id} {_raised(error)}") from error
+
+
 class _Run:
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         self._limit = env.spec.max_episode_steps if env.spec else None
@@ -83,7 +91,7 @@ class _Run:
         while type(env) in _ADDED_BY_MAKE:
             env = env.env  # type: ignore[attr-defined]
         self._env, self._checks = env, SpaceChecks("", conform=False, finite=True)
-        self._held: list[dict[str, tuple[Any, Array]]] = []  # each array, and a copy of it
+        self._held: list[tuple[Any, dict[str, bytes]]] = []  # observations, and what was in them
         self.problems: dict[tuple[str, str], Problem] = {}
         self.steps = self.episodes = 0
 
@@ -107,9 +115,7 @@ class _Run:
         try:
             result = getattr(self._env, method)(*args, **kwargs)
         except Exception as error:  # the env's own, which is a finding like any other
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            text = f"raised {type(error).__name__}: {error} ({place.filename}:{place.lineno})"
-            self._note("exception", method, f"{method}: {text}")
+            self._note("exception", method, f"{method}: {_raised(error)}")
             return None
         try:
             self._checks.check(self._env, method, result)
@@ -127,23 +133,32 @@ class _Run:
     def _watch(self, obs: Any) -> None:
         changed = {
             path
-            for arrays in self._held
-            for path, (array, copy) in arrays.items()
-            if to_host(array).tobytes() != copy.tobytes()
+            for earlier, contents in self._held
+            for path, _ in contents.items() - _contents(earlier).items()
         }
         for path in sorted(changed):
             fix = "Return a copy, or whoever keeps an observation sees it change."
-            self._note("reused", path, f"{path}: the array is reused between steps. {fix}")
-        latest = {
-            path: (leaf, to_host(leaf).copy())
-            for path, leaf in leaves_of(obs, "obs")
-            if isinstance(leaf, np.ndarray) or is_tensor(leaf)
-        }
-        self._held = [*self._held[1 - _WATCHED :], latest]
+            text = f"{path}: the array, or what holds it, is reused between steps. {fix}"
+            self._note("reused", path, text)
+        self._held = [*self._held[1 - _WATCHED :], (obs, _contents(obs))]
 
     def _note(self, kind: str, path: str, message: str) -> None:
         self.problems.setdefault((kind, path), Problem(kind, path, message, self.steps)).count += 1
 
 
+def _contents(obs: Any) -> dict[str, bytes]:
+    return {
+        path: to_host(leaf).tobytes() if is_tensor(leaf) else np.asarray(leaf).tobytes()
+        for path, leaf in leaves_of(obs, "obs")
+        if isinstance(leaf, np.ndarray | np.generic | int | float | str) or is_tensor(leaf)
+    }
+
+
 def _is_set(flag: Any) -> bool:
-    return bool(np.all(to_host(flag) if is_tensor(flag) else flag))
+    leaves = [leaf for _, leaf in leaves_of(flag, "")]  # a faulty flag may be anything
+    return all(np.all(to_host(leaf) if is_tensor(leaf) else leaf) for leaf in leaves)
+
+
+def _raised(error: Exception) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"raised {type(error).__name__}: {error} ({place.filename}:{place.lineno})"
