@@ -141,3 +141,18 @@ def gae(outputs: list[Any], inputs: list[Any], gamma: float, decay: float, /) ->
 
 def take_rows(targets: list[Any], columns: list[Any], rows: Any, threads: int, /) -> None:
     """Copy the int64 `rows` of each column into its target, which gives the size of a row."""
+
+@final
+class Guide:
+    def __new__(cls, step: tuple[Any, ...], /) -> Guide:
+        """See _checked/guides.py."""
+
+    def trace(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], value: object, /
+    ) -> tuple[object, ...] | None:
+        """The facts that the guide notes. None if reading or hashing one of them raises."""
+
+    def find(
+        self, known: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any], value: object, /
+    ) -> Any:
+        """What `known` holds for that trace, or None."""
