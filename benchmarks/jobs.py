@@ -17,6 +17,7 @@ import torch
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 import obsbuf
+from benchmarks.checked import checked
 from benchmarks.contenders import PEERS, SHARING_PEERS, with_cpprb, with_obsbuf
 from benchmarks.demos import demos, demos_memory
 from benchmarks.gpu import gpu
@@ -166,4 +167,7 @@ def memory():
 
 
 _REPLAY = state, rgbd, atari, prioritized, capacity, prefetch, memory
-JOBS = {job.__name__: job for job in (transpose, vector, *_REPLAY, gae, demos, demos_memory, gpu)}
+JOBS = {
+    job.__name__: job
+    for job in (transpose, vector, *_REPLAY, gae, demos, demos_memory, checked, gpu)
+}

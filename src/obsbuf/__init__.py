@@ -7,6 +7,7 @@ from obsbuf._buffers.mixture import Mixture
 from obsbuf._buffers.replay import ReplayBuffer
 from obsbuf._buffers.rollout import RolloutBatch, RolloutBuffer
 from obsbuf._buffers.sampler import Prioritized
+from obsbuf._checked import CheckedEnv, On, shape_checked
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
 from obsbuf._demos import DemoError, Demos, convert
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ArrayDict",
     "Batch",
+    "CheckedEnv",
     "ContractError",
     "DTypeError",
     "DemoError",
@@ -26,6 +28,7 @@ __all__ = [
     "DeviceError",
     "Field",
     "Mixture",
+    "On",
     "Prioritized",
     "ReplayBuffer",
     "RolloutBatch",
@@ -36,6 +39,7 @@ __all__ = [
     "VectorEnv",
     "convert",
     "doctor",
+    "shape_checked",
     "with_final_obs",
 ]
 

@@ -2,6 +2,7 @@
 
 import typer
 
+from obsbuf._cli.check import check
 from obsbuf._cli.collect import collect
 from obsbuf._cli.convert import convert
 from obsbuf._cli.doctor import doctor
@@ -11,6 +12,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(collect)
 app.command()(convert)
 app.command()(inspect)
+app.command()(check)
 app.command()(doctor)
 
 

@@ -1,0 +1,59 @@
+"""`finite=True`."""
+
+import cmath
+from typing import Any
+
+import numpy as np
+
+from obsbuf._checked import guides
+from obsbuf._checked.containers import MAX_FAULTS, holds_objects, leaves_of
+from obsbuf._checked.guides import Step
+from obsbuf._checked.walk import Probes, Rule, Walk, is_compiling
+from obsbuf._device.tensors import is_tensor, to_host
+from obsbuf._errors import DTypeError
+from obsbuf._memory.packing import Array
+
+
+class Finite(Rule):
+    """No NaN or infinity anywhere in the value, whatever its annotation says."""
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        wrong = [(place, leaf) for place, leaf in leaves_of(value, path) if not _is_finite(leaf)]
+        for place, leaf in wrong[:MAX_FAULTS]:
+            values = to_host(_plain(leaf)) if is_tensor(leaf) else np.asarray(leaf)
+            found = first_of(values, ~np.isfinite(values))[1]
+            fix = "Find where it arises, or drop finite=True if it is meant."
+            walk.faults.append(DTypeError(place, "finite values", found, fix))
+        return value
+
+    def guide(self, probes: Probes) -> Step:
+        return guides.call(_is_all_finite)
+
+
+def first_of(values: Array, wrong: Any) -> tuple[tuple[int, ...], str]:
+    """The index of the first wrong value, and words for it."""
+    index = tuple(map(int, np.unravel_index(np.argmax(wrong), values.shape)))
+    count = np.count_nonzero(wrong)
+    more = f" and {count - 1} more" if count > 1 else ""
+    return index, f"{values[index]!s}{f' at {list(index)}' if index else ''}{more}"
+
+
+def _is_finite(leaf: Any) -> bool:
+    if isinstance(leaf, float | complex):
+        return cmath.isfinite(leaf)
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "fc" or not np.count_nonzero(~np.isfinite(leaf))
+    if is_tensor(leaf) and (leaf.is_floating_point() or leaf.is_complex()) and not leaf.is_meta:
+        return is_compiling() or bool(_plain(leaf).isfinite().all())
+    return True
+
+
+def _plain(tensor: Any) -> Any:
+    """torch has no `isfinite` for sparse tensors, or for some float8 types."""
+    return (tensor.float() if tensor.element_size() == 1 else tensor).to_dense()
+
+
+def _is_all_finite(value: Any) -> bool:
+    if isinstance(value, float | np.ndarray) and not holds_objects(value):  # the usual, quickly
+        return _is_finite(value)
+    return all(_is_finite(leaf) for _, leaf in leaves_of(value, ""))
