@@ -32,7 +32,7 @@ def _frames(rng, count):
         yield ((x + step) // 2 + y // 3 + 40 * channel + noise).astype(np.uint8)
 
 
-def _record(path, episodes, steps):
+def _record(path, episodes, steps, chunks=True):
     """As ManiSkill 3 writes it: gzip, in the chunks that h5py picks, which cut across frames."""
     rng = np.random.default_rng(0)
     frames = np.stack(list(_frames(rng, 256)))
@@ -43,8 +43,8 @@ def _record(path, episodes, steps):
             group["terminated"] = group["truncated"] = np.zeros(steps, bool)
             group["obs/state"] = rng.random((steps + 1, 38))
             for camera in CAMERAS:
-                shape = (steps + 1, *FRAME)
-                _fill(group.create_dataset(f"obs/{camera}/rgb", shape, "u1", compression=5), frames)
+                name, shape = f"obs/{camera}/rgb", (steps + 1, *FRAME)
+                _fill(group.create_dataset(name, shape, "u1", chunks=chunks, compression=5), frames)
 
 
 def _fill(dataset, frames):
@@ -92,15 +92,24 @@ def demos():
 
         _record(source, episodes=100, steps=100)  # more than h5py's chunk caches hold by default
         convert()
-        keys = ("actions", "obs/state", *(f"obs/{camera}/rgb" for camera in CAMERAS))
-        with h5py.File(source) as file, obsbuf.Demos.open(ours, device=None) as converted:
-            groups = [{key: group[key] for key in keys} for group in file.values()]
-            jobs = {
-                "obsbuf": functools.partial(converted.sample, BATCH),
-                "h5py": functools.partial(_plain_sample, groups, np.random.default_rng(0)),
-            }
-            figures = race(jobs, rounds=7)
-        yield row(f"`Demos.sample`, {BATCH} of 1 GB", figures, faster(figures, ["h5py"], 3))
+        yield _sampling(f"{BATCH} of 1 GB", source, ours)
+
+        _record(source, episodes=100, steps=100, chunks=(1, *FRAME))
+        for level in (LEVEL, 0):
+            convert(compression=level)
+            yield _sampling(f"a frame per chunk in the original, level {level}", source, ours)
+
+
+def _sampling(label, source, target):
+    keys = ("actions", "obs/state", *(f"obs/{camera}/rgb" for camera in CAMERAS))
+    with h5py.File(source) as file, obsbuf.Demos.open(target, device=None) as converted:
+        groups = [{key: group[key] for key in keys} for group in file.values()]
+        jobs = {
+            "obsbuf": functools.partial(converted.sample, BATCH),
+            "h5py": functools.partial(_plain_sample, groups, np.random.default_rng(0)),
+        }
+        figures = race(jobs, rounds=7)
+    return row(f"`Demos.sample`, {label}", figures, faster(figures, ["h5py"], 3))
 
 
 _MEASURE = """

@@ -131,6 +131,49 @@ def test_successes_splits_and_the_first_few(source, out):
         convert(real("isaaclab/stack_failed.hdf5"), out, successful=True, force=True)
 
 
+@pytest.mark.parametrize("last", [0.37, -1, np.nan])
+def test_a_reward_that_is_neither_0_nor_1_is_not_taken_for_success(tmp_path, last):
+    rewards = [np.array([0.5, value]) for value in (0, 1, last)]
+    path = robomimic(tmp_path / "a.h5", *(demo(0, 2, rewards=each) for each in rewards[:2]))
+    assert [episode.name for episode in Demos.open(path, successful="reward")] == ["demo_1"]
+    path = robomimic(tmp_path / "b.h5", *(demo(0, 2, rewards=each) for each in rewards))
+    with pytest.raises(DemoError, match=f"demo_2 ends with {last}"):
+        Demos.open(path, successful="reward")
+
+
+def test_groups_in_different_orders_are_never_joined_into_one_field(tmp_path):
+    parts = {"x": np.zeros((3, 1)), "y": np.ones((3, 1))}
+    inputs = [
+        write(tmp_path / keys, {"traj_0": trajectory(0, 2) | {"obs": {k: parts[k] for k in keys}}})
+        for keys in ("xy", "yx")
+    ]
+    converted = [path.with_suffix(".h5") for path in inputs]
+    for path, target in zip(inputs, converted, strict=True):
+        convert(path, target, fields={"": ["obs"]})
+    for paths, fields in [(inputs, {"": ["obs"]}), (converted, None)]:
+        with pytest.raises(DemoError, match=r"order of the parts.*one by one"):
+            Demos.open(paths, fields=fields)
+    assert [e.obs[0].tolist() for e in Demos.open(inputs, fields={"": ["x", "y"]})] == [[0, 1]] * 2
+
+
+def test_each_joined_part_is_cast_by_its_own_rule(tmp_path):
+    def joined(count, dtype):
+        obs = {"count": np.full(2, count, "i4"), "x": np.full((2, 1), 0.5, dtype)}
+        path = robomimic(tmp_path / f"{count}.h5", demo(0, 2, obs=obs))
+        return Demos.open(path, fields={"": ["count", "x"]}, obs=Field("2", dtype))[0].obs
+
+    assert_same(joined(7, "float16"), np.array([[7, 0.5]] * 2, "f2"))
+    with pytest.raises(DTypeError, match="16777217"):
+        joined(2**24 + 1, "float32")
+
+
+def test_an_extra_that_costs_the_last_observation_is_a_warning(tmp_path):
+    path = write(tmp_path / "a.h5", {"traj_0": trajectory(0, 2)})
+    demos = Demos.open(path, fields={"state": "state", "won": "extras/success"})
+    assert len(demos[0].obs["state"]) == 2
+    assert "last observation is left out" in demos.warnings[-1]
+
+
 def test_a_converted_file_merges_with_an_original(tmp_path, out):
     path = real("robomimic/reach_low_dim.hdf5")
     convert(path, tmp_path / "a.h5", limit=2)
@@ -283,7 +326,7 @@ def test_an_export_names_the_options_that_fill_in_what_is_missing(tmp_path, out,
     path = robomimic(tmp_path / "a.h5", demo(0, 3), demo(1, 1))
     with pytest.raises(DemoError, match=r"reward=0\.0 \(--reward 0\.0\) and terminated=False"):
         convert(path, out, to="minari")
-    fills = {"reward": 0.5, "terminated": False, "truncated": True}
+    fills = {"reward": 0.5, "terminated": False, "truncated": "last"}
     with pytest.raises(DemoError, match="drop_last=True"):
         convert(path, out, to="minari", **fills)
     assert convert(path, out, to="minari", drop_last=True, **fills).episodes == 1

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from obsbuf import DemoError, Demos, Field, Mixture, ReplayBuffer, StructureError, convert
 from obsbuf._demos import columns, sampling
-from tests.demos.files import demo, frames, maniskill, robomimic, run
+from tests.demos.files import demo, frames, maniskill, robomimic, run, trajectory, write
 from tests.support import ROOT, assert_same
 
 LENGTHS = (5, 1, 0, 9)
@@ -151,6 +152,32 @@ def test_a_buffer_takes_every_step_and_mixes_with_the_file(path):
     mixture = Mixture({buffer: 0.75, demos: 0.25})
     assert verify(fields_of(mixture.sample(16))).shape == (16,)
     assert verify(fields_of(mixture.sample_sequences(8, 3))).shape == (8, 3)
+
+
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_large_frames_are_sampled_from_episodes_that_share_their_datasets(tmp_path, is_converted):
+    shape = (64, 64, 5)  # a chunk each, once converted
+    path = write(tmp_path / "a.h5", {"traj_0": trajectory(0, 4) | {"obs": frames(range(5), shape)}})
+    with h5py.File(path, "a") as file:
+        file["traj_1"] = file["traj_0"]
+    if is_converted:
+        convert(path, path := tmp_path / "b.h5")
+    demos = Demos.open(path, device=None, seed=0)
+    for _ in range(50):
+        batch = demos.sample(3)
+        assert_same(batch.obs, frames(batch.index % 4, shape))
+        assert_same(batch.next_obs, frames(batch.index % 4 + 1, shape))
+
+
+def test_a_flag_is_filled_in_on_last_steps_only_by_that_name(tmp_path):
+    path = robomimic(tmp_path / "a.h5", demo(0, 3))
+    with pytest.raises(ValueError, match="'last'"):
+        Demos.open(path, terminated=True)
+    with pytest.raises(DemoError, match="finite float32"):
+        Demos.open(path, reward=1e39)
+    run("convert", path, tmp_path / "b.h5", "--terminated", "last", "--truncated", "false")
+    (episode,) = Demos.open(tmp_path / "b.h5")
+    assert (episode.terminated.tolist(), episode.truncated.tolist()) == ([0, 0, 1], [0, 0, 0])
 
 
 def test_extend_names_what_the_file_lacks(tmp_path):

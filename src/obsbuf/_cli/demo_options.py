@@ -18,7 +18,7 @@ from obsbuf._errors import ContractError, brief, with_origin
 _Order = StrEnum("_Order", "rgb bgr")
 _Ends = StrEnum("_Ends", "either terminals timeouts")
 _Dones = StrEnum("_Dones", "terminated truncated")
-_Flag = StrEnum("_Flag", "false true")
+_Flag = StrEnum("_Flag", "false last")
 
 
 def _option(text: str, *names: str, **settings: Any) -> Any:
@@ -38,7 +38,7 @@ def _options(
     split: Annotated[str | None, _option("Keep the episodes of one mask.")] = None,
     successful: Annotated[bool, _option("Keep successful episodes.", "--successful")] = False,
     successful_by: Annotated[
-        str | None, _option("Keep episodes whose last row of this is set.", metavar="COLUMN")
+        str | None, _option("Keep episodes whose last row of this is 1.", metavar="COLUMN")
     ] = None,
     limit: Annotated[int | None, _option("Keep the first N episodes.", min=1, metavar="N")] = None,
     skip_bad: Annotated[bool, _option("Leave out and report bad episodes.", "--skip-bad")] = False,
@@ -56,7 +56,8 @@ def _options(
     ] = False,
     reward: Annotated[float | None, _option("The reward, if the file has none.")] = None,
     terminated: Annotated[
-        _Flag | None, _option("If the file lacks it: set on last steps?", case_sensitive=False)
+        _Flag | None,
+        _option("If the file lacks it: never set, or on last steps.", case_sensitive=False),
     ] = None,
     truncated: Annotated[_Flag | None, _option("Likewise.", case_sensitive=False)] = None,
 ) -> Options:
@@ -66,8 +67,7 @@ def _options(
         "action": _schema(given.pop("action_schema")),
         "fields": _fields(given.pop("field") or []),
         "successful": given.pop("successful_by") or successful,
-        "terminated": terminated and terminated.value == "true",
-        "truncated": truncated and truncated.value == "true",
+        **{name: False for name in ("terminated", "truncated") if given[name] == "false"},
     }
     options: Any = {name: value for name, value in given.items() if value is not None}
     return Options(**options)  # type: ignore[typeddict-item]

@@ -124,4 +124,6 @@ def require(collection: Collection, target: str, *roles: str) -> None:
         raise DemoError(
             f"{target} needs {', '.join(missing)}, which the input lacks. Nothing is invented"
             f" unless you ask: pass {' and '.join(fixes[role] for role in missing)}."
+            + ' A flag can also be "last", which sets it on each last step.'
+            * (missing[-1] in FLAGS)
         )

@@ -24,6 +24,7 @@ from obsbuf._memory.packing import Array, Spec
 FLAGS = ("terminated", "truncated")
 ROLES = ("obs", "action", "reward", "next_obs", *FLAGS, "extras")
 FLAG = Spec((), np.dtype(bool))
+JOINING = "the order of the parts of"  # starts the name of a convention
 Columns = dict[str, Column]
 
 
@@ -63,10 +64,13 @@ class Recording:
         return {path: column for path, column in self.columns.items() if role_of(path) in roles}
 
     def succeeded(self) -> bool | None:
+        """None if the file does not say, or says something that is neither 0 nor 1."""
         if not isinstance(self.success, Column):
             return self.success
-        rows = self.success.rows
-        return bool(self.success.read(rows - 1, rows).all()) if rows else False
+        if not (rows := self.success.rows):
+            return False
+        last = self.success.read(rows - 1, rows)
+        return bool(last.all()) if np.array_equal(last, last.astype(bool)) else None
 
     def paired(self) -> "Recording":
         """With T rows of `obs`, and T of `next_obs` where there were T + 1."""
@@ -152,6 +156,8 @@ class Collection:
             raise DemoError(
                 f"{where}{shown(convention)} is {brief(value)}, but {brief(known)} before it."
                 " Episodes whose conventions differ cannot be mixed: convert them separately."
+                + " Or list the parts one by one in fields=."
+                * convention.startswith(JOINING)
             )
 
     @contextlib.contextmanager

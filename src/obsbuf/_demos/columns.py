@@ -30,6 +30,10 @@ class Column:
         parts = [self.read(int(run[0]), int(run[-1]) + 1) for run in runs]
         return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
+    def each(self, rows: list[int]) -> Iterable[Array]:
+        """As `take`, for a caller that needs them in no one array."""
+        return self.take(np.array(rows))
+
     def part(self, start: int, stop: int) -> "Column":
         return self if (start, stop) == (0, self.rows) else _Window(self, start, stop)
 
@@ -127,6 +131,9 @@ class _Window(Column):
 
     def take(self, rows: Array) -> Array:
         return self._whole.take(self._start + rows)
+
+    def each(self, rows: list[int]) -> Iterable[Array]:
+        return self._whole.each([self._start + row for row in rows])
 
 
 class Derived(Column):

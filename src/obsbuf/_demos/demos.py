@@ -21,7 +21,7 @@ from obsbuf._demos.errors import DemoError, listed
 from obsbuf._demos.options import FileName, Options, checked
 from obsbuf._demos.sampling import Reading, Sampler
 from obsbuf._device.names import resolve_device
-from obsbuf._device.transfer import Courier, staging_for
+from obsbuf._device.transfer import Courier, Staging, staging_for
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array
 
@@ -189,18 +189,15 @@ class Demos:
 
     def _draw(self, batch_size: int, reading: Reading) -> Batch:
         self._open()
-        size, sampler, pid = (
-            whole_number("batch_size", batch_size, least=1),
-            self._sampler,
-            os.getpid(),
-        )
+        size = whole_number("batch_size", batch_size, least=1)
+        sampler, pid = self._sampler, os.getpid()
         specs, key = sampler.layout(reading, size), (reading, size, pid)
         if (kept := self._courier) is None or kept[0] != key:
             require_memory(
                 "The batch", {p: s.nbytes for p, s in specs.items()}, "Draw fewer steps."
             )
-            staging = _staging(self._device, pid)
-            kept = self._courier = key, Courier([*specs], [*specs.values()], self._device, staging)
+            courier = Courier([*specs], [*specs.values()], self._device, self._staging)
+            kept = self._courier = key, courier
         if pid not in self._streams:
             self._streams[pid] = np.random.default_rng(random_state(self._seed, pid, next(_COPIES)))
         numbers = self._streams[pid].integers(sampler.count(reading), size=size)
@@ -225,6 +222,10 @@ class Demos:
     def _sampler(self) -> Sampler:
         return Sampler(self._open())
 
+    @functools.cached_property
+    def _staging(self) -> Staging | None:
+        return staging_for(self._device)
+
     def _open(self) -> Collection:
         if self._handles.is_closed:
             raise DemoError("The demonstrations are closed.")
@@ -234,7 +235,8 @@ class Demos:
         """Close the files. Episodes and batches that were handed out stay valid."""
         self._handles.close()
         self._courier = None
-        vars(self).pop("_sampler", None)
+        for name in ("_sampler", "_staging"):
+            vars(self).pop(name, None)
 
     def __enter__(self) -> Self:
         return self
@@ -252,7 +254,6 @@ class Demos:
 
 
 _COPIES = itertools.count()
-_staging = functools.cache(lambda device, pid: staging_for(device))
 
 
 def _reopen(kind: type[Demos], arguments: Any, readers: dict[str, Reader], stamps: Any) -> Demos:

@@ -7,6 +7,7 @@ from pathlib import Path
 from obsbuf._demos.adjusting import adjust
 from obsbuf._demos.agreement import settle
 from obsbuf._demos.collection import Collection, Fault, Recording
+from obsbuf._demos.columns import Column
 from obsbuf._demos.errors import DemoError, listed, shown
 from obsbuf._demos.files import Handles
 from obsbuf._demos.formats import read_file
@@ -16,6 +17,7 @@ from obsbuf._demos.options import FileName, Options, spelled
 from obsbuf._demos.outline import natural, outline
 from obsbuf._demos.reshaping import reshape
 from obsbuf._demos.stored import Place
+from obsbuf._errors import brief
 
 _SUFFIXES = (".h5", ".hdf5", ".hdf")
 _FOR_SOME_FILES = {
@@ -126,14 +128,17 @@ def _keep_successful(collection: Collection, by: bool | str) -> None:
     def succeeded(episode: Recording) -> bool:
         if isinstance(by, str):
             episode.success = episode.columns.get(by) or episode.columns.get(f"extras/{by}")
-        if episode.success is None and episode.steps:
+        if (verdict := episode.succeeded()) is None and episode.steps:
             lack = f"has no {shown(by)}" if isinstance(by, str) else "does not record success"
+            if isinstance(column := episode.success, Column):
+                last = brief(column.read(column.rows - 1, column.rows)[0].tolist())
+                lack = f"ends with {last}, which does not tell success (1) from failure (0)"
             scalars = [path for path, column in episode.columns.items() if not column.item.shape]
             raise DemoError(
-                f"successful: {episode.title} {lack}. Name a column whose last row tells, as in"
+                f"successful: {episode.title} {lack}. Name a column whose last row is 1 or 0, as in"
                 f' successful="reward" (--successful-by reward). It has: {listed(scalars, 20)}.'
             )
-        return bool(episode.succeeded())
+        return bool(verdict)
 
     before = len(collection.episodes)
     collection.episodes = list(filter(succeeded, collection.episodes))

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 
 from obsbuf._arguments import whole_number
+from obsbuf._demos.errors import DemoError
 from obsbuf._errors import brief
 
 FileName = str | os.PathLike[str]
@@ -30,8 +31,8 @@ class Options(TypedDict, total=False):
     dones: Literal["terminated", "truncated"] | None
     drop_last: bool
     reward: float | None
-    terminated: bool | None
-    truncated: bool | None
+    terminated: Literal[False, "last"] | None
+    truncated: Literal[False, "last"] | None
     # What to make of them
     fields: Mapping[str, str | Sequence[str]] | None
     obs: Any
@@ -43,7 +44,9 @@ _CHOICES = {
     "episode_ends": ("either", "terminals", "timeouts"),
     "dones": ("terminated", "truncated"),
     **dict.fromkeys(("allow_external", "skip_bad", "flip", "realign", "drop_last"), (True, False)),
-    **dict.fromkeys(("terminated", "truncated"), (True, False)),
+    **dict.fromkeys(
+        ("terminated", "truncated"), (False, "last")
+    ),  # to `extend`, True is every step
 }
 _TYPES: dict[str, Any] = {
     "split": str,
@@ -67,6 +70,8 @@ def checked(options: Options) -> Options:
             raise TypeError(
                 f"{name}: expected {Options.__annotations__[name]}, found {brief(value)}."
             )
+        if name == "reward" and not abs(value) <= float(np.finfo(np.float32).max):
+            raise DemoError(f"reward: expected a finite float32, found {brief(value)}.")
         if name in ("max_steps", "limit"):
             given[name] = whole_number(name, value, least=1)
     return Options(**given)  # type: ignore[typeddict-item]
@@ -75,5 +80,4 @@ def checked(options: Options) -> Options:
 def spelled(name: str, value: object = True) -> str:
     """An option for a message, as Python and the command line each write it."""
     flag = f"--{name.replace('_', '-')}"
-    is_switch = value is True and name not in ("terminated", "truncated")
-    return f"{name}={value!r} ({flag if is_switch else f'{flag} {str(value).lower()}'})"
+    return f"{name}={value!r} ({flag if value is True else f'{flag} {str(value).lower()}'})"

@@ -13,7 +13,7 @@ from obsbuf._contract.schema import as_schema
 from obsbuf._contract.tree import Branch, Node, fields_of, join, map_fields, walk
 from obsbuf._core import native
 from obsbuf._demos.adjusting import channel_axis
-from obsbuf._demos.collection import ROLES, Collection, Columns, Recording, nested
+from obsbuf._demos.collection import JOINING, ROLES, Collection, Columns, Recording, nested
 from obsbuf._demos.columns import Column, Derived, assign
 from obsbuf._demos.errors import DemoError, listed, shown
 from obsbuf._errors import ContractError, ShapeError, StructureError, brief, together
@@ -41,9 +41,16 @@ def reshape(collection: Collection, role: str, declaration: Any, fields: Any = N
             errors.append(error)
     if errors:
         raise together(errors)
+    for path, names in sources.items():
+        if len(names) > 1:  # a group's order is its file's, and equal shapes do not show it
+            convention = f"{JOINING} {path} ({', '.join(sorted(names))})"
+            collection.conventions[convention] = ", ".join(names)
+    had_successors = model.has_successors
     for episode in collection.episodes:
         rest = episode.of(*{*ROLES} - {role, f"next_{role}"})
         episode.columns = _remade(episode, model, sources, makers) | rest
+    if had_successors and not model.has_successors:
+        collection.note("each last observation is left out, as an extra in fields has none")
 
     collection.declared.pop(role, None)
     if tree is not None:
@@ -137,10 +144,16 @@ def _stepwise(episode: Recording, name: str) -> Column:
 
 def _maker(path: str, items: list[Spec], field: Field | None) -> _Maker:
     """Checks now, on shapes and dtypes alone, whatever does not depend on the values."""
+    casts = []
+    if field and len({item.dtype for item in items}) > 1:  # each part by its own dtype's rule
+        casts = [conformed(path, Field(i.shape, field.dtype, lossy=field.lossy), i) for i in items]
+        items = [Spec(item.shape, field.dtype) for item in items]
     join_rows, item = _joiner(path, items, field) if len(items) > 1 else (None, items[0])
     conform = field and conformed(path, field, item)
 
     def make(*columns: Column) -> Column:
+        if casts:
+            columns = tuple(cast(column) for cast, column in zip(casts, columns, strict=True))
         column = Derived(join_rows, item, *columns) if join_rows else columns[0]
         return conform(column) if conform else column
 

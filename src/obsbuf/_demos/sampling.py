@@ -58,19 +58,19 @@ class _Table:
         local = (rows[order] - self._starts[owners]).tolist()
         slots = [(target, i) for target in targets for i in range(len(target))]
         run: _Run = {}
-        column, last, most = self.columns[0], 0, rows_per_piece(self.columns[:1])
+        episode, last, most = 0, 0, rows_per_piece(self.columns[:1])
         for owner, row, number in zip(owners.tolist(), local, order.tolist(), strict=True):
-            is_near = self.columns[owner] is column and row - last <= column.band
+            is_near = owner == episode and row - last <= self.columns[owner].band
             if run and not (is_near and len(run) < most):
-                yield functools.partial(_read_run, column, run)
+                yield functools.partial(_read_run, self.columns[episode], run)
                 run = {}
-            column, last = self.columns[owner], row
+            episode, last = owner, row
             run.setdefault(row, []).append(slots[number])
-        yield functools.partial(_read_run, column, run)
+        yield functools.partial(_read_run, self.columns[episode], run)
 
 
 def _read_run(column: Column, run: _Run) -> None:
-    for values, slots in zip(column.take(np.array([*run])), run.values(), strict=True):
+    for values, slots in zip(column.each([*run]), run.values(), strict=True):
         for target, i in slots:
             target[i] = values
 

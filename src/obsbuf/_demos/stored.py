@@ -6,7 +6,7 @@ import importlib
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,6 +50,7 @@ class _Chunks(NamedTuple):
 
     shape: Shape
     dtype: np.dtype[Any]
+    nbytes: int
     is_deflated: bool
 
 
@@ -73,7 +74,7 @@ class Stored(Column):
         """
         (rows, *shape), dtype = dataset.shape, dataset.dtype
         item = Spec(tuple(shape), np.dtype(object if dtype.kind == "O" else dtype.str[1:]))
-        super().__init__(rows, _shared(item))
+        super().__init__(_shared(rows), _shared(item), cost=_shared(item.nbytes))
         self._place, self.name = place, name
         self._chunks: _Chunks | None = None
         self._offset: int | None = None  # of plain rows, which are read without HDF5
@@ -114,7 +115,7 @@ class Stored(Column):
         is_deflated = [number for number, *_ in filters] == [h5py.h5z.FILTER_DEFLATE]
         is_scattered = not filters and shape[1:] != self.item.shape and size <= _LARGE_CHUNK
         if (is_deflated or is_scattered) and _is_plain(dataset) and not self.unwritten:
-            self.band, self._chunks = shape[0], _shared(_Chunks(shape, dtype, is_deflated))
+            self.band, self._chunks = shape[0], _shared(_Chunks(shape, dtype, size, is_deflated))
 
     def _limit(self, what: str, size: int, most: int) -> None:
         if size > most:
@@ -156,6 +157,23 @@ class Stored(Column):
         with reading(self._place.path, self.name):
             return self._assemble(self._chunks, list(picks), len(rows))
 
+    def each(self, rows: list[int]) -> Iterable[Array]:
+        if not (chunks := self._chunks) or chunks.shape != (1, *self.item.shape):
+            return super().each(rows)
+        with reading(self._place.path, self.name):
+            dataset = self._place.handles.dataset(self._place.path, self.name).id
+            corner = (0,) * len(self.item.shape)
+            return [self._chunk(dataset, chunks, (row, *corner))[0] for row in rows]
+
+    def _chunk(self, dataset: Any, chunks: _Chunks, corner: Shape) -> Array:
+        with LOCK:
+            skipped_filters, data = dataset.read_direct_chunk(corner)
+        if chunks.is_deflated and not skipped_filters:
+            data = inflate(data, chunks.nbytes)
+        if data is None or len(data) != chunks.nbytes:
+            raise self._error(f"is damaged near row {corner[0]:,}. Copy the file again.")
+        return np.ndarray(chunks.shape, chunks.dtype, data)
+
     def _read_bytes(self, offset: int, count: int) -> Array:
         file = self._place.handles.file(self._place.path)
         rows = np.empty((count, *self.item.shape), self.item.dtype)
@@ -165,31 +183,18 @@ class Stored(Column):
 
     def _assemble(self, chunks: _Chunks, picks: Sequence[_Pick], count: int) -> Array:
         dataset = self._place.handles.dataset(self._place.path, self.name).id
-        size = Spec(chunks.shape, chunks.dtype).nbytes
-
-        def load(first: int, corner: Shape) -> Array:
-            with LOCK:
-                skipped_filters, data = dataset.read_direct_chunk((first, *corner))
-            if chunks.is_deflated and not skipped_filters:
-                data = inflate(data, size)
-            if data is None or len(data) != size:
-                raise self._error(f"is damaged near row {first:,}. Copy the file again.")
-            return np.frombuffer(data, chunks.dtype).reshape(chunks.shape)
 
         def place(job: tuple[_Pick, Shape]) -> None:
             (first, at, rows), corner = job
-            chunk = load(first, corner)[rows]
+            chunk = self._chunk(dataset, chunks, (first, *corner))[rows]
             spans = zip((at, *corner), chunk.shape, strict=True)
             target = result[tuple(slice(start, start + length) for start, length in spans)]
             assign(target, chunk[tuple(map(slice, target.shape))])
 
-        if len(picks) <= 2 and (chunks.shape[1:], chunks.dtype) == self.item:  # a step, as a rule
-            parts = [load(first, (0,) * len(self.item.shape))[rows] for first, _, rows in picks]
-            return np.concatenate(parts) if len(parts) > 1 else parts[0]
         across = map(range, itertools.repeat(0), self.item.shape, chunks.shape[1:])
         jobs = itertools.product(picks, itertools.product(*across))
         result = np.empty((count, *self.item.shape), self.item.dtype)
-        if _WORTH_THREADS <= size <= _LARGE_CHUNK:
+        if _WORTH_THREADS <= chunks.nbytes <= _LARGE_CHUNK:
             spread(place, jobs)
         else:
             for job in jobs:
