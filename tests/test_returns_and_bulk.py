@@ -148,6 +148,7 @@ def test_extend_names_the_keyword_for_what_is_missing_and_never_overrides():
         (rows(0, 3) | {"done": NO * 3}, {}, "done"),
         (rows(0, 3) | {"action": np.zeros(2, int)}, {}, "action"),
         (partial, {"reward": np.zeros(3)}, "reward"),
+        (rows(0, 3) | {"truncated": None, "first": NO * 3}, {"truncated": True}, "every step"),
         (np.zeros(3), {}, "no next_obs"),
         (5, {}, "no next_obs"),
     ]:

@@ -90,6 +90,9 @@ def _ordered(
         if fill is not None and values[name] is not None:
             fix = f"Leave out {name}=, which only fills in what is missing."
             raise StructureError(name, "it in the steps or as a keyword", "both", fix)
+        if "first" in piece and name in ("terminated", "truncated") and np.any(fill):
+            fix = f'It would go into every step. Pass {name}="last" to Demos.open instead.'
+            raise ContractError(name, "False", brief(fill), fix)
     given = [name for name in PARTS if values[name] is not None or fills.get(name) is not None]
     if missing := [name for name in reversed(PARTS[:-1]) if name not in given]:
         keywords = [f"{name}={_FILLS[name]}" for name in missing if name in _FILLS and fills]
