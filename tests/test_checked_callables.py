@@ -7,6 +7,7 @@ import asyncio
 import functools
 import inspect
 import pickle
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -240,8 +241,9 @@ def test_mypy_sees_through_the_decorator(tmp_path):
         "reveal_type(Env().step)\n"
     )
     # Only the decorator's own file is followed: torch's stubs would take a minute.
+    shutil.copytree(Path(obsbuf.__file__).parent, tmp_path / "obsbuf")
     (tmp_path / "mypy.ini").write_text(
-        f"[mypy]\nfollow_imports = skip\nmypy_path = {Path(obsbuf.__file__).parents[1]}\n"
+        "[mypy]\nfollow_imports = skip\n"
         "[mypy-obsbuf,obsbuf._checked,obsbuf._checked.decorator]\nfollow_imports = silent\n"
     )
     command = [sys.executable, "-m", "mypy", "use.py"]
