@@ -1,0 +1,89 @@
+"""Camera tensors of Isaac Lab and Isaac Gym as one batch. Neither simulator is imported."""
+
+import functools
+from typing import Any
+
+from obsbuf._contract.field import Field
+from obsbuf._contract.schema import Schema
+from obsbuf._contract.values import read_array
+from obsbuf._device.names import resolve_device
+from obsbuf._device.tensors import dtype_name
+from obsbuf._errors import DTypeError, ShapeError
+from obsbuf._memory.packing import Shape
+
+__all__ = ["batch_cameras"]
+
+# What may follow H and W in an arriving image.
+_CHANNELS: dict[str, list[Shape]] = {
+    "rgb": [(4,), (3,)],
+    "depth": [(), (1,)],
+    "segmentation": [(), (1,), (4,)],
+}
+
+
+def batch_cameras(
+    *, rgb: Any = None, depth: Any = None, segmentation: Any = None, state: Any = None, device: Any
+) -> dict[str, Any]:
+    """Copy one camera's channels-last images into `(N, C, H, W)` tensors on `device`.
+
+    Each argument is a list with an item for each env, or is batched already. The result has a key
+    for each one given. With `device=None` it holds NumPy arrays.
+
+    Args:
+        rgb: RGBA or RGB. Alpha is dropped.
+        depth: Comes back as float32, with the simulator's sign and infinities.
+        segmentation: Integer ids, or RGBA colours, which keep the alpha that tells classes apart.
+        state: Any other array for each env. It is checked and moved, and keeps its shape.
+    """
+    given = {"rgb": rgb, "depth": depth, "segmentation": segmentation, "state": state}
+    given = {name: value for name, value in given.items() if value is not None}
+    if not given.keys() & _CHANNELS.keys():
+        raise TypeError("batch_cameras: expected rgb, depth or segmentation, found none of them.")
+    items = tuple((name, *_first_item(name, value)) for name, value in given.items())
+    schema = _schema(items, None if device is None else resolve_device(device))
+    batch: dict[str, Any] = schema.conform(given, batch=len(next(iter(given.values()))))
+    return batch
+
+
+def _first_item(name: str, value: Any) -> tuple[Shape, str]:
+    """The shape and dtype of one env's item, read without touching its device."""
+    if isinstance(value, list) and value:
+        array = read_array(value[0], name)
+        return tuple(array.shape), dtype_name(array)
+    array = read_array(value, name)
+    shape = tuple(array.shape)
+    is_lone_image = name in _CHANNELS and len(shape) == 3 and shape[2:] in _CHANNELS[name]
+    if not shape or not shape[0] or is_lone_image:
+        fix = "Pass a list with an item for each env, or a tensor whose first axis is the envs."
+        raise ShapeError(name, "a batch of envs", shape, fix)
+    return shape[1:], dtype_name(array)
+
+
+@functools.lru_cache(16)
+def _schema(items: tuple[tuple[str, Shape, str], ...], device: str | None) -> Schema:
+    fields, size = {}, items[0][1][:2]
+    for name, shape, dtype in items:
+        fields[name] = (
+            _image(name, shape, dtype, size) if name in _CHANNELS else Field(shape, dtype)
+        )
+    return Schema(fields, device=device)
+
+
+def _image(name: str, shape: Shape, dtype: str, size: Shape) -> Field:
+    if len(shape) < 2 or shape[2:] not in _CHANNELS[name]:
+        layouts = (", ".join(map(str, ("H", "W", *tail))) for tail in _CHANNELS[name])
+        expected = f"images of shape ({') or ('.join(layouts)})"
+        raise ShapeError(name, expected, shape, "Pass them as the simulator gives them.")
+    if shape[:2] != size:
+        fix = "Give each camera a call of its own."
+        raise ShapeError(name, f"images of {size[0]} x {size[1]}, like the others", shape, fix)
+    if name == "segmentation" and "int" not in dtype:
+        raise DTypeError(name, "integers", dtype, "Pass the simulator's ids or colours.")
+    if name == "depth" and "float" not in dtype:
+        raise DTypeError(name, "floats", dtype, "Pass the simulator's distances.")
+    channels = 3 if name == "rgb" else shape[2] if shape[2:] else 1
+    return Field(
+        f"C={channels} H={size[0]} W={size[1]}",
+        {"rgb": "uint8", "depth": "float32"}.get(name, dtype),
+        source=f"H W C={shape[2]}" if shape[2:] else "H W",
+    )
