@@ -84,6 +84,14 @@ def test_cameras_with_a_physical_number_are_named_before_any_kernel(gpu, machine
     assert machine.touched == set()
 
 
+def test_an_unmapped_camera_is_named_under_obsbuf_sync(gpu, machine, monkeypatch):
+    monkeypatch.setenv("OBSBUF_SYNC", "1")
+    ids = [torch.ones(4, 5, dtype=torch.int32).to(gpu.name) for _ in range(2)]
+    ids[1].block.is_mapped = False
+    with pytest.raises(DeviceError, match=r"segmentation: .* arose in this field's copy"):
+        batch_cameras(segmentation=ids, device=gpu.name)
+
+
 def test_garages_samples_follow_a_policy_that_moved(gpu):
     buffer, policy = PathBuffer(4), torch.nn.Module()
     buffer.add_path({"observation": np.full((2, 3), 0.5), "terminal": np.ones((2, 1), bool)})

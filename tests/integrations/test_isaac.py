@@ -26,6 +26,8 @@ def test_isaac_gyms_lists_become_one_batch_of_copies(size):
     batch = batch_cameras(**given, state=(state := expected["state"].clone()), device="cpu")
     for tensor in (state, *given["rgb"], *given["depth"], *given["segmentation"]):
         tensor.zero_()
+    for _ in range(6):
+        batch_cameras(**given, state=state, device="cpu")
     torch.testing.assert_close(batch, expected, rtol=0, atol=0)
     assert batch["rgb"].is_contiguous()
 
@@ -48,6 +50,7 @@ def test_isaac_labs_tensors_lose_alpha_only_in_colour(ids):
         ({"rgb": [image(8, 8, 4), image(8, 9, 4)]}, ShapeError, "Item 1"),
         ({"rgb": image(2, 8, 8, 4), "depth": torch.rand(2, 8, 9)}, ShapeError, "depth: .* 8 x 8"),
         ({"rgb": image(2, 8, 8, 4), "state": torch.rand(1, 13)}, ShapeError, "state"),
+        ({"rgb": [image(8, 8, 4)] * 2, "depth": [torch.rand(8, 8)]}, ShapeError, "list of 1"),
         ({"rgb": torch.rand(2, 8, 8, 4)}, DTypeError, "scale of 0..1"),
         ({"depth": image(2, 8, 8)}, DTypeError, "expected floats"),
         ({"segmentation": torch.rand(2, 8, 8)}, DTypeError, "expected integers"),

@@ -1,5 +1,5 @@
 import copy
-import subprocess
+import runpy
 import sys
 
 import pytest
@@ -192,7 +192,7 @@ def test_the_wrapper_conforms_declared_groups_and_forwards_attributes():
     assert inner.episode_length_buf is lengths is env.episode_length_buf
 
 
-def test_a_missing_framework_names_the_extra():
-    code = "import sys; sys.modules['rsl_rl'] = None; import obsbuf.integrations.rsl_rl"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert 'pip install "obsbuf[rsl-rl]"' in result.stderr
+def test_a_missing_framework_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "rsl_rl", None)
+    with pytest.raises(ImportError, match=r'pip install "obsbuf\[rsl-rl\]"'):
+        runpy.run_path(sys.modules[CheckedEnv.__module__].__file__)

@@ -1,15 +1,19 @@
 """Camera tensors of Isaac Lab and Isaac Gym as one batch. Neither simulator is imported."""
 
 import functools
+import sys
 from typing import Any
 
 from obsbuf._contract.field import Field
+from obsbuf._contract.plan import Plan
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.values import read_array
-from obsbuf._device.names import resolve_device
-from obsbuf._device.tensors import dtype_name
+from obsbuf._device.faults import watched
+from obsbuf._device.names import device_of, resolve_device
+from obsbuf._device.tensors import dtype_name, is_tensor
+from obsbuf._device.transfer import Courier, copying
 from obsbuf._errors import DTypeError, ShapeError
-from obsbuf._memory.packing import Shape
+from obsbuf._memory.packing import Array, Shape
 
 __all__ = ["batch_cameras"]
 
@@ -40,9 +44,42 @@ def batch_cameras(
     if not given.keys() & _CHANNELS.keys():
         raise TypeError("batch_cameras: expected rgb, depth or segmentation, found none of them.")
     items = tuple((name, *_first_item(name, value)) for name, value in given.items())
-    schema = _schema(items, None if device is None else resolve_device(device))
-    batch: dict[str, Any] = schema.conform(given, batch=len(next(iter(given.values()))))
-    return batch
+    device = None if device is None else resolve_device(device)
+    schema, envs, places = _schema(items, device), len(next(iter(given.values()))), {device}
+    for name, value in given.items():  # all of them, before any kernel runs
+        found = set(map(device_of, value if isinstance(value, list) else [value]))
+        places |= {resolve_device(place, name) for place in found}
+    if places <= {None, "cpu"}:
+        fill = functools.partial(_fill, schema._plan, given, envs)
+        return dict(zip(given, _courier(schema, envs, device).ship(fill)(), strict=True))
+    stacked = {name: _stacked(name, value) for name, value in given.items()}
+    return dict(schema.conform(stacked, batch=envs))
+
+
+def _fill(plan: Plan, given: dict[str, Any], envs: int, targets: list[Array]) -> None:
+    """One native call for the batch, or for each env. `conform` words whatever they refuse."""
+    if plan.native.write(given, targets, -1, False):
+        return
+    if all(len(value) == envs for value in given.values()):
+        rows = (dict(zip(given, row, strict=True)) for row in zip(*given.values(), strict=True))
+        if all(plan.native.write(row, targets, i, False) for i, row in enumerate(rows)):
+            return
+    copying(plan.conform(given, (envs,)))(targets)
+
+
+@functools.lru_cache(4)
+def _courier(schema: Schema, envs: int, device: str | None) -> Courier:
+    return Courier(list(schema.fields), schema._plan.specs((envs,)), device)
+
+
+def _stacked(name: str, value: Any) -> Any:
+    """Tensors that are alike take one kernel. `conform` reads any other list item by item."""
+    if not (isinstance(value, list) and all(map(is_tensor, value))):
+        return value
+    if len({(item.shape, item.dtype, item.device) for item in value}) > 1:
+        return value
+    with watched(name, device_of(value[0])):
+        return sys.modules["torch"].stack(value)
 
 
 def _first_item(name: str, value: Any) -> tuple[Shape, str]:

@@ -1,5 +1,6 @@
 """For rsl_rl: a checked rollout storage, algorithms that use it, and a checking env wrapper."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from obsbuf._contract.field import Field, is_ambiguous
 from obsbuf._contract.schema import Schema, as_schema
-from obsbuf._device.faults import watched
+from obsbuf._device.faults import is_synchronous, watched
 from obsbuf._device.names import describe_devices, device_of, resolve_device
 from obsbuf._device.tensors import torch_dtype
 from obsbuf._errors import DeviceError, StructureError, brief, together
@@ -24,6 +25,7 @@ except ImportError as error:
 
 __all__ = ["PPO", "CheckedEnv", "Distillation", "RolloutStorage"]
 
+_UNWATCHED = contextlib.nullcontext()
 _NUMBER, _FLAG = Field((), "float32", source="1"), Field((), "bool", source="1")
 _SCALARS = {"rewards": _NUMBER, "values": _NUMBER, "actions_log_prob": _NUMBER, "dones": _FLAG}
 _COLUMNS = {
@@ -82,7 +84,7 @@ class RolloutStorage(_Storage):
         values, columns = _groups(transition.observations), _groups(self.observations)
         for name in _COLUMNS[self.training_type]:
             values[name], columns[name] = getattr(transition, name), getattr(self, name)
-        values["dones"] = _flags(values["dones"])
+        values["dones"] = _flags("dones", values["dones"])
 
         tuples = dict(zip(_STATES, transition.hidden_states, strict=True))
         if self.training_type == "rl":
@@ -93,10 +95,11 @@ class RolloutStorage(_Storage):
             path: _SCALARS.get(path) or cached_field(column.shape[2:], column.dtype)
             for path, column in columns.items()
         }
+        is_watched = is_synchronous()
         for path, value in _fitted(values, fields, self.num_envs, self.device).items():
-            row = columns[path][self.step]
-            with watched(path, self.device):
-                row.copy_(value.unsqueeze(1) if path in _SCALARS else value)
+            row = columns[path][self.step, :, 0] if path in _SCALARS else columns[path][self.step]
+            with watched(path, self.device) if is_watched else _UNWATCHED:
+                row.copy_(value)
         self.__dict__.update(held)
         self.step += 1
 
@@ -217,12 +220,10 @@ class CheckedEnv(VecEnv):
 
     def __init__(self, env: Any, *, obs: Any = None) -> None:
         device = resolve_device(env.device, "env.device")
-        if obs is None:
-            fields = _fields_like(_groups(env.get_observations(), "obs"))
-        else:
-            fields = _declared(as_schema(obs), device)
+        example = _groups(env.get_observations(), "obs")
+        fields = _fields_like(example) if obs is None else _declared(as_schema(obs), device)
         self.__dict__.update(_env=env, _device=device, _fields=fields)
-        self.get_observations()
+        self._copied(example, fields)
 
     def get_observations(self) -> Any:
         return self._observed(self._env.get_observations())
@@ -239,10 +240,13 @@ class CheckedEnv(VecEnv):
             expected = "(obs, rewards, dones, extras)"
             raise StructureError("step", expected, f"{len(result)} values", fix)
         obs, rewards, dones, extras = result
-        values = _groups(obs, "obs") | {"rewards": rewards, "dones": _flags(dones)}
+        values = _groups(obs, "obs") | {"rewards": rewards, "dones": _flags("dones", dones)}
         fields = self._fields | {"rewards": _NUMBER, "dones": _FLAG}
         if "time_outs" in extras:
-            values["time_outs"], fields["time_outs"] = _flags(extras["time_outs"]), _FLAG
+            values["time_outs"], fields["time_outs"] = (
+                _flags("time_outs", extras["time_outs"]),
+                _FLAG,
+            )
         if has_final := extras.get("final_obs") is not None:
             values |= (final := _groups(extras["final_obs"], "final_obs"))
             known = {f"final_{path}": field for path, field in self._fields.items()}
@@ -302,12 +306,12 @@ def _declared(schema: Schema, device: str) -> dict[str, Field]:
     return _groups(schema.fields, "obs")
 
 
-def _flags(value: Any) -> Any:
+def _flags(path: str, value: Any) -> Any:
     """Anything but 0 is set. Checking for exactly 0 or 1 would mean waiting for the GPU."""
     if not torch.is_tensor(value) or value.dtype == torch.bool:
         return value
-    resolve_device(device_of(value), "dones")
-    return value != 0
+    resolve_device(device_of(value), path)
+    return value.bool()
 
 
 def _fitted(
