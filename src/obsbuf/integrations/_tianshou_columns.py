@@ -1,0 +1,115 @@
+"""Observations by slot, for a framework that indexes whole columns, kept in a `ReplayBuffer`."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from obsbuf._buffers.replay import ReplayBuffer
+from obsbuf._contract.field import Field
+from obsbuf._contract.schema import Schema
+from obsbuf._contract.tree import Branch
+from obsbuf._memory.packing import Array
+from obsbuf.integrations._pools import pooled
+
+
+class Observations:
+    """The leaves of `obs`, then those of `next_obs`, for `size` slots that `envs` share equally."""
+
+    def __init__(self, schema: Schema, size: int, envs: int) -> None:
+        nothing = Schema(Branch({}))
+        self.indices = np.full(size, -1)  # the buffer's, for each slot that is filled
+        self._counts = np.zeros(envs, np.int64)
+        self._open(
+            ReplayBuffer(
+                size,
+                obs=schema,
+                action=nothing,
+                reward=Field((), "bool"),
+                num_envs=envs,
+                device=None,
+            )
+        )
+
+    def _open(self, buffer: ReplayBuffer) -> None:
+        self._buffer, self._settings = buffer, (settings := buffer._settings)
+        self._targets = pooled(lambda shape: settings.batch_specs(shape, first=True).values())
+        self._rewards = np.ones(settings.envs, bool)  # no row is to be taken for a next-step reset
+        self.fields = 2 * settings.obs_fields
+
+    def add(self, obs: Any, next_obs: Any, done: Array, envs: list[int], slots: Array) -> None:
+        step = (obs, next_obs, done, done, self._rewards[: len(envs)], {}, {})
+        self._buffer._open().add(step, envs)
+        lanes = np.array(envs, np.int64)
+        self.indices[slots] = self._settings.indices(lanes, self._counts[lanes])
+        self._counts[lanes] += 1
+
+    def read(self, slots: Array) -> list[Array]:
+        indices = np.asarray(self.indices[slots])
+        if indices.min(initial=0) < 0:
+            raise IndexError(f"index: slot {slots[indices < 0][0]} holds no step.")
+        return self.gather(indices)
+
+    def gather(self, indices: Array) -> list[Array]:
+        targets = self._targets(indices.shape)
+        if indices.size:
+            self._buffer._open().read(indices, targets)
+        return [target[()] for target in targets[: len(self.fields)]]
+
+    def clear(self) -> None:
+        self._buffer.clear()
+        self.indices[:] = -1
+        self._counts = self._buffer._open().spans()[:-1, 1].copy()
+
+    def __getstate__(self) -> tuple[Array, Array, bytes]:
+        with tempfile.TemporaryDirectory() as folder:
+            self._buffer.save(path := Path(folder, "observations.h5"))
+            return self.indices, self._counts, path.read_bytes()
+
+    def __setstate__(self, state: tuple[Array, Array, bytes]) -> None:
+        self.indices, self._counts, saved = state
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "observations.h5")).write_bytes(saved)
+            self._open(ReplayBuffer.load(path))
+
+
+class Column(NDArrayOperatorsMixin):
+    """One leaf of every slot. It can be indexed, and `np.asarray` copies it whole."""
+
+    def __init__(self, observations: Observations, leaf: int) -> None:
+        self.observations, self.leaf = observations, leaf
+        field = observations.fields[leaf]
+        self.shape, self.dtype = (len(observations.indices), *field.shape), field.dtype
+        self.ndim = len(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        """Slots that hold no step read as zeros."""
+        first, *rest = index if isinstance(index, tuple) else (index,)
+        if first is ... or first is None or not all(isinstance(r, int | slice) for r in rest):
+            return np.asarray(self)[index]
+        values = self._rows(first)
+        # Where an array would give a view, a write to this copy would be lost.
+        values.flags.writeable = not isinstance(first, int | np.integer | slice)
+        return values[(*[slice(None)] * (values.ndim - self.ndim + 1), *rest)]
+
+    def _rows(self, index: Any) -> Array:
+        indices = np.asarray(self.observations.indices[index])
+        values = np.zeros((*indices.shape, *self.shape[1:]), self.dtype)
+        values[indices >= 0] = self.observations.gather(indices[indices >= 0])[self.leaf]
+        return values
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError("Stored observations share their memory, and cannot be changed in place.")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("Stored observations share their memory, so an array is a copy.")
+        return np.asarray(self._rows(slice(None)), dtype)
+
+    def __repr__(self) -> str:
+        return f"<column of shape {self.shape} and dtype {self.dtype}>"

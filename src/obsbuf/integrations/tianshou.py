@@ -1,0 +1,352 @@
+"""A checked vector replay buffer for Tianshou, which stores each observation once."""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from obsbuf._arguments import whole_number
+from obsbuf._buffers.declarations import FLAG, env_numbers, storable
+from obsbuf._contract.field import Field
+from obsbuf._contract.plan import Plan
+from obsbuf._contract.schema import Schema
+from obsbuf._contract.tree import Branch, Node, grow, join, nester, walk
+from obsbuf._contract.values import read_array
+from obsbuf._device.tensors import dtype_name
+from obsbuf._errors import ShapeError, StructureError, brief
+from obsbuf._memory.limits import require_memory
+from obsbuf._memory.packing import Array
+from obsbuf.integrations._tianshou_columns import Column, Observations
+
+try:
+    from tianshou import data
+    from tianshou.data import Batch
+    from tianshou.data.batch import create_value
+except ImportError as error:
+    raise ImportError('This adapter needs Tianshou: pip install "obsbuf[tianshou]"') from error
+
+__all__ = ["VectorReplayBuffer"]
+
+_STACKED = ("obs", "obs_next", "info", "policy")
+_ROWS_PER_LOOK = 256  # in `hasnull`
+_Write = tuple[Any, str, Any, Any]  # a Batch, a key, the column to be there, and its new rows
+_is_batch = functools.partial(type.__instancecheck__, Batch)  # a protocol's `isinstance` is slow
+
+
+class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
+    """In place of Tianshou's. A step is conformed, or refused with nothing changed.
+
+    Args:
+        obs, action: One env's value as it is stored: a schema, a field or a space. By default,
+            shapes and dtypes are those of the first step.
+
+    The other arguments are Tianshou's.
+    """
+
+    def __init__(
+        self,
+        total_size: int,
+        buffer_num: int,
+        *,
+        stack_num: int = 1,
+        ignore_obs_next: bool = False,
+        save_only_last_obs: bool = False,
+        sample_avail: bool = False,
+        random_seed: int = 42,
+        obs: Any = None,
+        action: Any = None,
+    ) -> None:
+        super().__init__(
+            whole_number("total_size", total_size, least=1),
+            whole_number("buffer_num", buffer_num, least=1),
+            stack_num=whole_number("stack_num", stack_num, least=1),
+            ignore_obs_next=ignore_obs_next,
+            save_only_last_obs=save_only_last_obs,
+            sample_avail=sample_avail,
+            random_seed=random_seed,
+        )
+        self._random_state = np.random.RandomState(random_seed)  # Tianshou's is always 42
+        self._declared = _declared("obs", obs, not ignore_obs_next), _declared("action", action)
+        self._plan: Plan | None = None  # of the parts that have fixed fields and plain columns
+        self._observations: Observations | None = None
+        self._unchecked = np.zeros(self.maxsize, bool)  # by `hasnull`
+
+    def add(self, batch: Any, buffer_ids: Any = None) -> tuple[Array, Array, Array, Array]:
+        """Returns each row's slot, and its episode's return, length and first slot."""
+        envs = range(self.buffer_num) if buffer_ids is None else buffer_ids
+        envs, given = env_numbers(envs, self.buffer_num), self._parts(batch)
+        plan, observations, meta = self._plan, self._observations, self._meta
+        if plan is None:
+            plan, observations, meta = self._allocate(given)
+        assert isinstance(plan.tree, Branch)
+        fixed = {key: given[key] for key in plan.tree.children if key in given}
+        step = given | plan.nest(plan.conform(fixed, (len(envs),)))
+        step["done"] = done = step["terminated"] | step["truncated"]
+        writes = list(_writes(meta, step, len(envs), self.maxsize, ""))
+        offsets = self._offset[envs]
+        slots = offsets + np.array([self.buffers[env]._insertion_idx for env in envs], np.int64)
+        if observations is not None:
+            observations.add(step["obs"], step["obs_next"], done, envs, slots)
+
+        # Nothing is refused from here on.
+        is_new = self._plan is None
+        self._plan, self._observations, self._meta = plan, observations, meta
+        for parent, key, column, rows in writes:
+            is_new |= parent.__dict__.get(key) is not column
+            parent.__dict__[key] = column
+            if not _is_batch(column):
+                column[slots] = rows
+        episodes = [
+            self.buffers[env]._update_state_pre_add(reward, ended)
+            for env, reward, ended in zip(envs, np.asarray(given["rew"]), done, strict=True)
+        ]
+        self.last_index[envs] = slots
+        self._lengths[envs] = [self.buffers[env]._size for env in envs]
+        self._unchecked[slots] = True
+        if is_new:
+            self._set_batch_for_children()
+        returns, lengths, starts = (np.array([each[i] for each in episodes]) for i in (1, 2, 3))
+        return slots, returns, lengths, starts + offsets
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            everything = index == slice(None)
+            index = self.sample_indices(0) if everything else self._indices[: len(self)][index]
+        if self._plan is None:
+            raise IndexError("The buffer is empty: add a step before reading.")
+        slots = np.asarray(self._indices[index])
+        stacks = self._stacks(slots, self.stack_num)
+        leaves = self._observations.read(stacks) if self._observations else []
+        batch = Batch()
+        for key, column in self._meta.items():
+            batch.__dict__[key] = _take(column, stacks if key in _STACKED else slots, leaves)
+        if not self._save_obs_next:
+            after = self._stacks(self._moved(self.next, slots), self.stack_num)
+            batch.__dict__["obs_next"] = _take(self._meta.obs, after, leaves)
+        return batch
+
+    def get(
+        self, index: Any, key: str, default_value: Any = None, stack_num: int | None = None
+    ) -> Any:
+        if key not in self._meta and default_value is not None:
+            return default_value
+        slots = self._stacks(np.asarray(self._indices[index]), stack_num or self.stack_num)
+        shared = self._observations if key in ("obs", "obs_next") else None
+        return _take(self._meta[key], slots, shared.read(slots) if shared else [])
+
+    def hasnull(self) -> bool:
+        """Looks only at rows that it has not passed yet: a trainer asks after each collection."""
+        slots = np.flatnonzero(self._unchecked)
+        for start in range(0, len(slots), _ROWS_PER_LOOK):
+            if _has_null(self[some := slots[start : start + _ROWS_PER_LOOK]]):
+                return True
+            self._unchecked[some] = False
+        return False
+
+    def set_array_at_key(
+        self, seq: Any, key: str, index: Any = None, default_value: float | None = None
+    ) -> None:
+        if key in ("obs", "obs_next") and self._observations:
+            raise TypeError(f"{key}: stored observations share their memory, and cannot be set.")
+        super().set_array_at_key(seq, key, index, default_value)
+        self._set_batch_for_children()
+
+    def reset(self, keep_statistics: bool = False) -> None:
+        super().reset(keep_statistics)
+        self._unchecked[:] = False
+        if self._observations:
+            self._observations.clear()
+
+    def set_batch(self, batch: Any) -> NoReturn:
+        raise NotImplementedError("set_batch would pass by the checks: use `add`.")
+
+    def dropnull(self) -> NoReturn:
+        raise NotImplementedError("dropnull would move steps between envs: use `reset`.")
+
+    def save_hdf5(self, path: str, compression: str | None = None) -> None:
+        _plain_buffer(self.__getstate__()).save_hdf5(path, compression)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Views would come back as copies, so a `Column` is kept as its number."""
+        children = np.empty(self.buffer_num, object)
+        for env, child in enumerate(self.buffers):
+            children[env] = _plain_buffer(child.__dict__ | {"_meta": Batch()})
+        meta = _mapped(self._meta, lambda c: np.array(c.leaf) if isinstance(c, Column) else c)
+        return self.__dict__ | {"buffers": children, "_meta": meta}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_declared" not in state:
+            raise ValueError("Tianshou's own buffer saved this: load it with that class.")
+        super().__setstate__(state)
+        if shared := self._observations:
+            self._meta = _mapped(self._meta, lambda c: c if c.ndim else Column(shared, int(c)))
+        if self._plan:
+            self._set_batch_for_children()
+
+    def _set_batch_for_children(self) -> None:
+        """Called whenever a column is new. The envs' own buffers only keep count of episodes."""
+        for offset, child in zip(self._offset, self.buffers, strict=True):
+            child._meta = Batch(done=self._meta.done[offset : offset + child.maxsize])
+            self._unchecked[offset : offset + len(child)] = True
+
+    def _parts(self, batch: Any) -> dict[str, Any]:
+        parts = {"info": {}, "policy": {}} | _plain(batch)
+        parts.pop("done", None)
+        for key in parts.keys() - set(self._input_keys):
+            del parts[key]
+            message = f"obsbuf: the key {brief(key)} is not stored. Put it under info or policy."
+            warnings.warn(message, stacklevel=3)
+        for key in ("obs", "obs_next")[: 1 + self._save_obs_next]:
+            if key not in parts:
+                fix = "Add it." if key == "obs" else "Add it, or pass ignore_obs_next=True."
+                raise StructureError(key, "an observation", "no such key", fix)
+            if self._save_only_last_obs:
+                parts[key] = _plain(batch[key][:, -1])
+        if not self._save_obs_next:
+            parts.pop("obs_next", None)
+        return parts
+
+    def _allocate(self, step: dict[str, Any]) -> tuple[Plan, Observations | None, Any]:
+        trees = {
+            key: declared or _inferred(step, key)
+            for key, declared in zip(("obs", "act"), self._declared, strict=True)
+        }
+        trees |= {"rew": Field((), "float64"), "terminated": FLAG, "truncated": FLAG}
+        obs = trees.pop("obs") if self._save_obs_next else None
+        plan, observations, meta = Plan(Branch(trees)), None, Batch()
+        sizes = {p: s.nbytes for p, s in zip(plan.fields, plan.specs((self.maxsize,)), strict=True)}
+        require_memory(f"A buffer of {self.maxsize:,} steps", sizes, "Lower total_size.")
+        if obs is not None:
+            shared = observations = Observations(Schema(obs), self.maxsize, self.buffer_num)
+            pair = nester(Branch({"obs": obs, "obs_next": obs}), itertools.count())
+            meta = _mapped(pair(range(len(shared.fields))), lambda leaf: Column(shared, leaf))
+        return plan, observations, meta
+
+    def _stacks(self, slots: Array, depth: int) -> Array:
+        """With a further axis for each step and those before it, unless `depth` is 1."""
+        steps = [slots]
+        for _ in range(depth - 1):
+            steps.insert(0, self._moved(self.prev, steps[0]))
+        return np.stack(steps, -1) if depth > 1 else slots
+
+    @staticmethod
+    def _moved(move: Any, slots: Array) -> Array:
+        return np.reshape(move(slots.ravel()), slots.shape)
+
+
+def _declared(name: str, declaration: Any, shares_frames: bool = False) -> Node | None:
+    if declaration is None:
+        return None
+    for path, node in walk(tree := storable(name, declaration)):
+        if isinstance(node, Branch) and node.is_tuple:
+            raise StructureError(join(name, path), "a dict", "a tuple", "A Batch holds no tuples.")
+        if isinstance(node, Field) and node.history is not None and not shares_frames:
+            fix = "Frames are shared only in obs, and without ignore_obs_next."
+            raise StructureError(join(name, path), "a field without history=", brief(node), fix)
+    return tree
+
+
+def _inferred(step: dict[str, Any], key: str) -> Node:
+    def expand(part: Any) -> object:
+        if isinstance(part, dict):
+            return part
+        array = read_array(part, "")
+        return Field(tuple(array.shape[1:]), dtype_name(array))
+
+    tree = grow({key: step.get(key)}, expand)
+    assert isinstance(tree, Branch)
+    return tree.children[key]
+
+
+def _plain(value: Any) -> Any:
+    if _is_batch(value):
+        return {key: _plain(part) for key, part in value.__dict__.items()}
+    return value
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A `Batch` of the changed leaves, as they are: its constructor would convert a `Column`."""
+    if not (isinstance(value, dict) or _is_batch(value)):
+        return change(value)
+    batch = Batch.__new__(Batch)
+    for key, part in value.items():
+        batch.__dict__[key] = _mapped(part, change)
+    return batch
+
+
+def _plain_buffer(state: dict[str, Any]) -> Any:
+    buffer = data.ReplayBuffer.__new__(data.ReplayBuffer)
+    buffer.__dict__.update(state)
+    return buffer
+
+
+def _writes(
+    columns: Any, values: dict[str, Any], count: int, size: int, path: str
+) -> Iterator[_Write]:
+    """What would store `values`. A key may come and go, and a column widens to hold its values."""
+    is_closed = path.startswith("obs") and columns.__dict__  # its schema deals with other keys
+    for key in columns.__dict__ if is_closed else columns.__dict__ | values:
+        column, value = columns.__dict__.get(key), values.get(key)
+        if isinstance(column, Column):
+            continue
+        if column is None or (_is_batch(column) and not column.__dict__):
+            if not isinstance(value, dict):
+                column = column if value is None and column is not None else _column(value, size)
+            elif column is None:
+                column = Batch()
+        if _is_batch(column):
+            if not isinstance(value, dict | None):
+                fix = "Give a key the same kind of value in every step."
+                raise StructureError(join(path, key), "a dict", brief(value), fix)
+            yield columns, key, column, None
+            yield from _writes(column, value or {}, count, size, join(path, key))
+        elif value is None or (isinstance(value, dict) and not value):
+            yield columns, key, column, None if column.dtype == object else 0
+        else:
+            yield columns, key, *_fitted(column, value, count, join(path, key))
+
+
+def _column(value: Any, size: int) -> Any:
+    if isinstance(value, np.ndarray) and value.ndim and value.dtype != object:
+        return np.zeros((size, *value.shape[1:]), value.dtype)  # takes memory only as it fills
+    return create_value(value, size, stack=np.ndim(value) == 0)
+
+
+def _fitted(column: Any, value: Any, count: int, path: str) -> tuple[Any, Any]:
+    expected, found = (count, *column.shape[1:]), getattr(value, "shape", type(value).__name__)
+    if found != expected:
+        fix = "Give a key a row for each env, of the same shape in every step."
+        raise ShapeError(path, expected, found, fix)
+    if isinstance(column, torch.Tensor):
+        value = torch.as_tensor(value, device=column.device).detach()
+        wide = torch.promote_types(column.dtype, value.dtype)
+        return column.to(wide), value.to(wide)
+    value = read_array(value, path).cpu().numpy() if isinstance(value, torch.Tensor) else value
+    if value.dtype != column.dtype:
+        column = column.astype(np.result_type(column.dtype, value.dtype), copy=False)
+    return column, value
+
+
+def _take(column: Any, slots: Array, leaves: list[Array]) -> Any:
+    """`leaves` are the observations at `slots`."""
+
+    def rows(leaf: Any) -> Any:
+        if isinstance(leaf, Column):
+            return leaves[leaf.leaf]
+        return leaf.take(slots, 0) if isinstance(leaf, np.ndarray) else leaf[slots].clone()
+
+    return _mapped(column, rows)
+
+
+def _has_null(value: Any) -> bool:
+    if _is_batch(value):
+        return any(map(_has_null, value.values()))
+    if value.dtype == object:
+        return bool(Batch(value=value).hasnull())
+    return (isinstance(value, torch.Tensor) or value.dtype.kind in "fc") and bool(
+        (value != value).any()
+    )

@@ -1,0 +1,276 @@
+"""A checked storage for TorchRL's replay buffers, and `ArrayDict` to and from `TensorDict`."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from obsbuf._arguments import whole_number
+from obsbuf._arraydict.arraydict import ArrayDict, assemble
+from obsbuf._buffers.declarations import storable
+from obsbuf._contract.field import Field
+from obsbuf._contract.schema import Schema, as_schema
+from obsbuf._contract.tree import Branch, Node, fields_of, grow, join
+from obsbuf._contract.values import read_array
+from obsbuf._core import native
+from obsbuf._device.names import device_of
+from obsbuf._device.tensors import dtype_name, to_host
+from obsbuf._errors import DeviceError, StructureError, brief
+from obsbuf._memory.limits import available_cores
+from obsbuf._memory.packing import Array, Shape
+from obsbuf.integrations._pools import pooled
+
+try:
+    from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+    from tensordict.utils import is_non_tensor
+    from torchrl.data import LazyTensorStorage, RoundRobinWriter
+except ImportError as error:
+    raise ImportError('This adapter needs TorchRL: pip install "obsbuf[torchrl]"') from error
+
+__all__ = ["Storage", "from_tensordict", "to_tensordict"]
+
+
+def to_tensordict(block: ArrayDict) -> TensorDict:
+    """A `TensorDict` over the same memory. A tuple's parts get the keys "0", "1" and so on."""
+    if not isinstance(block, ArrayDict) or isinstance(block.schema._tree, Field):
+        fix = "Put the fields in a dict, and use ArrayDict.zeros."
+        raise StructureError("", "an ArrayDict with keys", brief(block), fix)
+    tensors = map(torch.as_tensor, block._leaves)
+    return TensorDict(_keyed(block.schema._tree, tensors), block.batch_shape)
+
+
+def from_tensordict(data: TensorDictBase, schema: Any = None) -> ArrayDict:
+    """An `ArrayDict` of the same tensors. They must fit `schema` as they are, if one is given."""
+    value, batch = _plain(data, copies=False), tuple(data.batch_size)
+    if schema is None:
+        schema = Schema(_inferred(value, len(batch), None, on_device=True))
+    schema = as_schema(schema).stored
+    schema.check(value, batch)
+    return assemble(schema, batch, list(_leaves(schema._tree, value)))
+
+
+class Storage(LazyTensorStorage):  # type: ignore[misc]
+    """In place of `LazyTensorStorage`. A write is conformed, or refused with nothing changed.
+
+    Args:
+        max_size, ndim: As in TorchRL.
+        device: Only the CPU.
+        schema: Fields for any of the keys; they hold under `"next"` too. Other keys take their
+            shape and dtype from the first write.
+    """
+
+    def __init__(
+        self, max_size: int, *, device: Any = "cpu", ndim: int = 1, schema: Any = None
+    ) -> None:
+        if str(device) != "cpu":
+            fix = "Move batches with buffer.append_transform(lambda batch: batch.to(device))."
+            raise DeviceError("device", "cpu", device, fix)
+        self._declared = None if schema is None else _declared(schema)
+        size = whole_number("max_size", max_size, least=1)
+        super().__init__(size, ndim=whole_number("ndim", ndim, least=1))
+
+    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
+        was_empty, size = not self.initialized, self.max_size
+        index = _host_index(cursor)
+        try:
+            data = torch.stack(data) if isinstance(data, list) else data
+            value = _plain(data)
+            if was_empty:
+                self._init(data if isinstance(index, int) else data[0])
+            self._write(index, value)
+        except Exception:
+            if was_empty:
+                self._storage, self.initialized, self.max_size = None, False, size
+            if set_cursor:
+                self._rewind_writers(index)
+            raise
+        if set_cursor:
+            self._set_last_cursor(cursor)
+            self._get_new_len(data, cursor)
+        self._bump_mutation_revision()
+
+    def get(self, index: Any) -> Any:
+        """Slices give views, as samplers need. Any other index gives rows that never change."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if (rows := self._rows(parts)) is None:
+            found = super().get(index)
+            is_view = any(part is ... or isinstance(part, slice) for part in parts)
+            return found if is_view else found.clone()
+        targets = self._targets(rows.shape)
+        native.take_rows(targets, self._columns(), rows.ravel(), self._threads)
+        return self._build(map(torch.from_numpy, targets), rows.shape)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["initialized"]:
+            saved = TensorDict().load_state_dict(copy.copy(state_dict["_storage"]), strict=False)
+            self.set(slice(None), saved, set_cursor=False)
+        self._len = state_dict["_len"]
+        self._bump_mutation_revision()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return {key: state[key] for key in state.keys() - {"_tensors", "_targets", "_build"}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.initialized:
+            self._adopt()
+
+    def _init(self, data: TensorDictBase) -> None:
+        """Allocate for items like `data`, which lacks the first axis."""
+        inner = data.batch_size[: self.ndim - 1]
+        shape = (-(-self.max_size // inner.numel()), *inner)
+        self._schema = Schema(_inferred(_plain(data), len(inner), self._declared))
+        with torch.inference_mode(False):  # or TorchRL could not update rows in place later
+            storage = to_tensordict(ArrayDict.zeros(self._schema, shape)).to("cpu")
+        _copy_batch_axes(data, storage)
+        self._storage, self.initialized = storage, True
+        self.max_size = shape[0] * inner.numel()
+        self._adopt()
+
+    def _adopt(self) -> None:
+        tree = self._schema._tree
+        self._storage.lock_()  # so that no tensor is replaced behind `_tensors`
+        self._tensors = list(_leaves(tree, self._storage))
+        self._targets = pooled(self._schema._plan.specs)
+        self._build = _builder(tree, self._storage, self.ndim)
+        self._threads = available_cores()
+
+    def _columns(self) -> list[Array]:
+        """Never kept: sharing the storage with another process moves its tensors' memory."""
+        return [tensor.numpy() for tensor in self._tensors]
+
+    def _write(self, index: Any, value: dict[str, Any]) -> None:
+        columns, shape = self._columns(), tuple(self._storage.shape[: self.ndim])
+        if isinstance(index, np.ndarray) and index.ndim == 1 and index.dtype == np.int64:
+            start, stop = (int(index[0]), int(index[0]) + len(index)) if len(index) else (0, 0)
+            if 0 <= start < stop <= shape[0] and (index == np.arange(start, stop)).all():
+                columns = [column[start:stop] for column in columns]
+                shape, index = (stop - start, *shape[1:]), ...
+        assemble(self._schema, shape, columns)[index] = value
+
+    def _rows(self, parts: tuple[Any, ...]) -> Array | None:
+        """Flat rows, if `parts` are a sampler's: an array of filled places for each axis."""
+        if not self.initialized or len(parts) != self.ndim:
+            return None
+        places = list(map(_host_index, parts))
+        if not all(isinstance(p, np.ndarray) and p.dtype == np.int64 and p.size for p in places):
+            return None
+        try:
+            return np.asarray(np.ravel_multi_index(places, tuple(self.shape)), np.int64)
+        except ValueError:  # negative or out of range, which TorchRL reads or reports
+            return None
+
+    def _rewind_writers(self, index: Any) -> None:
+        """A writer moves on before it writes. Left there, it would skip slots that get sampled."""
+        if not isinstance(index, int | np.ndarray) or not np.size(index):
+            return
+        slots = np.ravel(index)
+        for buffer in self._attached_entities:
+            writer = getattr(buffer, "_writer", None)
+            if isinstance(writer, RoundRobinWriter) and (
+                not self.initialized or writer._cursor == (slots[-1] + 1) % len(self._storage)
+            ):
+                writer._cursor = int(slots[0])
+                writer._write_count = max(0, writer._write_count - len(slots))
+
+
+def _declared(schema: Any) -> Branch:
+    tree = storable("schema", schema)
+    if isinstance(tree, Field):
+        raise StructureError("schema", "fields by key", "a lone field", 'Pass {"key": field}.')
+    for path, field in fields_of(tree).items():
+        if field.history is not None:
+            fix = "TorchRL's writers choose any slot, so frames cannot be shared: remove it."
+            raise StructureError(path, "a field without history=", brief(field), fix)
+        if field.device not in (None, "cpu"):
+            raise DeviceError(path, "cpu", field.device, "Remove the field's device.")
+    return tree
+
+
+def _plain(data: Any, path: str = "", *, copies: bool = True) -> dict[str, Any]:
+    if not isinstance(data, TensorDictBase) or is_non_tensor(data):
+        fix = "Only tensors in TensorDicts can be held: wrap, convert or exclude it."
+        raise StructureError(path, "a TensorDict of tensors", f"a {type(data).__name__}", fix)
+    if not copies and isinstance(data, LazyStackedTensorDict):
+        raise StructureError(path, "one tensor for each key", "a lazy stack", "Call .contiguous().")
+    return {
+        key: part
+        if isinstance(part, torch.Tensor)
+        else _plain(part, join(path, key), copies=copies)
+        for key, part in data.items()
+    }
+
+
+def _inferred(
+    value: dict[str, Any], lead: int, declared: Node | None, *, on_device: bool = False
+) -> Node:
+    """What is `declared`, and a field like its tensor for each other key of `value`."""
+
+    def expand(pair: tuple[Any, Node | None]) -> object:
+        part, node = pair
+        if isinstance(node, Field) or (node and not isinstance(part, dict)):
+            return node
+        if not isinstance(part, dict):
+            device = device_of(read_array(part, "")) if on_device else None
+            return Field(tuple(part.shape[lead:]), dtype_name(part), device=device)
+        known = node.children if node else {}
+        if node and part is value and isinstance(after := part.get("next"), dict):
+            own = known.get("next", Branch({}, ignores_unknown=node.ignores_unknown))
+            if isinstance(own, Branch):
+                common = {key: known[key] for key in known if key in after}
+                known = known | {"next": Branch(common | own.children, False, own.ignores_unknown)}
+        drops = bool(node and node.ignores_unknown)
+        parts: Any = {
+            key: (part.get(key), known.get(key)) for key in known | ({} if drops else part)
+        }
+        return Branch(parts, ignores_unknown=drops)
+
+    return grow((value, declared), expand)
+
+
+def _keyed(node: Node, leaves: Iterator[Any]) -> Any:
+    if isinstance(node, Field):
+        return next(leaves)
+    return {key: _keyed(child, leaves) for key, child in node.children.items()}
+
+
+def _leaves(node: Node, value: Any) -> Iterator[Any]:
+    if isinstance(node, Field):
+        yield value
+    else:
+        for key, child in node.children.items():
+            yield from _leaves(child, value[key])
+
+
+def _copy_batch_axes(item: TensorDictBase, storage: TensorDictBase) -> None:
+    """A part may have further batch axes, such as one for agents, and names for them."""
+    storage.batch_size = (len(storage), *item.batch_size)
+    if any(item.names):
+        storage.names = [None, *item.names]
+    for key, part in storage.items():
+        if isinstance(part, TensorDictBase) and isinstance(item.get(key, None), TensorDictBase):
+            _copy_batch_axes(item[key], part)
+
+
+def _builder(node: Node, part: Any, ndim: int) -> Callable[[Iterator[Any], Shape], Any]:
+    """A function that nests gathered tensors like `part`, without checking their shapes again."""
+    if isinstance(node, Field):
+        return lambda tensors, shape: next(tensors)
+    children = [(key, _builder(child, part[key], ndim)) for key, child in node.children.items()]
+    inner, names, device = part.batch_size[ndim:], part.names[ndim:], part.device
+    return lambda tensors, shape: TensorDict._new_unsafe(
+        {key: build(tensors, shape) for key, build in children},
+        torch.Size((*shape, *inner)),
+        device,
+        [*[None] * len(shape), *names] if any(names) else None,
+    )
+
+
+def _host_index(index: Any) -> Any:
+    if isinstance(index, torch.Tensor):
+        index = to_host(index)
+    is_number = isinstance(index, np.ndarray | np.integer) and index.ndim == 0
+    return index.item() if is_number else index

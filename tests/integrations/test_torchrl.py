@@ -1,0 +1,293 @@
+import copy
+import io
+import multiprocessing
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import obsbuf
+from obsbuf import ArrayDict, Field, Schema
+
+data = pytest.importorskip("torchrl.data")
+
+from tensordict import TensorDict, lazy_stack  # noqa: E402
+from tensordict.nn import TensorDictModule, TensorDictSequential  # noqa: E402
+
+from obsbuf.integrations.torchrl import Storage, from_tensordict, to_tensordict  # noqa: E402
+
+
+def steps(start, count, envs=()):
+    """Every value follows from its step's number. An episode has five steps."""
+    t = torch.arange(start, start + count).expand(*envs, count)
+    t = t + 1000 * torch.arange(envs[0])[:, None] if envs else t
+    agents = TensorDict({"pose": t[..., None, None] + torch.ones(3, 2)}, (*t.shape, 3))
+    ended = (t % 5 == 4)[..., None]
+    after = {"reward": t[..., None] / 2, "done": ended, "terminated": ended, "truncated": ended}
+    values = {"t": t.clone(), "episode": t // 5, "agents": agents, "next": after}
+    return TensorDict(values, t.shape, names=[*[None] * len(envs), "time"])
+
+
+def assert_same(ours, theirs):
+    if isinstance(theirs, torch.Tensor):
+        return torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert (ours.batch_size, ours.device) == (theirs.batch_size, theirs.device)
+    assert (ours.names, ours.is_locked) == (theirs.names, theirs.is_locked)
+    assert set(ours.keys()) == set(theirs.keys())
+    for key, part in theirs.items():
+        assert_same(ours[key], part)
+
+
+def filled(kind=Storage, size=12, count=8, **options):
+    buffer = data.TensorDictReplayBuffer(storage=kind(size), **options)
+    buffer.extend(steps(0, count))
+    return buffer
+
+
+def prioritized(kind, **options):
+    try:
+        return kind(24, 0.6, 0.4, **options)
+    except RuntimeError as error:
+        pytest.skip(f"TorchRL's compiled trees do not load with this torch: {error}")
+
+
+SAMPLERS = {
+    "uniform": lambda: data.RandomSampler(),
+    "epochs": lambda: data.SamplerWithoutReplacement(),
+    "prioritized": lambda: prioritized(data.PrioritizedSampler),
+    "slices": lambda: data.SliceSampler(slice_len=2, traj_key="episode"),
+    "slices by ends": lambda: data.SliceSampler(slice_len=2, end_key=("next", "done")),
+    "prioritized slices": lambda: prioritized(
+        data.PrioritizedSliceSampler, slice_len=2, traj_key="episode"
+    ),
+}
+
+
+@pytest.mark.parametrize("envs", [(), (2,)])
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_samples_are_those_of_torchrls_own_storage(sampler, envs):
+    def run(kind):
+        torch.manual_seed(0)
+        storage = kind(24, ndim=1 + len(envs))
+        buffer = data.TensorDictReplayBuffer(storage=storage, sampler=SAMPLERS[sampler]())
+        for start in range(0, 49, 7):
+            buffer.extend(steps(start, 7, envs))
+            yield from (buffer.sample(6), buffer[:].clone(), buffer[[-1, 0]])
+
+    for ours, theirs in zip(list(run(Storage)), list(run(data.LazyTensorStorage)), strict=True):
+        assert_same(ours, theirs)
+
+
+def test_every_way_to_write_agrees_with_torchrl():
+    def run(kind):
+        buffer = data.ReplayBuffer(storage=kind(6))
+        buffer.add(steps(0, 1)[0])
+        buffer.extend(list(steps(1, 2)))
+        buffer.extend(lazy_stack(list(steps(3, 2))))
+        yield buffer[1].clone()
+        buffer[1] = steps(10, 1)[0]
+        buffer[2:4] = steps(20, 2)
+        buffer[torch.tensor([4, 0])] = steps(30, 2)
+        yield buffer[:].clone()
+        buffer.extend(steps(40, 4))
+        buffer.set_at_("t", torch.tensor(-1), 3)
+        yield buffer[torch.arange(6).view(2, 3)]
+        buffer.empty()
+        buffer.extend(steps(0, 6).reshape(2, 3)[0])
+        yield buffer[:]
+
+    for ours, theirs in zip(run(Storage), run(data.LazyTensorStorage), strict=True):
+        assert_same(ours, theirs)
+
+
+def test_whole_trajectories_are_items():
+    ours, theirs = (data.ReplayBuffer(storage=k(4)) for k in (Storage, data.LazyTensorStorage))
+    for buffer in (ours, theirs):
+        buffer.extend(steps(0, 5, (3,)))
+    assert_same(ours[torch.tensor([2, 0])], theirs[torch.tensor([2, 0])])
+
+
+FAULTS = {
+    "t": (obsbuf.DTypeError, lambda rows: rows.set("t", rows["t"] + 0.75)),
+    "episode": (obsbuf.StructureError, lambda rows: rows.exclude("episode")),
+    "new": (obsbuf.StructureError, lambda rows: rows.set("new", rows["t"])),
+    "agents/pose": (
+        obsbuf.ShapeError,
+        lambda rows: rows.set(("agents", "pose"), rows["agents", "pose"][..., :1]),
+    ),
+    "text": (obsbuf.StructureError, lambda rows: rows.set_non_tensor("text", "a")),
+}
+
+
+@pytest.mark.parametrize("count", [1, 4, 6])
+@pytest.mark.parametrize("path", FAULTS)
+def test_a_refused_write_changes_nothing_and_skips_no_slot(path, count):
+    error, spoil = FAULTS[path]
+    buffer, untouched = filled(), filled()
+    rows = spoil(steps(100, count))
+    with pytest.raises(error) as caught:
+        buffer.extend(rows) if count > 1 else buffer.add(rows[0])
+    assert caught.value.path == path
+    for each in (buffer, untouched):
+        each.extend(steps(8, 2))
+    assert buffer.write_count == untouched.write_count
+    assert_same(buffer[:], untouched[:])
+
+
+def test_a_schema_converts_its_keys_under_next_too():
+    schema = {"pixels": Field("C=3 H=4 W=5", "uint8"), "reward": Field("1", "float32")}
+    buffer = data.TensorDictReplayBuffer(storage=Storage(8, schema=schema))
+    pixels = torch.randint(255, (1, 4, 5, 3), dtype=torch.uint8)
+    with pytest.raises(obsbuf.StructureError, match="pixels"):
+        buffer.extend(TensorDict({"reward": [[0]], "stray": [1]}, [1]))
+    for reward in (0, 0.75):
+        step = {"pixels": pixels, "reward": [[reward]], "next": {"pixels": pixels + 1}}
+        buffer.extend(TensorDict(step, [1]))
+    assert buffer["reward"].tolist() == [[0.0], [0.75]]
+    assert torch.equal(buffer[1]["next", "pixels"], pixels[0].permute(2, 0, 1) + 1)
+
+
+def test_a_schema_may_drop_the_other_keys():
+    schema = Schema({"t": Field((), "int16")}, unknown="ignore")
+    buffer = filled(lambda size: Storage(size, schema=schema))
+    assert list(buffer[:].keys(True, True)) == ["t"]
+    assert buffer["t"].tolist() == list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"device": "cuda:0"}, obsbuf.DeviceError),
+        ({"compilable": True}, TypeError),
+        ({"ndim": 0}, ValueError),
+        ({"schema": Field("3", "uint8")}, obsbuf.StructureError),
+        ({"schema": {"a": Field("T=2 H=3 W=4", "uint8", history="T")}}, obsbuf.StructureError),
+    ],
+)
+def test_what_is_not_supported_is_refused_at_construction(options, error):
+    with pytest.raises(error):
+        Storage(4, **options)
+
+
+def test_rows_that_were_handed_out_never_change():
+    buffer = filled()
+    held = [buffer[0], buffer.sample(4), buffer.sample(4)["t"]]
+    before = [each.clone() for each in held]
+    for start in range(100, 200, 10):
+        buffer.extend(steps(start, 10))
+        buffer.sample(4)
+    for each, old in zip(held, before, strict=True):
+        assert_same(each, old)
+
+
+def test_empty_slots_cannot_be_read_and_slices_are_views():
+    buffer = filled()
+    with pytest.raises(IndexError):
+        buffer[torch.tensor([8])]
+    assert buffer[:]["t"].data_ptr() == buffer[:]["t"].data_ptr() == buffer[:4]["t"].data_ptr()
+
+
+def test_a_storage_too_large_for_memory_is_refused_by_field():
+    buffer = data.ReplayBuffer(storage=Storage(10**9))
+    with pytest.raises(MemoryError, match="pixels: 1,000"):
+        buffer.add(TensorDict({"pixels": torch.zeros(10**6, dtype=torch.uint8)}))
+
+
+def _through_state_dict(buffer, folder, into):
+    torch.save(buffer.state_dict(), file := io.BytesIO())
+    into.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+    return into
+
+
+def _through_files(buffer, folder, into):
+    buffer.dumps(folder)
+    into.loads(folder)
+    return into
+
+
+@pytest.mark.parametrize("in_use", [False, True])
+@pytest.mark.parametrize("saver", [Storage, data.LazyTensorStorage])
+@pytest.mark.parametrize("through", [_through_state_dict, _through_files])
+def test_checkpoints_go_on_where_they_were(through, saver, in_use, tmp_path):
+    into = filled(count=3) if in_use else data.TensorDictReplayBuffer(storage=Storage(12))
+    loaded = through(filled(saver), tmp_path, into)
+    loaded.extend(steps(8, 6))
+    assert loaded[torch.arange(12)]["t"].tolist() == [12, 13, *range(2, 12)]
+    assert loaded.sample(2)["agents"].batch_size == (2, 3)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda b: pickle.loads(pickle.dumps(b))])
+def test_copies_are_by_value(clone):
+    buffer = filled()
+    other = clone(buffer)
+    other.extend(steps(8, 6))
+    assert other["t"].tolist() == other[torch.arange(12)]["t"].tolist() == [12, 13, *range(2, 12)]
+    assert buffer["t"].tolist() == list(range(8))
+
+
+def _extend(buffer):
+    buffer.extend(steps(8, 2))
+
+
+def test_another_process_writes_to_the_same_storage():
+    buffer = filled(shared=True)
+    buffer.sample(2)
+    buffer.storage._share_memory_()
+    process = multiprocessing.get_context("fork").Process(target=_extend, args=(buffer,))
+    process.start()
+    process.join(60)
+    assert buffer[torch.arange(10)]["t"].tolist() == list(range(10))
+
+
+def test_dqn_reaches_the_same_weights_with_either_storage():
+    from torchrl.collectors import Collector
+    from torchrl.envs import GymEnv, StepCounter, TransformedEnv
+    from torchrl.modules import EGreedyModule, QValueModule
+    from torchrl.objectives import DQNLoss, SoftUpdate
+
+    def train(kind):
+        torch.manual_seed(0)
+        env = TransformedEnv(GymEnv("CartPole-v1"), StepCounter())
+        env.set_seed(0)
+        net = TensorDictModule(torch.nn.Linear(4, 2), ["observation"], ["action_value"])
+        policy = TensorDictSequential(net, QValueModule(spec=env.action_spec))
+        explorer = TensorDictSequential(policy, EGreedyModule(env.action_spec))
+        loss = DQNLoss(policy, action_space=env.action_spec)
+        target, optimizer = SoftUpdate(loss, eps=0.9), torch.optim.Adam(loss.parameters(), 0.01)
+        buffer = data.TensorDictReplayBuffer(storage=kind(100))
+        options = {"frames_per_batch": 30, "total_frames": 180, "init_random_frames": 60}
+        for rows in Collector(env, explorer, **options):
+            buffer.extend(rows)
+            optimizer.zero_grad()
+            loss(buffer.sample(16))["loss"].backward()
+            optimizer.step()
+            target.step()
+        return net.module.weight
+
+    assert torch.equal(train(Storage), train(data.LazyTensorStorage))
+
+
+def test_conversions_share_memory_both_ways():
+    schema = {"rgb": Field("C=3 H=2 W=4", "uint8"), "arm": (Field("2", "float32"),)}
+    block = ArrayDict.zeros(schema, (5, 2), shared=True)
+    tensors = to_tensordict(block[1:])
+    tensors["arm", "0"][0] = 7
+    assert tensors.batch_size == (4, 2)
+    assert block["arm/0"][1].tolist() == [[7, 7], [7, 7]]
+
+    back = from_tensordict(tensors, schema)
+    rgb = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
+    back[3, 1] = {"rgb": rgb, "arm": ([1, 2],)}
+    assert np.array_equal(block["rgb"][4, 1], rgb.transpose(2, 0, 1))
+    assert from_tensordict(tensors)["arm/0"] is tensors["arm", "0"]
+    assert to_tensordict(back)["rgb"] is tensors["rgb"]
+
+
+def test_a_conversion_that_needs_a_copy_is_refused():
+    with pytest.raises(obsbuf.StructureError, match="lazy stack"):
+        from_tensordict(lazy_stack(list(steps(0, 2))))
+    with pytest.raises(obsbuf.DTypeError, match="t: expected int8"):
+        from_tensordict(steps(0, 2).select("t"), {"t": Field((), "int8")})
+    with pytest.raises(ValueError, match="negative"):
+        to_tensordict(ArrayDict.zeros({"a": Field("2", "uint8")}, 3)[::-1])
