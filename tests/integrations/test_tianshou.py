@@ -154,6 +154,8 @@ def test_columns_of_observations_read_like_arrays_and_cannot_be_written():
         assert_same(ours.obs_next[index], theirs.obs_next[index])
     with pytest.raises(TypeError, match="cannot be changed"):
         ours.obs[0] = 0
+    with pytest.raises(TypeError, match="cannot be changed"):
+        ours.obs -= 1
     with pytest.raises(ValueError, match="read-only"):
         ours.obs[0][:] = 0
     assert_same(ours.obs == 0, theirs.obs == 0)
@@ -214,6 +216,8 @@ def test_nothing_is_ignored():
         VectorReplayBuffer(4, 1, obs=Field("T=2 H=3 W=4", "uint8", history="T"), **ATARI)
     with pytest.warns(UserWarning, match="'entropy' is not stored"):
         VectorReplayBuffer(4, 1).add(one_step(entropy=[1.0]))
+    with pytest.raises(ValueError, match="empty"):
+        VectorReplayBuffer(4, 1).sample(2)
     with pytest.raises(ValueError, match="distinct"):
         filled().add(next(steps(1))[0], [0, 0, 1])
     lanes = [filled(random_seed=seed).sample_indices(64) // 5 for seed in (1, 1, 2)]

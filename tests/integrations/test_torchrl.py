@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import io
 import multiprocessing
@@ -227,17 +228,28 @@ def test_copies_are_by_value(clone):
 
 
 def _extend(buffer):
-    buffer.extend(steps(8, 2))
+    with contextlib.nullcontext() if buffer.shared else pytest.raises(RuntimeError, match="fork"):
+        buffer.extend(steps(8, 2))
 
 
-def test_another_process_writes_to_the_same_storage():
-    buffer = filled(shared=True)
-    buffer.sample(2)
-    buffer.storage._share_memory_()
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_forked_process_writes_to_a_shared_storage_and_no_other(shared):
+    buffer = filled(shared=shared)
     process = multiprocessing.get_context("fork").Process(target=_extend, args=(buffer,))
     process.start()
     process.join(60)
-    assert buffer[torch.arange(10)]["t"].tolist() == list(range(10))
+    assert process.exitcode == 0
+    buffer.extend(steps(8 + 2 * shared, 1))
+    assert buffer[torch.arange(len(buffer))]["t"].tolist() == list(range(9 + 2 * shared))
+
+
+@pytest.mark.parametrize("first", [steps(0, 1)[0], steps(0, 1)], ids=["add", "extend"])
+def test_the_writer_that_keeps_the_best_rows_may_both_add_and_extend(first):
+    writer = data.TensorDictMaxValueWriter(rank_key="t")
+    buffer = data.TensorDictReplayBuffer(storage=Storage(3), writer=writer)
+    for rows in (first.clone(), steps(10, 2), steps(50, 1)[0], steps(20, 1)):
+        buffer.extend(rows) if rows.ndim else buffer.add(rows)
+    assert sorted(buffer["t"].tolist()) == [11, 20, 50]
 
 
 def test_dqn_reaches_the_same_weights_with_either_storage():

@@ -14,6 +14,8 @@ from obsbuf._contract.tree import Branch
 from obsbuf._memory.packing import Array
 from obsbuf.integrations._pools import pooled
 
+_READ_ONLY = "Stored observations share their memory, and cannot be changed in place."
+
 
 class Observations:
     """The leaves of `obs`, then those of `next_obs`, for `size` slots that `envs` share equally."""
@@ -21,7 +23,7 @@ class Observations:
     def __init__(self, schema: Schema, size: int, envs: int) -> None:
         nothing = Schema(Branch({}))
         self.indices = np.full(size, -1)  # the buffer's, for each slot that is filled
-        self._counts = np.zeros(envs, np.int64)
+        self._counts = [0] * envs
         self._open(
             ReplayBuffer(
                 size,
@@ -39,12 +41,12 @@ class Observations:
         self._rewards = np.ones(settings.envs, bool)  # no row is to be taken for a next-step reset
         self.fields = 2 * settings.obs_fields
 
-    def add(self, obs: Any, next_obs: Any, done: Array, envs: list[int], slots: Array) -> None:
-        step = (obs, next_obs, done, done, self._rewards[: len(envs)], {}, {})
+    def add(self, obs: Any, next_obs: Any, done: Array, envs: list[int], slots: list[int]) -> None:
+        step: object = (obs, next_obs, done, done, self._rewards[: len(envs)], {}, {})
         self._buffer._open().add(step, envs)
-        lanes = np.array(envs, np.int64)
-        self.indices[slots] = self._settings.indices(lanes, self._counts[lanes])
-        self._counts[lanes] += 1
+        for env, slot in zip(envs, slots, strict=True):
+            self.indices[slot] = self._settings.indices(env, self._counts[env])
+            self._counts[env] += 1
 
     def read(self, slots: Array) -> list[Array]:
         indices = np.asarray(self.indices[slots])
@@ -61,14 +63,14 @@ class Observations:
     def clear(self) -> None:
         self._buffer.clear()
         self.indices[:] = -1
-        self._counts = self._buffer._open().spans()[:-1, 1].copy()
+        self._counts = self._buffer._open().spans()[:-1, 1].tolist()
 
-    def __getstate__(self) -> tuple[Array, Array, bytes]:
+    def __getstate__(self) -> tuple[Array, list[int], bytes]:
         with tempfile.TemporaryDirectory() as folder:
             self._buffer.save(path := Path(folder, "observations.h5"))
             return self.indices, self._counts, path.read_bytes()
 
-    def __setstate__(self, state: tuple[Array, Array, bytes]) -> None:
+    def __setstate__(self, state: tuple[Array, list[int], bytes]) -> None:
         self.indices, self._counts, saved = state
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "observations.h5")).write_bytes(saved)
@@ -104,12 +106,18 @@ class Column(NDArrayOperatorsMixin):
         return values
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        raise TypeError("Stored observations share their memory, and cannot be changed in place.")
+        raise TypeError(_READ_ONLY)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("Stored observations share their memory, so an array is a copy.")
         return np.asarray(self._rows(slice(None)), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(target, Column) for target in options.get("out", ())) or method == "at":
+            raise TypeError(_READ_ONLY)
+        arrays = [np.asarray(each) if isinstance(each, Column) else each for each in inputs]
+        return getattr(ufunc, method)(*arrays, **options)
 
     def __repr__(self) -> str:
         return f"<column of shape {self.shape} and dtype {self.dtype}>"

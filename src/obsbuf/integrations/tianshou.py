@@ -11,12 +11,13 @@ import torch
 
 from obsbuf._arguments import whole_number
 from obsbuf._buffers.declarations import FLAG, env_numbers, storable
+from obsbuf._buffers.storage import empty
 from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Branch, Node, grow, join, nester, walk
 from obsbuf._contract.values import read_array
-from obsbuf._device.tensors import dtype_name
+from obsbuf._device.tensors import dtype_name, to_host
 from obsbuf._errors import ShapeError, StructureError, brief
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array
@@ -46,6 +47,8 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
 
     The other arguments are Tianshou's.
     """
+
+    _meta: Any
 
     def __init__(
         self,
@@ -87,10 +90,11 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         step = given | plan.nest(plan.conform(fixed, (len(envs),)))
         step["done"] = done = step["terminated"] | step["truncated"]
         writes = list(_writes(meta, step, len(envs), self.maxsize, ""))
-        offsets = self._offset[envs]
-        slots = offsets + np.array([self.buffers[env]._insertion_idx for env in envs], np.int64)
+        children, size = [self.buffers[env] for env in envs], self.maxsize // self.buffer_num
+        places = [env * size + c._insertion_idx for env, c in zip(envs, children, strict=True)]
+        slots = np.array(places, np.int64)
         if observations is not None:
-            observations.add(step["obs"], step["obs_next"], done, envs, slots)
+            observations.add(step["obs"], step["obs_next"], done, envs, places)
 
         # Nothing is refused from here on.
         is_new = self._plan is None
@@ -100,17 +104,33 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             parent.__dict__[key] = column
             if not _is_batch(column):
                 column[slots] = rows
-        episodes = [
-            self.buffers[env]._update_state_pre_add(reward, ended)
-            for env, reward, ended in zip(envs, np.asarray(given["rew"]), done, strict=True)
-        ]
-        self.last_index[envs] = slots
-        self._lengths[envs] = [self.buffers[env]._size for env in envs]
+        returns, lengths, starts, rewards = [], [], [], np.asarray(given["rew"])
+        for row, (env, child) in enumerate(zip(envs, children, strict=True)):
+            _, total, length, start = child._update_state_pre_add(rewards[row], done[row])
+            self.last_index[env], self._lengths[env] = places[row], child._size
+            returns.append(total)
+            lengths.append(length)
+            starts.append(env * size + start)
         self._unchecked[slots] = True
         if is_new:
             self._set_batch_for_children()
-        returns, lengths, starts = (np.array([each[i] for each in episodes]) for i in (1, 2, 3))
-        return slots, returns, lengths, starts + offsets
+        return slots, np.array(returns), np.array(lengths), np.array(starts)
+
+    def sample_indices(self, batch_size: int | None) -> Any:
+        """Tianshou's own draws, without the cost of `choice`."""
+        if not batch_size or batch_size < 0 or (self._sample_avail and self.stack_num > 1):
+            return super().sample_indices(batch_size)
+        if not (total := len(self)):
+            raise empty(1)
+        edges = (self._lengths / total).cumsum()
+        envs = (edges / edges[-1]).searchsorted(self._random_state.random(batch_size), "right")
+        counts = np.bincount(envs, minlength=self.buffer_num).tolist()
+        draws = [
+            offset + child._random_state.randint(child._size, size=count)
+            for offset, child, count in zip(self._offset, self.buffers, counts, strict=True)
+            if count
+        ]
+        return np.concatenate(draws)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
@@ -194,7 +214,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             self._unchecked[offset : offset + len(child)] = True
 
     def _parts(self, batch: Any) -> dict[str, Any]:
-        parts = {"info": {}, "policy": {}} | _plain(batch)
+        parts: dict[str, Any] = {"info": {}, "policy": {}} | _plain(batch)
         parts.pop("done", None)
         for key in parts.keys() - set(self._input_keys):
             del parts[key]
@@ -264,7 +284,7 @@ def _inferred(step: dict[str, Any], key: str) -> Node:
 
 def _plain(value: Any) -> Any:
     if _is_batch(value):
-        return {key: _plain(part) for key, part in value.__dict__.items()}
+        return {k: _plain(part) if _is_batch(part) else part for k, part in value.__dict__.items()}
     return value
 
 
@@ -292,6 +312,11 @@ def _writes(
     for key in columns.__dict__ if is_closed else columns.__dict__ | values:
         column, value = columns.__dict__.get(key), values.get(key)
         if isinstance(column, Column):
+            continue
+        if type(value) is type(column) is np.ndarray and (
+            value.dtype == column.dtype and value.shape == (count, *column.shape[1:])
+        ):
+            yield columns, key, column, value
             continue
         if column is None or (_is_batch(column) and not column.__dict__):
             if not isinstance(value, dict):
@@ -325,10 +350,8 @@ def _fitted(column: Any, value: Any, count: int, path: str) -> tuple[Any, Any]:
         value = torch.as_tensor(value, device=column.device).detach()
         wide = torch.promote_types(column.dtype, value.dtype)
         return column.to(wide), value.to(wide)
-    value = read_array(value, path).cpu().numpy() if isinstance(value, torch.Tensor) else value
-    if value.dtype != column.dtype:
-        column = column.astype(np.result_type(column.dtype, value.dtype), copy=False)
-    return column, value
+    value = to_host(value) if isinstance(value, torch.Tensor) else value
+    return column.astype(np.result_type(column.dtype, value.dtype), copy=False), value
 
 
 def _take(column: Any, slots: Array, leaves: list[Array]) -> Any:

@@ -1,6 +1,7 @@
 """A checked storage for TorchRL's replay buffers, and `ArrayDict` to and from `TensorDict`."""
 
 import copy
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,11 +26,16 @@ from obsbuf.integrations._pools import pooled
 try:
     from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
     from tensordict.utils import is_non_tensor
-    from torchrl.data import LazyTensorStorage, RoundRobinWriter
+    from torchrl.data import LazyTensorStorage, RoundRobinWriter, TensorDictMaxValueWriter
 except ImportError as error:
     raise ImportError('This adapter needs TorchRL: pip install "obsbuf[torchrl]"') from error
 
 __all__ = ["Storage", "from_tensordict", "to_tensordict"]
+
+_FORKED = (
+    "This process inherited the storage in a fork, so its parent would count these rows but never "
+    "see them. Pass shared=True to the replay buffer."
+)
 
 
 def to_tensordict(block: ArrayDict) -> TensorDict:
@@ -61,6 +67,10 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
             shape and dtype from the first write.
     """
 
+    _storage: Any
+    initialized: bool
+    max_size: int
+
     def __init__(
         self, max_size: int, *, device: Any = "cpu", ndim: int = 1, schema: Any = None
     ) -> None:
@@ -79,6 +89,12 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
             value = _plain(data)
             if was_empty:
                 self._init(data if isinstance(index, int) else data[0])
+            elif self._process != os.getpid() and not self._fork_safe():
+                raise RuntimeError(_FORKED)
+            if any(isinstance(w, TensorDictMaxValueWriter) for w in self._writers()):
+                value.pop("index", None)  # this writer adds it in `add`, but not in `extend`
+                if "index" in self._schema.fields:
+                    value["index"] = np.asarray(index)
             self._write(index, value)
         except Exception:
             if was_empty:
@@ -129,6 +145,8 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
         self._storage, self.initialized = storage, True
         self.max_size = shape[0] * inner.numel()
         self._adopt()
+        if any(getattr(buffer, "shared", False) for buffer in self._attached_entities):
+            self._share_memory_()
 
     def _adopt(self) -> None:
         tree = self._schema._tree
@@ -136,7 +154,7 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
         self._tensors = list(_leaves(tree, self._storage))
         self._targets = pooled(self._schema._plan.specs)
         self._build = _builder(tree, self._storage, self.ndim)
-        self._threads = available_cores()
+        self._threads, self._process = available_cores(), os.getpid()
 
     def _columns(self) -> list[Array]:
         """Never kept: sharing the storage with another process moves its tensors' memory."""
@@ -163,13 +181,15 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
         except ValueError:  # negative or out of range, which TorchRL reads or reports
             return None
 
+    def _writers(self) -> list[Any]:
+        return [getattr(buffer, "_writer", None) for buffer in self._attached_entities]
+
     def _rewind_writers(self, index: Any) -> None:
         """A writer moves on before it writes. Left there, it would skip slots that get sampled."""
         if not isinstance(index, int | np.ndarray) or not np.size(index):
             return
         slots = np.ravel(index)
-        for buffer in self._attached_entities:
-            writer = getattr(buffer, "_writer", None)
+        for writer in self._writers():
             if isinstance(writer, RoundRobinWriter) and (
                 not self.initialized or writer._cursor == (slots[-1] + 1) % len(self._storage)
             ):
