@@ -11,7 +11,13 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 ROOT = Path(__file__).parent.resolve()
 PINNED = ("-c", str(ROOT / "constraints.txt"))
 MAIN_JOB = ("collect", "ALE/Pong-v5", "--envs", "8", "--steps", "800")
-MOSTLY_OTHER_CODE = ("demos", "test_docs.py", "test_examples.py", "test_simulated_gpus.py")
+MOSTLY_OTHER_CODE = (
+    "demos",
+    "integrations",
+    "test_docs.py",
+    "test_examples.py",
+    "test_simulated_gpus.py",
+)
 
 nox.options.default_venv_backend = "venv"
 
@@ -19,7 +25,7 @@ nox.options.default_venv_backend = "venv"
 def install(session, *groups, cflags=None, versions=PINNED):
     extras = nox.project.dependency_groups(PROJECT, *groups)
     session.install(*versions, ".", *extras, env={"CFLAGS": cflags} if cflags else None)
-    if "peers" in groups:  # the tests use none of the simulators and models that these pull in
+    if "peers" in groups:  # the tests use none of the simulators and exporters that these pull in
         session.install("--no-deps", *nox.project.dependency_groups(PROJECT, "bare-peers"))
 
 
@@ -93,7 +99,7 @@ def gpu(session):
     if not shutil.which("nvidia-smi"):
         session.skip("needs an NVIDIA GPU and its driver")
     # Not pinned: which builds of torch can run depends on the driver.
-    install(session, "test", "bench", versions=())
+    install(session, "test", "peers", "bench", versions=())
     count = session.run(
         "python", "-c", "import torch; print(torch.cuda.device_count())", silent=True
     )
@@ -106,5 +112,5 @@ def gpu(session):
 @nox.session(default=False)
 def bench(session):
     """The speed and memory goals, beside the peers. Name jobs after `--` to run only those."""
-    install(session, "bench")
+    install(session, "test", "peers", "bench")
     session.run("python", "-m", "benchmarks", *session.posargs)

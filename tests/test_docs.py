@@ -11,6 +11,12 @@ from tests.support import ROOT
 
 EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FRAMEWORKS = {"rsl_rl", "stable_baselines3", "tensordict", "tianshou", "torchrl"}
+
+
+def is_of_a_missing_framework(error):
+    cause = error.__cause__ or error
+    return isinstance(cause, ModuleNotFoundError) and cause.name in FRAMEWORKS
 
 
 @pytest.mark.parametrize(
@@ -24,6 +30,8 @@ def test_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch):
             try:
                 exec(code, names)
             except Exception as error:
+                if isinstance(error, ImportError) and is_of_a_missing_framework(error):
+                    pytest.skip(f"needs its framework: {error}")
                 if type(error).__name__ not in shown:
                     raise
                 print(*traceback.format_exception_only(error))
