@@ -22,17 +22,26 @@ from obsbuf._memory.packing import Array, Shape
 
 # The results of Store.add.
 _NEEDS_MEMORY = -1
+KEEPS_BREAKING, KEEPS_JUMPING, LOOKS_NEXT_STEP, _LOOKS_SAME_STEP = 1, 2, 4, 8
 _WARNINGS = {
-    1: "obsbuf: obs keeps differing from the previous next_obs although no episode ended, so each "
-    "step starts a new episode and both observations are stored. Pass the same values twice, and "
-    "normalize after sampling.",
-    2: "obsbuf: next_obs keeps not being obs moved on by one frame, so its frames are stored "
-    "again. Check history=: the newest frame goes last.",
-    4: "obsbuf: the row after an episode's end keeps starting from its last observation, with no "
-    'reward. If the env resets on the next step, pass autoreset_mode="NextStep" to drop such rows; '
-    "if it resets on the same step, pass with_final_obs(obs, info) as next_obs.",
-    8: 'obsbuf: the rows that autoreset_mode="NextStep" drops keep looking like real steps. If '
-    "the env resets on the same step, as obsbuf's VectorEnv does by default, remove it.",
+    KEEPS_BREAKING: (
+        "obsbuf: obs keeps differing from the previous next_obs although no episode ended, so "
+        "each step starts a new episode and both observations are stored. Pass the same values "
+        "twice, and normalize after sampling."
+    ),
+    KEEPS_JUMPING: (
+        "obsbuf: next_obs keeps not being obs moved on by one frame, so its frames are stored "
+        "again. Check history=: the newest frame goes last."
+    ),
+    LOOKS_NEXT_STEP: (
+        "obsbuf: the row after an episode's end keeps starting from its last observation, with no "
+        'reward. If the env resets on the next step, pass autoreset_mode="NextStep" to drop such '
+        "rows; if it resets on the same step, pass with_final_obs(obs, info) as next_obs."
+    ),
+    _LOOKS_SAME_STEP: (
+        'obsbuf: the rows that autoreset_mode="NextStep" drops keep looking like real steps. If '
+        "the env resets on the same step, as obsbuf's VectorEnv does by default, remove it."
+    ),
 }
 _FORKED = (
     "obsbuf: this process adds to its own copy of a buffer that it inherited in a fork, and the "
@@ -76,6 +85,10 @@ class HostStorage:
     def __len__(self) -> int:
         return len(self._store)
 
+    def reword(self, unsaid: dict[int, str]) -> None:
+        """For an owner whose users declare no fields. Each warning leaves `unsaid` when given."""
+        self._unsaid, self._next_look = unsaid, 0
+
     def add(self, step: object, lanes: list[int] | None) -> None:
         with self._adding:
             if self._reservations:
@@ -105,6 +118,11 @@ class HostStorage:
 
         courier = self._courier((size, length) if length else (size,), length > 0)
         return courier.ship(fill)()
+
+    def sample_into(self, targets: list[Array]) -> None:
+        """Uniform transitions, into arrays of the sizes that `Settings.batch_specs` gives."""
+        if not self._store.sample(0, 0.0, targets):
+            raise empty(0)
 
     def sample_later(
         self, size: int, length: int, beta: float, executor: Executor, spare_a_core: bool

@@ -26,6 +26,7 @@ from obsbuf._contract.tree import fields_of, nester
 from obsbuf._device.names import resolve_device
 from obsbuf._device.tensors import to_host
 from obsbuf._errors import DeviceError, DTypeError, brief
+from obsbuf._files.atomic import replacing_hdf5
 
 if TYPE_CHECKING:
     from torch.utils.data import IterableDataset
@@ -259,8 +260,13 @@ class ReplayBuffer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the steps, priorities and random state to an HDF5 file, in place of any old one."""
+        storage = self._open()
+        with storage.paused(), replacing_hdf5(path) as (file, check):
+            saving.write(file, storage, self._settings, self._header(), check)
+
+    def _header(self) -> dict[str, Any]:
         settings, sampler, storage = self._settings, self._sampler, self._open()
-        header = {name: s and json.loads(s.to_json()) for name, s in self._schemas.items()} | {
+        return {name: s and json.loads(s.to_json()) for name, s in self._schemas.items()} | {
             "capacity": self.capacity,
             "num_envs": settings.envs,
             "n_step": settings.n_step,
@@ -271,7 +277,6 @@ class ReplayBuffer:
             "storage": storage._device if isinstance(storage, DeviceStorage) else "cpu",
             "shared": self._shared,
         }
-        saving.save(path, storage, settings, header)
 
     @classmethod
     def load(

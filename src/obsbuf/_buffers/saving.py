@@ -2,8 +2,8 @@
 
 import json
 import math
-import os
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,52 +12,52 @@ from obsbuf._buffers.bulk import read_lane
 from obsbuf._buffers.saved import FORMAT, VERSION, SavedSteps, frame_shape, frames_of, row_names
 from obsbuf._buffers.storage import Settings, Storage, stack_of
 from obsbuf._contract.field import Field
-from obsbuf._files.atomic import replacing_hdf5
 from obsbuf._files.names import dataset_names
 from obsbuf._memory.packing import Array, Spec
 
 _CHUNK_BYTES = 1 << 17
 
 
-def save(
-    path: str | os.PathLike[str], storage: Storage, settings: Settings, header: dict[str, Any]
+def write(
+    file: Any,
+    storage: Storage,
+    settings: Settings,
+    header: dict[str, Any],
+    check: Callable[[], None],
 ) -> None:
-    with storage.paused(), replacing_hdf5(path) as (file, check):
-        expected, n = len(storage), len(settings.obs_fields)
-        header = header | {"random": storage.random, "top": storage.top, "lanes": []}
-        specs = [Spec((), np.dtype(np.int64))] * (2 * n) + settings.plan.specs(())[2 * n :]
-        specs += [Spec((), np.dtype(np.float32))] * settings.prioritized + [
-            Spec((), np.dtype(bool))
-        ]
-        names = row_names(settings.parts, settings.prioritized)
-        columns = [_Column(file, *pair, expected) for pair in zip(names, specs, strict=True)]
-        names = dataset_names(settings.parts["obs"], "frames")
-        logs = [
-            _FrameLog(file, *pair, expected)
-            for pair in zip(names, settings.obs_fields, strict=True)
-        ]
+    """Fill a new `h5py.File` from a paused storage. `check` raises if a write has failed."""
+    expected, n = len(storage), len(settings.obs_fields)
+    header = header | {"random": storage.random, "top": storage.top, "lanes": []}
+    specs = [Spec((), np.dtype(np.int64))] * (2 * n) + settings.plan.specs(())[2 * n :]
+    specs += [Spec((), np.dtype(np.float32))] * settings.prioritized + [Spec((), np.dtype(bool))]
+    names = row_names(settings.parts, settings.prioritized)
+    columns = [_Column(file, *pair, expected) for pair in zip(names, specs, strict=True)]
+    names = dataset_names(settings.parts["obs"], "frames")
+    logs = [
+        _FrameLog(file, *pair, expected) for pair in zip(names, settings.obs_fields, strict=True)
+    ]
 
-        for lane, span in enumerate(storage.spans()):
-            before = columns[-1].rows
-            for leaves in read_lane(storage, settings, lane, span):
-                for i, log in enumerate(logs):
-                    leaves[i], leaves[n + i] = log.enter(leaves[i], leaves[n + i])
-                del leaves[-4 : -2 if settings.prioritized else -1]  # discount, index; mass
-                for column, leaf in zip(columns, leaves, strict=True):
-                    column.append(leaf)
-                check()
-            steps, (count, ended, cut) = columns[-1].rows - before, storage.lane(lane)
-            start = int(span[0])
-            if count != span[1]:  # another process has moved on: use numbers that no step has had
-                start, cut = count, True
-            elif not steps and ended:  # there is nothing to tell a reset row by, so expect one
-                cut = False
-            header["lanes"].append({"start": start, "steps": steps, "ended": ended, "cut": cut})
+    for lane, span in enumerate(storage.spans()):
+        before = columns[-1].rows
+        for leaves in read_lane(storage, settings, lane, span):
+            for i, log in enumerate(logs):
+                leaves[i], leaves[n + i] = log.enter(leaves[i], leaves[n + i])
+            del leaves[-4 : -2 if settings.prioritized else -1]  # discount, index; mass
+            for column, leaf in zip(columns, leaves, strict=True):
+                column.append(leaf)
+            check()
+        steps, (count, ended, cut) = columns[-1].rows - before, storage.lane(lane)
+        start = int(span[0])
+        if count != span[1]:  # another process has moved on: use numbers that no step has had
+            start, cut = count, True
+        elif not steps and ended:  # there is nothing to tell a reset row by, so expect one
+            cut = False
+        header["lanes"].append({"start": start, "steps": steps, "ended": ended, "cut": cut})
 
-        header["crc32"] = {each.name: each.finish() for each in [*columns, *logs]}
-        text = np.array([json.dumps(header).encode()])
-        file.create_dataset("header", data=text, chunks=(1,), fletcher32=True)
-        file.attrs.update(format=np.bytes_(FORMAT), version=VERSION)
+    header["crc32"] = {each.name: each.finish() for each in [*columns, *logs]}
+    text = np.array([json.dumps(header).encode()])
+    file.create_dataset("header", data=text, chunks=(1,), fletcher32=True)
+    file.attrs.update(format=np.bytes_(FORMAT), version=VERSION)
 
 
 def restore(file: SavedSteps, storage: Storage, settings: Settings) -> None:

@@ -13,14 +13,20 @@ _MOVING_STEPS = 6  # in which the older frames change too, as a still picture fi
 
 def stack_warning(path: str, field: Field, obs: Array, next_obs: Array) -> str | None:
     """`obs` and `next_obs` hold the field's values in some recent steps."""
-    for axis, size in enumerate(field.shape if field.history is None else ()):
+    found = find_stack(obs, next_obs) if field.history is None else None
+    return _advice(path, field, *found) if found else None
+
+
+def find_stack(obs: Array, next_obs: Array) -> tuple[int, int] | None:
+    """The axis along which every row of `obs` shifts into `next_obs`, and its number of frames."""
+    for axis, size in enumerate(obs.shape[1:]):
         old, new = np.moveaxis(obs, 1 + axis, 1), np.moveaxis(next_obs, 1 + axis, 1)
         for width in 1 + np.flatnonzero(size % np.arange(1, size // 2 + 1) == 0):
             steps = list(zip(old[:, width:], old[:, :-width], new[:, :-width], strict=True))
             if all(np.array_equal(shifted, found) for shifted, _, found in steps) and (
                 sum(not np.array_equal(still, found) for _, still, found in steps) >= _MOVING_STEPS
             ):
-                return _advice(path, field, axis, size // int(width))
+                return axis, size // int(width)
     return None
 
 

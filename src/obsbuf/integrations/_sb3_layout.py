@@ -1,0 +1,96 @@
+"""Values as SB3 and CleanRL lay them out. Nothing here imports either."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from obsbuf._buffers.declarations import SCALAR, storable
+from obsbuf._contract.field import Field
+from obsbuf._contract.plan import Plan
+from obsbuf._contract.tree import Branch, Node, fields_of, join
+from obsbuf._device.names import resolve_device
+from obsbuf._device.transfer import Courier, staging_for
+from obsbuf._errors import DTypeError, StructureError
+from obsbuf._memory.limits import require_memory
+from obsbuf._memory.packing import Array, Shape, Spec
+
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def field_of(path: str, space: Any) -> Field:
+    """With no named axis, so that nothing is transposed."""
+    if not isinstance(space, _ARRAY_SPACES):
+        expected = "a Box, Discrete, MultiDiscrete or MultiBinary space"
+        raise StructureError(path, expected, f"a {type(space).__name__}", "Flatten it.")
+    return Field(space.shape or (), np.dtype(space.dtype))
+
+
+def obs_tree(space: Any) -> Node:
+    if isinstance(space, spaces.Dict):
+        return Branch({key: field_of(join("obs", key), part) for key, part in space.spaces.items()})
+    return field_of("obs", space)
+
+
+def obs_specs(tree: Node, batch: Shape) -> dict[str, Spec]:
+    """A discrete value is a column."""
+    return {
+        join("obs", path): Spec((*batch, *(field.shape or (1,))), field.dtype)
+        for path, field in fields_of(tree).items()
+    }
+
+
+def flat_spec(field: Field, batch: Shape) -> Spec:
+    return Spec((*batch, math.prod(field.shape)), field.dtype)
+
+
+@functools.cache
+def _scalar_plan(name: str) -> Plan:
+    return Plan(Branch({name: storable(name, SCALAR)}, is_tuple=True))
+
+
+def scalars(name: str, value: Any, envs: int) -> Array:
+    """One float32 for each env."""
+    return _scalar_plan(name).conform((value,), (envs,))[0]
+
+
+def flags(name: str, value: Any, envs: int) -> Array:
+    """One bool for each env, from bools or from the zeros and ones that SB3 keeps them as."""
+    if type(value) is np.ndarray and value.dtype == bool and value.shape == (envs,):
+        return value
+    numbers = scalars(name, value, envs)
+    if (wrong := numbers[numbers != (truths := numbers.astype(bool))]).size:
+        raise DTypeError(name, "0 or 1", wrong[0], "Pass bools.")
+    return truths
+
+
+class Couriers:
+    """One for each of the latest batch sizes and devices. A copy or a pickle starts with none."""
+
+    def __init__(self, specs: Callable[[int], dict[str, Spec]]) -> None:
+        self._specs = specs
+        self._staging = functools.cache(staging_for)
+        self.get = functools.lru_cache(4)(self._make)
+
+    def _make(self, size: int, device: Any) -> Courier:
+        specs, name = self._specs(size), resolve_device(device)
+        sizes = {path: spec.nbytes for path, spec in specs.items()}
+        require_memory(f"A batch of {size:,}", sizes, "Lower the batch size.")
+        return Courier(list(specs), list(specs.values()), name, self._staging(name))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Couriers, (self._specs,)
+
+
+class Fixed:
+    """An attribute that may not be changed from outside, as the change would have no effect."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, buffer: Any, value: Any) -> None:
+        if vars(buffer).setdefault(self._name, value) != value:
+            raise AttributeError(f"{self._name} cannot be set. Call reset(), or make a new buffer.")

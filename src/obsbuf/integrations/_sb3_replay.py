@@ -1,0 +1,207 @@
+"""The replay buffer that SB3 and CleanRL both expect. Nothing here imports either."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from obsbuf._arguments import whole_number
+from obsbuf._buffers.declarations import SCALAR
+from obsbuf._buffers.host_storage import KEEPS_BREAKING, KEEPS_JUMPING
+from obsbuf._buffers.storage import empty
+from obsbuf._contract.field import Field
+from obsbuf._contract.tree import Branch, Node
+from obsbuf._device.names import resolve_device
+from obsbuf._errors import StructureError, brief
+from obsbuf._memory.packing import Array, Spec
+from obsbuf.integrations._sb3_layout import (
+    Couriers,
+    Fixed,
+    field_of,
+    flags,
+    flat_spec,
+    obs_specs,
+    obs_tree,
+)
+from obsbuf.integrations._sb3_store import Store
+
+_VERSION = 1  # of a pickle
+_WARNINGS = {
+    KEEPS_BREAKING: (
+        "obsbuf: obs keeps differing from the previous next_obs although no episode ended, so each "
+        "step counts as an episode and both observations are stored. Add each env's steps in order."
+    ),
+    KEEPS_JUMPING: (
+        "obsbuf: the observations began as a frame stack but no longer shift like one. They are "
+        "stored exactly, in more memory than was checked for."
+    ),
+}
+_REBUILT = ("_obs", "_keys", "_action", "_no", "_couriers", "_unread")
+
+
+class _Absent:
+    """One of SB3's arrays, which cannot exist where steps share their observations."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, buffer: Any, owner: Any = None) -> Any:
+        return self if buffer is None else self.__set__(buffer, None)
+
+    def __set__(self, buffer: Any, value: Any) -> NoReturn:
+        raise AttributeError(f"obsbuf's replay buffer has no `{self.name}` array. Use sample().")
+
+
+class Transitions:
+    """`pos`, `buffer_size` and `size()` count the rows of one env."""
+
+    pos: Any = Fixed()
+    full: Any = Fixed()
+    buffer_size: Any = Fixed()
+    n_envs: Any = Fixed()
+    n_steps: Any = Fixed()
+    observations: Any = _Absent()
+    next_observations: Any = _Absent()
+    actions: Any = _Absent()
+    rewards: Any = _Absent()
+    dones: Any = _Absent()
+    timeouts: Any = _Absent()
+
+    def _set_up(
+        self,
+        buffer_size: int,
+        observation_space: Any,
+        action_space: Any,
+        device: Any,
+        n_envs: int,
+        optimize_memory_usage: bool,
+        handle_timeout_termination: bool,
+        n_steps: int = 1,
+    ) -> None:
+        import torch
+
+        self.n_envs = whole_number("n_envs", n_envs, least=1)
+        self.buffer_size = max(whole_number("buffer_size", buffer_size, least=1) // self.n_envs, 1)
+        self.n_steps = whole_number("n_steps", n_steps, least=1)
+        self.observation_space, self.action_space = observation_space, action_space
+        self.device = torch.device(resolve_device(device))
+        self.optimize_memory_usage = optimize_memory_usage  # obsbuf does so either way
+        self.handle_timeout_termination = handle_timeout_termination
+        self._unsaid = dict(_WARNINGS)
+        self._declare()
+        self.reset()
+
+    def _declare(self) -> None:
+        self._obs, action = obs_tree(self.observation_space), field_of("action", self.action_space)
+        self._keys = list(self._obs.children) if isinstance(self._obs, Branch) else None
+        dtype = "float32" if action.dtype == np.float64 else action.dtype
+        self._action = Field(action.shape, dtype, lossy=action.dtype.name == "float16")
+        self._no = np.zeros(self.n_envs, bool)
+        self._couriers = Couriers(functools.partial(_batch_specs, self._obs, self._action))
+        self._unread = functools.lru_cache(4)(_unread)
+
+    def reset(self) -> None:
+        """Forget every step, and give the memory back."""
+        self._store: Store | None = None
+        vars(self).update(pos=0, full=False)
+
+    def size(self) -> int:
+        rows: int = self.buffer_size if self.full else self.pos
+        return rows
+
+    @property
+    def nbytes(self) -> int:
+        """The memory set aside so far: none before the first step, and all after the first few."""
+        return self._store.storage.nbytes if self._store else 0
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Copy in one step of every env.
+
+        Raises:
+            ContractError: A value does not fit its space. The buffer is unchanged.
+            MemoryError: The buffer, once full, would not fit. Likewise unchanged.
+        """
+        terminated, truncated = flags("done", done, self.n_envs), self._no
+        if self.handle_timeout_termination:
+            if not isinstance(infos, list | tuple | np.ndarray) or len(infos) != self.n_envs:
+                fix = "If `done` is false at a timeout, pass handle_timeout_termination=False."
+                found = "a dict" if isinstance(infos, Mapping) else brief(infos)
+                raise StructureError("infos", f"a list of {self.n_envs} dicts", found, fix)
+            if any(timeouts := [info.get("TimeLimit.truncated", False) for info in infos]):
+                truncated = flags("TimeLimit.truncated", timeouts, self.n_envs)
+                terminated = terminated & ~truncated
+        self._add(obs, next_obs, terminated, truncated, reward, action)
+
+    def extend(self, *columns: Any) -> None:
+        """Call `add` for each row of its arguments."""
+        for step in zip(*columns, strict=True):
+            self.add(*step)
+
+    def _add(
+        self, obs: Any, next_obs: Any, terminated: Array, truncated: Array, reward: Any, action: Any
+    ) -> None:
+        store = self._store = self._store or self._new_store()
+        try:  # as extras, `terminated` is stored in the float32 that a batch's `dones` needs
+            store.add((obs, next_obs, terminated, truncated, reward, action, terminated))
+        finally:
+            state, rows = vars(self), self.buffer_size
+            state["pos"], state["full"] = store.count % rows, store.count >= rows
+
+    def _new_store(self) -> Store:
+        sizes = self.buffer_size, self.n_envs
+        return Store(*sizes, self._obs, self._action, self.n_steps, self._unsaid)
+
+    def _filled(self) -> Store:
+        if not (self._store and self._store.count):
+            raise empty(0)
+        return self._store
+
+    def _seeded(self) -> Any:
+        """The storage, about to draw as NumPy's global generator says, which `seed=` sets."""
+        storage = self._filled().storage
+        storage.random = int(np.random.random() * 2**53)
+        return storage
+
+    def _sample(self, batch_size: int) -> tuple[Any, ...]:
+        """Single steps, gathered straight into the five tensors of a sample."""
+        size = whole_number("batch_size", batch_size, least=1)
+        storage, courier = self._seeded(), self._couriers.get(size, self.device)
+        ends, derived = self._unread(size)
+        *obs, rewards, actions, dones = courier.ship(
+            lambda out: storage.sample_into([*out[:-3], *ends, *out[-3:], *derived])
+        )()
+        first, second = self._nested(obs)
+        return first, actions, second, dones, rewards
+
+    def _nested(self, leaves: list[Any]) -> Any:
+        """obs and next_obs."""
+        if (keys := self._keys) is None:
+            return leaves
+        return [dict(zip(keys, leaves[at:], strict=False)) for at in (0, len(keys))]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name not in _REBUILT}
+        return state | {"_store": self._store and self._store.to_bytes(), "_version": _VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The saved device is left alone: it may not exist here, and SB3 sets another."""
+        if (version := state.pop("_version")) != _VERSION:
+            raise ValueError(f"The buffer's version is {version}, not {_VERSION}: upgrade obsbuf.")
+        vars(self).update(state)
+        self._declare()
+        if state["_store"]:
+            self._store = self._new_store()
+            self._store.restore(state["_store"])
+
+
+def _batch_specs(obs: Node, action: Field, size: int) -> dict[str, Spec]:
+    specs, column = obs_specs(obs, (size,)), flat_spec(SCALAR, (size,))
+    specs |= {f"next_{path}": spec for path, spec in specs.items()}
+    return specs | {"reward": column, "action": flat_spec(action, (size,)), "done": column}
+
+
+def _unread(size: int) -> tuple[list[Array], list[Array]]:
+    """Room for what the store gathers besides: both flags, then discount, index and weight."""
+    arrays = [np.empty(size, dtype) for dtype in ("bool", "bool", "float32", "int64", "float32")]
+    return arrays[:2], arrays[2:]

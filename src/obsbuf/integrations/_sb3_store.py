@@ -1,0 +1,121 @@
+"""A replay store for callers that declare nothing: it finds their frame stacks by itself."""
+
+import io
+from typing import Any
+
+import numpy as np
+
+from obsbuf._buffers import saving
+from obsbuf._buffers.bulk import read_lane
+from obsbuf._buffers.declarations import SCALAR
+from obsbuf._buffers.host_storage import HostStorage
+from obsbuf._buffers.replay import ReplayBuffer
+from obsbuf._buffers.saved import SavedSteps
+from obsbuf._buffers.stack_finder import find_stack
+from obsbuf._contract.axes import shape_text
+from obsbuf._contract.field import Field
+from obsbuf._contract.schema import Schema
+from obsbuf._contract.tree import Branch, Node, fields_of
+from obsbuf._memory.packing import Array
+
+_FIRST_ROWS, _LAST_ROWS = 32, 2048  # of each env, in a trial store
+_TRIAL_BYTES = 1 << 26  # past this, a trial is not made longer
+_TELLING_STEPS = 16
+_DEEPEST = 32  # beyond that it is more likely a picture that scrolls for a while
+
+
+class Store:
+    """`rows` steps of each env, numbered from 0.
+
+    The first steps go to a small trial store. When that is full, they show which fields are stacks,
+    and move to a store of the full size. A wrong guess costs memory and never changes a value,
+    since frames are shared only after their bytes were compared.
+
+    Rewards are summed without a discount, and `extras` is one float32.
+    """
+
+    def __init__(
+        self, rows: int, envs: int, obs: Node, action: Field, n_step: int, unsaid: dict[int, str]
+    ) -> None:
+        self.count = 0
+        self._rows, self._envs, self._action, self._n_step = rows, envs, action, n_step
+        self._unsaid = unsaid
+        self._use(self._new(min(rows, _FIRST_ROWS), Schema(obs)))
+
+    def add(self, step: tuple[Any, ...]) -> None:
+        if self.count == self._room < self._rows:
+            self._move_on()
+        try:
+            self.storage.add(step, None)
+        finally:  # a warning that is raised as an error comes after the step was stored
+            self.count = self.storage.lane(0)[0]
+
+    def _new(self, rows: int, obs: Schema) -> ReplayBuffer:
+        options: dict[str, Any] = {"action": self._action, "extras": SCALAR, "num_envs": self._envs}
+        options |= {"device": None, "n_step": self._n_step, "gamma": 1}
+        return ReplayBuffer(rows * self._envs, obs=obs, **options)
+
+    def _use(self, buffer: ReplayBuffer) -> None:
+        storage = buffer._open()
+        assert isinstance(storage, HostStorage)
+        storage.reword(self._unsaid)
+        self._buffer, self.storage, self._room = buffer, storage, storage.settings.capacity
+
+    def _move_on(self) -> None:
+        old, tree = self.storage, self.storage.settings.parts["obs"]
+        fields, changes = fields_of(tree), self._changes()
+        largest = np.argmax([spec.nbytes for spec in old.settings.plan.specs(())[: len(fields)]])
+        is_still = len(changes[largest][0]) < _TELLING_STEPS  # as a title screen is
+        waits = is_still and self._room < _LAST_ROWS and old.nbytes < _TRIAL_BYTES
+        rows = min(self._rows, 4 * self._room) if waits else self._rows
+        if rows == self._rows:
+            fields = dict(zip(fields, map(_declared, fields.values(), changes), strict=True))
+        new = self._new(rows, Schema(fields if isinstance(tree, Branch) else fields[""]))
+        for lane, span in enumerate(old.spans()[:-1]):
+            for leaves in read_lane(old, old.settings, lane, span):
+                new._open().extend(old.settings.plan.nest(leaves), leaves[-1], lane)
+            new._open().set_lane(lane, 0, *old.lane(lane)[1:])
+        self._use(new)
+
+    def _changes(self) -> list[tuple[Array, Array]]:
+        """For each field, obs and next_obs in some steps that changed it and ended no episode."""
+        settings = self.storage.settings
+        n = len(settings.obs_fields)
+        found = [(np.empty(*spec), np.empty(*spec)) for spec in settings.plan.specs((0,))[:n]]
+        for lane, span in enumerate(self.storage.spans()[:-1]):
+            for leaves in read_lane(self.storage, settings, lane, span):
+                running = ~(leaves[2 * n] | leaves[2 * n + 1])
+                for i, (olds, news) in enumerate(found):
+                    old, new = leaves[i], leaves[n + i]
+                    moved = (old != new).any(tuple(range(1, old.ndim)))
+                    rows = np.flatnonzero(running & moved)[: _TELLING_STEPS - len(olds)]
+                    found[i] = np.concatenate([olds, old[rows]]), np.concatenate([news, new[rows]])
+                if all(len(olds) == _TELLING_STEPS for olds, _ in found):
+                    return found
+        return found
+
+    def to_bytes(self) -> bytes:
+        """The file of a saved buffer, which holds each frame once."""
+        import h5py
+
+        storage, data = self.storage, io.BytesIO()
+        with storage.paused(), h5py.File(data, "w") as file:
+            saving.write(file, storage, storage.settings, self._buffer._header(), lambda: None)
+        return data.getvalue()
+
+    def restore(self, data: bytes) -> None:
+        import h5py
+
+        with h5py.File(io.BytesIO(data), "r") as file:
+            steps = SavedSteps(file)
+            self._use(self._new(steps.header["capacity"] // self._envs, steps.schemas["obs"]))
+            saving.restore(steps, self.storage, self.storage.settings)
+        self.count = self.storage.lane(0)[0]
+
+
+def _declared(field: Field, change: tuple[Array, Array]) -> Field:
+    axis, depth = find_stack(*change) or (0, 1)
+    if not 1 < depth <= _DEEPEST:
+        return field
+    names = tuple("T" if i == axis else None for i in range(len(field.shape)))
+    return Field(shape_text(names, field.shape), field.dtype, history=("T", depth))

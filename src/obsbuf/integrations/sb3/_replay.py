@@ -1,0 +1,197 @@
+"""SB3's replay buffers: n-step returns, VecNormalize, and taking over SB3's own steps."""
+
+import warnings
+from typing import Any, NoReturn, Self
+
+import numpy as np
+from stable_baselines3.common import buffers
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.utils import get_device
+
+from obsbuf._arguments import whole_number
+from obsbuf._buffers.declarations import fraction
+from obsbuf._device.names import resolve_device
+from obsbuf._device.transfer import upload
+from obsbuf._errors import brief
+from obsbuf._memory.packing import Array
+from obsbuf.integrations._sb3_layout import scalars
+from obsbuf.integrations._sb3_replay import Transitions
+
+_IMPORTABLE = ("ReplayBuffer", "DictReplayBuffer", "NStepReplayBuffer")
+
+
+class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unused-ignore]
+    """For `replay_buffer_class=`, with any observation space that SB3 takes.
+
+    The arguments are those of SB3's `ReplayBuffer` and `NStepReplayBuffer`. With a `gamma`, samples
+    have `discounts`, and SB3 uses those in place of the model's.
+    """
+
+    dones: Any = property(lambda self: _Dones(self))
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: Any,
+        action_space: Any,
+        device: Any = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        **unsupported: Any,
+    ) -> None:
+        if unsupported:
+            raise TypeError(
+                f"obsbuf's replay buffer does not support {brief(list(unsupported))}. For "
+                "hindsight replay, keep SB3's HerReplayBuffer."
+            )
+        if gamma is None and whole_number("n_steps", n_steps, least=1) > 1:
+            message = "obsbuf: n-step returns will use gamma=0.99, whatever the model's gamma is."
+            warnings.warn(f'{message} Pass "gamma" beside "n_steps".', stacklevel=2)
+            gamma = 0.99
+        self.gamma = None if gamma is None else fraction("gamma", gamma)
+        spaces, device = (observation_space, action_space), get_device(device)
+        options = optimize_memory_usage, handle_timeout_termination
+        self._set_up(buffer_size, *spaces, device, n_envs, *options, n_steps)
+        # Not the constructor of SB3's ReplayBuffer, which allocates its arrays.
+        buffers.BaseBuffer.__init__(self, self.buffer_size, *spaces, self.device, self.n_envs)
+
+    @classmethod
+    def from_sb3(cls, source: Any) -> Self:
+        """A buffer with the settings and the steps of one of SB3's own, which is left as it is."""
+        if (
+            kind := type(source)
+        ).__module__ != buffers.__name__ or kind.__name__ not in _IMPORTABLE:
+            expected = f"SB3's {', '.join(_IMPORTABLE[:-1])} or {_IMPORTABLE[-1]}"
+            raise TypeError(f"source: expected {expected}, found a {kind.__name__}.")
+        rows, envs, overlaps = source.buffer_size, source.n_envs, source.optimize_memory_usage
+        spaces = source.observation_space, source.action_space
+        options = {
+            name: getattr(source, name) for name in ("n_steps", "gamma") if name in vars(source)
+        }
+        options |= {"handle_timeout_termination": source.handle_timeout_termination}
+        buffer = cls(rows * envs, *spaces, "cpu", envs, overlaps, **options)
+        buffer.device = source.device
+        # Where observations overlap, the newest next_obs has replaced the oldest obs.
+        steps = (
+            range(source.pos + overlaps, source.pos + rows) if source.full else range(source.pos)
+        )
+        for row in (step % rows for step in steps):
+            later = (
+                (source.observations, (row + 1) % rows)
+                if overlaps
+                else (source.next_observations, row)
+            )
+            truncated = source.timeouts[row] != 0
+            terminated = (source.dones[row] != 0) & ~truncated
+            action = source.actions[row].reshape(envs, *buffer._action.shape)
+            obs, next_obs = _row(source.observations, row), _row(*later)
+            buffer._add(obs, next_obs, terminated, truncated, source.rewards[row], action)
+        return buffer
+
+    def sample(self, batch_size: int, env: Any = None) -> Any:
+        """Draw transitions, with replacement. `env` is a `VecNormalize` to apply to them."""
+        if type(self)._get_samples is not ReplayBuffer._get_samples:  # a subclass has its say
+            self._filled()
+            return buffers.BaseBuffer.sample(self, batch_size, env)
+        if env is None and self.gamma is None:
+            return self._samples(*self._sample(batch_size))
+        size = whole_number("batch_size", batch_size, least=1)
+        return self._finished(self._seeded().sample(size, 0, 0.0), env)
+
+    def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:
+        """Rows by their places in SB3's arrays, each from a random env."""
+        store, rows = self._filled(), np.asarray(batch_inds)
+        if rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= self.size():
+            raise IndexError(f"batch_inds: expected rows below {self.size()}, found {brief(rows)}.")
+        lanes = np.random.randint(0, self.n_envs, len(rows))
+        newest = store.count - 1
+        steps = newest - (newest - rows.astype(np.int64)) % self.buffer_size
+        return self._finished(store.storage.get(store.storage.settings.indices(lanes, steps)), env)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory set aside so far: none before the first step, and all after the first few."""
+        return super().nbytes + self._rewards.nbytes
+
+    def reset(self) -> None:
+        super().reset()
+        self._rewards = np.zeros((0, self.n_envs), np.float32)
+
+    def _add(
+        self, obs: Any, next_obs: Any, terminated: Array, truncated: Array, reward: Any, action: Any
+    ) -> None:
+        if self.n_steps > 1:
+            # VecNormalize clips each reward before the sum, so they are kept here, by step, with a
+            # spare row. The store gets ones, whose sum is the number of steps in a return.
+            if not self._rewards.size:
+                self._rewards = np.zeros((self.buffer_size + 1, self.n_envs), np.float32)
+            row = (self._store.count if self._store else 0) % len(self._rewards)
+            self._rewards[row], reward = scalars("reward", reward, self.n_envs), ~self._no
+        super()._add(obs, next_obs, terminated, truncated, reward, action)
+
+    def _finished(self, leaves: list[Array], env: Any) -> Any:
+        """A sample from the leaves of the store's batch."""
+        *obs, terminated, _, reward, action, _, _, index, _ = leaves
+        rewards, taken = reward[:, None], np.ones((len(index), 1), np.float32)
+        if self.n_steps > 1:
+            steps, lanes = np.divmod(index[:, None], self.n_envs + 1)
+            ahead, taken = np.arange(self.n_steps), rewards
+            singles = self._rewards[(steps + ahead) % len(self._rewards), lanes]
+            weights = np.float32(self.gamma) ** ahead.astype(np.float32)
+            terms = np.where(ahead < taken, self._normalize_reward(singles, env) * weights, 0)
+            rewards = terms.sum(1, keepdims=True)
+        else:
+            rewards = self._normalize_reward(rewards, env)
+        arrays = {"action": action.reshape(len(index), -1)}
+        arrays |= {"done": terminated[:, None].astype(np.float32), "reward": rewards}
+        if self.gamma is not None:
+            arrays["discount"] = np.float32(self.gamma) ** taken
+        others = len(arrays)
+        columns = self._nested([leaf[:, None] if leaf.ndim == 1 else leaf for leaf in obs])
+        for name, value in zip(("obs", "next_obs"), columns, strict=True):
+            parts: Any = self._normalize_obs(value, env)
+            arrays |= {f"{name}/{k}": parts[k] for k in self._keys} if self._keys else {name: parts}
+        tensors = upload(arrays, resolve_device(self.device))
+        first, second = self._nested(tensors[others:])
+        return self._samples(first, tensors[0], second, *tensors[1:others])
+
+    @property
+    def _samples(self) -> Any:
+        return ReplayBufferSamples if self._keys is None else DictReplayBufferSamples
+
+
+class DictReplayBuffer(ReplayBuffer, buffers.DictReplayBuffer):  # type: ignore[misc,unused-ignore]
+    """The same, for code that asks whether it has SB3's `DictReplayBuffer`."""
+
+
+class _Dones:
+    """Takes the one write that SB3 makes: a second `learn()` marks the newest row as done.
+
+    That is because its reset overwrites the row's next_obs. Here it stays, so the row ends its
+    episode as a timeout does.
+    """
+
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        self._buffer = buffer
+
+    def __setitem__(self, row: Any, value: Any) -> None:
+        buffer = self._buffer
+        newest = (buffer.pos - 1) % buffer.buffer_size
+        if value is not True or not isinstance(row, int) or row != newest:
+            self._refuse()
+        storage = buffer._filled().storage
+        for lane in range(buffer.n_envs):
+            storage.set_lane(lane, 0, storage.lane(lane)[1], True)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("obsbuf's replay buffer has no `dones` array. Use sample().")
+
+    __getitem__ = __array__ = _refuse
+
+
+def _row(arrays: Any, row: int) -> Any:
+    return {k: a[row] for k, a in arrays.items()} if isinstance(arrays, dict) else arrays[row]

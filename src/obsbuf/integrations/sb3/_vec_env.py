@@ -1,0 +1,151 @@
+"""SB3's vector env interface, on obsbuf's workers."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import MultiBinary
+from stable_baselines3.common import vec_env
+
+from obsbuf._buffers.declarations import storable
+from obsbuf._contract.field import Field
+from obsbuf._contract.schema import Schema
+from obsbuf._contract.tree import map_fields
+from obsbuf._vector.crew import Crew
+from obsbuf._vector.env import _shares
+from obsbuf._vector.group import Group
+from obsbuf._vector.spaces import unnamed
+from obsbuf.integrations import _sb3_envs as hosted
+
+
+class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
+    """In place of `SubprocVecEnv`. Observations are checked, and keep the env's own layout.
+
+    Args:
+        env_fns: A function for each env that makes it.
+        start_method: A `multiprocessing` start method; by default the platform's.
+        num_workers: Processes to share the envs. By default one for each available core.
+        timeout: Seconds that making the envs, or any later call, may take.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        start_method: str | None = None,
+        *,
+        num_workers: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        makers = [] if callable(env_fns) else list(env_fns)
+        if not makers or not all(map(callable, makers)):
+            raise ValueError("env_fns: expected a list of functions, as in [make_env] * 8.")
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout: expected seconds above 0, or None; found {timeout!r}.")
+        factories = [functools.partial(hosted.Hosted, make, i) for i, make in enumerate(makers)]
+        self._crew = Crew(factories, _shares(len(makers), 1, num_workers), start_method, timeout)
+        try:
+            self._set_up()
+        except BaseException:
+            self._crew.stop()
+            raise
+
+    def _set_up(self) -> None:
+        descriptions = self._crew.ask("making the envs", "build")
+        obs_space, action_space, metadata, _ = descriptions[0]
+        for row, (*spaces, _, _) in enumerate(descriptions):
+            if spaces != (first := [obs_space, action_space]):
+                raise ValueError(f"env {row}: expected env 0's spaces {first}, found {spaces}.")
+        obs = Schema(map_fields(Schema.of(obs_space)._tree, unnamed))
+        action = storable("action", Schema(map_fields(Schema.of(action_space)._tree, _action)))
+        self._nest = obs._plan.nest
+        envs = range(len(descriptions))
+        self._group = Group(self._crew, envs, obs._tree, action, "SameStep", None)
+        super().__init__(len(envs), obs_space, action_space)
+        self.metadata = metadata | self.metadata
+        if len(set(self._visit(None, hosted.identity))) < len(envs):
+            raise ValueError("env_fns: several gave the same env. Each call must make a new one.")
+
+    def reset(self) -> Any:
+        self._crew.require_running()
+        self._group.send_reset(self._seeds, self._options, np.ones(self.num_envs, bool))
+        leaves, infos = self._group.receive()
+        self.reset_infos = [info for _, info in infos]
+        self._reset_seeds()
+        self._reset_options()
+        return self._nest(leaves)
+
+    def step_async(self, actions: Any) -> None:
+        self._crew.require_running()
+        self._group.require_steppable()
+        if isinstance(self.action_space, MultiBinary):
+            actions = _as_bools(actions)
+        self._group.send_step(actions)
+
+    def step_wait(self) -> Any:
+        self._crew.require_running()
+        leaves, reported = self._group.receive()
+        reward, terminated, truncated = leaves[-3:]
+        dones = terminated | truncated
+        ended, timeouts = dones.tolist(), (truncated > terminated).tolist()
+        infos: list[dict[str, Any]] = [{} for _ in ended]
+        for row, info in reported:  # at an end, the last step's and then the reset's, if it has one
+            if not ended[row]:
+                infos[row] = info
+            elif not infos[row]:
+                infos[row] = info["final_info"] | {"terminal_observation": info["final_obs"]}
+                self.reset_infos[row] = {}
+            else:
+                self.reset_infos[row] = info
+        for info, timeout in zip(infos, timeouts, strict=True):
+            info["TimeLimit.truncated"] = timeout
+        return self._nest(leaves), reward.astype(np.float32), dones, infos
+
+    def close(self) -> None:
+        self._crew.stop()
+        vars(self).pop("_group", None)  # and with it the shared memory
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._visit(None, hosted.has_attribute, attr_name))
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return self._visit(indices, hosted.attribute, attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        """As in SB3, this sets it on the outermost wrapper."""
+        self._visit(indices, setattr, attr_name, value)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any
+    ) -> list[Any]:
+        return self._visit(indices, hosted.call, method_name, method_args, method_kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        return self._visit(indices, hosted.is_wrapped, wrapper_class)
+
+    def get_images(self) -> Sequence[Any]:
+        if self.render_mode != "rgb_array":
+            message = f'obsbuf: images need render_mode="rgb_array", not {self.render_mode!r}.'
+            warnings.warn(message, stacklevel=2)
+            return [None] * self.num_envs
+        return self.env_method("render")
+
+    def _visit(self, indices: Any, job: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """The results of `job(env, *arguments)`, in the order of `indices`."""
+        self._crew.require_running()
+        self._group.require_idle()
+        indices = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
+        numbers = [range(self.num_envs)[index] for index in indices]
+        results = self._crew.ask("a call", "call", "visit", (numbers, job, arguments), {})
+        return [results[number].pop(0) for number in numbers]
+
+
+def _as_bools(actions: Any) -> Any:
+    """A policy gives them as floats. Any other number than 0 and 1 is left to be refused."""
+    is_float = isinstance(actions, np.ndarray) and actions.dtype.kind == "f"
+    return actions.astype(bool) if is_float and ((actions == 0) | (actions == 1)).all() else actions
+
+
+def _action(field: Field) -> Field:
+    return Field(field.shape, field.dtype, lossy=field.dtype.name == "float16")
