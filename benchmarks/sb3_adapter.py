@@ -2,19 +2,16 @@
 
 import contextlib
 import functools
-import gc
-import mmap
 import time
-from pathlib import Path
 
 import gymnasium
 import numpy as np
 
-from benchmarks.timing import Figure, _figure, faster, race, row, within
+from benchmarks.timing import Figure, faster, race, row, within
 from benchmarks.workloads import ACTION, ATARI, RGBD, STATE
 
-PONG_STEPS = 8_000
-TRAINING_ROUNDS = 3
+PONG_STEPS = 5_000
+SLICES = 20
 
 
 def _sampler(kind, workload):
@@ -84,13 +81,9 @@ def _pong_dqn(kind, **options):
     return DQN("CnnPolicy", env, seed=0, device="cpu", **options)
 
 
-def _resident_bytes():
-    gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
-
 def sb3_memory():
     """What a process gives back when it drops the full buffer of a DQN that played Pong."""
+    from benchmarks.jobs import _resident_bytes
     from obsbuf.integrations import sb3
 
     figures = {}
@@ -105,21 +98,27 @@ def sb3_memory():
     yield row(job, figures, verdict, show=lambda figure: f"{figure.median:,.0f} B")
 
 
+def _run(make, steps):
+    """A whole run, from making its envs and model to closing them, which pauses between slices."""
+    model = make()
+    for _ in range(SLICES):
+        yield
+        model.learn(steps // SLICES, reset_num_timesteps=False)
+    model.env.close()
+
+
 def _training(job, steps, **makers):
-    """Runs take turns. Each is timed from making its envs and model to closing them."""
-    times = {name: [] for name in makers}
-    for turn in range(TRAINING_ROUNDS + 1):
-        for name, make in list(makers.items())[:: 1 if turn % 2 else -1]:
+    """The runs take turns slice by slice, so that noise hits both."""
+    makers["SB3"]().learn(1).env.close()  # pays for the imports
+    runs = {name: _run(make, steps) for name, make in makers.items()}
+    figures = {name: Figure(0) for name in runs}
+    for turn in range(SLICES + 1):
+        for name in list(runs)[:: 1 if turn % 2 else -1]:
             start = time.perf_counter()
-            make().learn(steps if turn else 1).env.close()  # the first turn pays for the imports
-            times[name].append(time.perf_counter() - start)
-    figures = {name: _figure(values[1:]) for name, values in times.items()}
-    return row(
-        f"SB3 adapter, {job}, {steps:,} steps",
-        figures,
-        faster(figures, ["SB3"], 1),
-        show=lambda figure: f"{figure.median:.2f} s ±{figure.spread:.0%}",
-    )
+            next(runs[name], None)
+            figures[name].median += time.perf_counter() - start
+    job, verdict = f"SB3 adapter, {job}, {steps:,} steps", within(figures, "SB3", 1)
+    return row(job, figures, verdict, show=lambda figure: f"{figure.median:.2f} s")
 
 
 def sb3_training():
@@ -136,14 +135,14 @@ def sb3_training():
         return lambda kind: algorithm("MlpPolicy", env, replay_buffer_class=kind, **common)
 
     def ppo(buffer, envs):
-        options = {"n_steps": 128, "batch_size": 256, "rollout_buffer_class": buffer}
+        options = {"n_steps": 32, "batch_size": 256, "rollout_buffer_class": buffer}
         return lambda: PPO("MlpPolicy", _cartpoles(envs), **options, **common)
 
     common = {"seed": 0, "device": "cpu"}
-    yield off_policy("DQN on CartPole", 3000, mlp(DQN, "CartPole-v1"))
-    yield off_policy("SAC on Pendulum", 200, mlp(SAC, "Pendulum-v1"))
-    yield off_policy("DQN on Pong", 200, _pong_dqn)
+    yield off_policy("DQN on CartPole", 4000, mlp(DQN, "CartPole-v1"))
+    yield off_policy("SAC on Pendulum", 300, mlp(SAC, "Pendulum-v1"))
+    yield off_policy("DQN on Pong", 320, _pong_dqn)
     job, buffer = "PPO on 8 CartPole envs", sb3.RolloutBuffer
-    yield _training(job, 8192, obsbuf=ppo(buffer, None), SB3=ppo(None, None))
+    yield _training(job, 5120, obsbuf=ppo(buffer, None), SB3=ppo(None, None))
     job += " in workers"
-    yield _training(job, 8192, obsbuf=ppo(buffer, sb3.VecEnv), SB3=ppo(None, SubprocVecEnv))
+    yield _training(job, 5120, obsbuf=ppo(buffer, sb3.VecEnv), SB3=ppo(None, SubprocVecEnv))

@@ -13,7 +13,7 @@ from obsbuf.integrations.cleanrl import ReplayBuffer
 
 
 def collect(make, steps, mode="SameStep", **options):
-    """Returns the buffer, and each transition by its obs and action."""
+    """Returns the buffer, and its steps in the order of a sample's fields."""
     envs = gymnasium.vector.SyncVectorEnv([make] * 2, autoreset_mode=mode)
     space, added = envs.single_observation_space, []
     if space.dtype == np.float64:

@@ -258,6 +258,10 @@ def test_a_refused_step_changes_nothing(place, value, error, path):
 def test_what_is_not_supported_is_refused():
     with pytest.raises(TypeError, match=r"n_sampled_goal.*HerReplayBuffer"):
         counting(n_sampled_goal=4)
+    with pytest.raises(TypeError, match="'HER'"):
+        type("Own", (sb3.HerReplayBuffer, ours.DictReplayBuffer), {})(8, MIXED, CHOICE, None)
+    with pytest.raises(AttributeError, match="buffer_size"):
+        ours.RolloutBuffer(8, VECTOR, CHOICE).buffer_size = 4
     with pytest.warns(UserWarning, match="gamma=0.99"):
         counting(n_steps=3)
     for kind in (ours.ReplayBuffer, ours.RolloutBuffer):

@@ -93,4 +93,4 @@ class Fixed:
 
     def __set__(self, buffer: Any, value: Any) -> None:
         if vars(buffer).setdefault(self._name, value) != value:
-            raise AttributeError(f"{self._name} cannot be set. Call reset(), or make a new buffer.")
+            raise AttributeError(f"{self._name} cannot be changed: make a new buffer.")

@@ -4,6 +4,7 @@ import warnings
 from typing import Any, NoReturn, Self
 
 import numpy as np
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.utils import get_device
@@ -43,9 +44,9 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
         gamma: float | None = None,
         **unsupported: Any,
     ) -> None:
-        if unsupported:
+        if unsupported or isinstance(self, HerReplayBuffer):
             raise TypeError(
-                f"obsbuf's replay buffer does not support {brief(list(unsupported))}. For "
+                f"obsbuf's replay buffer does not support {brief(list(unsupported) or 'HER')}. For "
                 "hindsight replay, keep SB3's HerReplayBuffer."
             )
         if gamma is None and whole_number("n_steps", n_steps, least=1) > 1:

@@ -19,6 +19,7 @@ from obsbuf._memory.limits import available_cores, require_memory
 from obsbuf._memory.packing import Array, Spec
 from obsbuf.integrations._sb3_layout import (
     Couriers,
+    Fixed,
     field_of,
     flags,
     flat_spec,
@@ -38,6 +39,8 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
     Its arrays keep the axes `(step, env, ...)`, also after `get`.
     """
 
+    buffer_size: Any = Fixed()
+    n_envs: Any = Fixed()
     observations: Any
 
     def __init__(
