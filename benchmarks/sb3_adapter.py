@@ -109,7 +109,7 @@ def _run(make, steps):
 
 def _training(job, steps, **makers):
     """The runs take turns slice by slice, so that noise hits both."""
-    makers["SB3"]().learn(1).env.close()  # pays for the imports
+    makers["SB3"]().learn(104).env.close()  # long enough to train, which torch sets up only once
     runs = {name: _run(make, steps) for name, make in makers.items()}
     figures = {name: Figure(0) for name in runs}
     for turn in range(SLICES + 1):

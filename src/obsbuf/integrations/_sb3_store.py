@@ -47,8 +47,10 @@ class Store:
             self._move_on()
         try:
             self.storage.add(step, None)
-        finally:  # a warning that is raised as an error comes after the step was stored
+            self.count += 1
+        except BaseException:  # an interrupt, or a warning as an error, may follow a stored step
             self.count = self.storage.lane(0)[0]
+            raise
 
     def _new(self, rows: int, obs: Schema) -> ReplayBuffer:
         options: dict[str, Any] = {"action": self._action, "extras": SCALAR, "num_envs": self._envs}
