@@ -3,12 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-import gc
 import hashlib
 import itertools
-import mmap
 import time
-from pathlib import Path
 
 import cpprb
 import gymnasium
@@ -21,8 +18,21 @@ from benchmarks.checked import checked
 from benchmarks.contenders import PEERS, SHARING_PEERS, with_cpprb, with_obsbuf
 from benchmarks.demos import demos, demos_memory
 from benchmarks.gpu import gpu
+from benchmarks.robot_adapters import garage, isaac, maniskill_learn, rsl_rl
 from benchmarks.rollout import gae
-from benchmarks.timing import Figure, faster, hidden, race, race_overlap, row, within
+from benchmarks.sb3_adapter import sb3_memory, sb3_sample, sb3_training, sb3_vec_env
+from benchmarks.tianshou_adapter import tianshou_adapter
+from benchmarks.timing import (
+    Figure,
+    faster,
+    hidden,
+    race,
+    race_overlap,
+    resident_bytes,
+    row,
+    within,
+)
+from benchmarks.torchrl_adapter import torchrl_adapter
 from benchmarks.workloads import ACTION, ATARI, RGBD, STATE, CameraEnv
 
 
@@ -140,18 +150,13 @@ def vector():
     )
 
 
-def _resident_bytes():
-    gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
-
 def _growth(make, workload):
     """The memory that a full buffer gives back when it is dropped, for each step."""
     buffer = make(workload)
     buffer.add = None  # lets go of the prepared arguments, which are not the buffer's
-    before = _resident_bytes()
+    before = resident_bytes()
     del buffer
-    return Figure((before - _resident_bytes()) / workload.capacity)
+    return Figure((before - resident_bytes()) / workload.capacity)
 
 
 def memory():
@@ -166,8 +171,7 @@ def memory():
         yield row(job, figures, verdict, show=lambda figure: f"{figure.median:,.0f} B")
 
 
-_REPLAY = state, rgbd, atari, prioritized, capacity, prefetch, memory
-JOBS = {
-    job.__name__: job
-    for job in (transpose, vector, *_REPLAY, gae, demos, demos_memory, checked, gpu)
-}
+_OWN = transpose, vector, state, rgbd, atari, prioritized, capacity, prefetch, memory, gae
+_SB3 = sb3_sample, sb3_memory, sb3_vec_env, sb3_training
+_ADAPTERS = *_SB3, torchrl_adapter, tianshou_adapter, rsl_rl, isaac, garage, maniskill_learn
+JOBS = {job.__name__: job for job in (*_OWN, demos, demos_memory, checked, gpu, *_ADAPTERS)}

@@ -7,7 +7,7 @@ import time
 import gymnasium
 import numpy as np
 
-from benchmarks.timing import Figure, faster, race, row, within
+from benchmarks.timing import Figure, faster, race, resident_bytes, row, within
 from benchmarks.workloads import ACTION, ATARI, RGBD, STATE
 
 PONG_STEPS = 5_000
@@ -83,16 +83,15 @@ def _pong_dqn(kind, **options):
 
 def sb3_memory():
     """What a process gives back when it drops the full buffer of a DQN that played Pong."""
-    from benchmarks.jobs import _resident_bytes
     from obsbuf.integrations import sb3
 
     figures = {}
     for name, kind in {"obsbuf": sb3.ReplayBuffer, "SB3": None}.items():
         model = _pong_dqn(kind, learning_starts=PONG_STEPS).learn(PONG_STEPS)
         buffer, model = model.replay_buffer, None
-        before = _resident_bytes()
+        before = resident_bytes()
         del buffer
-        figures[name] = Figure((before - _resident_bytes()) / PONG_STEPS)
+        figures[name] = Figure((before - resident_bytes()) / PONG_STEPS)
     job = "SB3 adapter, memory per step, DQN on Pong with `VecFrameStack(4)`"
     verdict = within(figures, "SB3", round(1 / 7, 3))
     yield row(job, figures, verdict, show=lambda figure: f"{figure.median:,.0f} B")

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 import torch
 
-from benchmarks.timing import Figure, faster, race, row
+from benchmarks.timing import Figure, faster, race, resident_bytes, row
 from benchmarks.workloads import ATARI, RGBD, STATE
 
 _ONE_FRAME = {"stack_num": 4, "ignore_obs_next": True, "save_only_last_obs": True}
@@ -37,8 +37,6 @@ def tianshou_adapter():
 def _rows(name, workload, buffers):
     from tianshou.data import Batch
 
-    from benchmarks.jobs import _resident_bytes
-
     keys = "obs", "act", "rew", "obs_next", "terminated", "truncated"
     steps = [Batch(dict(zip(keys, step, strict=True)), info={}) for step in workload.episode()]
 
@@ -48,10 +46,10 @@ def _rows(name, workload, buffers):
     adds = {n: functools.partial(add, b, itertools.cycle(steps)) for n, b in buffers.items()}
     memory = {}
     for each, buffer in buffers.items():
-        before = _resident_bytes()
+        before = resident_bytes()
         while len(buffer) < workload.capacity:
             adds[each]()
-        memory[each] = Figure((_resident_bytes() - before) / workload.capacity)
+        memory[each] = Figure((resident_bytes() - before) / workload.capacity)
     samples = {n: functools.partial(b.sample, workload.batch) for n, b in buffers.items()}
     for job, contenders in {"add": adds, "sample": samples}.items():
         figures = race(contenders, rounds=9)

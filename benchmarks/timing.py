@@ -1,10 +1,13 @@
 """Times contenders in turns, and reports ratios within the run."""
 
 import functools
+import gc
 import itertools
+import mmap
 import statistics
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 ROUNDS = 15
 SECONDS_PER_ROUND = 0.1
@@ -95,3 +98,8 @@ def within(figures, limit, goal):
     """What obsbuf costs, as a multiple of `limit`."""
     ratio = figures["obsbuf"].median / figures[limit].median
     return f"**{ratio:.2f}** of {limit} (goal ≤ {goal}{'' if ratio <= goal else ', MISSED'})"
+
+
+def resident_bytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
