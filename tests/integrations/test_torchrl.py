@@ -1,8 +1,10 @@
 import contextlib
 import copy
+import functools
 import io
 import multiprocessing
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -46,30 +48,56 @@ def filled(kind=Storage, size=12, count=8, **options):
     return buffer
 
 
-def prioritized(kind, **options):
-    try:
-        return kind(24, 0.6, 0.4, **options)
-    except RuntimeError as error:
-        pytest.skip(f"TorchRL's compiled trees do not load with this torch: {error}")
+class PlainTree:
+    """The calls that TorchRL makes on its compiled segment trees."""
+
+    def __init__(self, reduce, empty, size):
+        self.reduce, self.values = reduce, torch.full((size,), empty)
+
+    def __getitem__(self, index):
+        found = self.values[index].clone()
+        return found if torch.is_tensor(index) else found.numpy()
+
+    def __setitem__(self, index, value):
+        self.values[index] = torch.as_tensor(value, dtype=torch.float32)
+
+    def query(self, start, stop):
+        return self.reduce(self.values[start:stop]).item()
+
+    def scan_lower_bound(self, mass):
+        return np.searchsorted(self.values.cumsum(0).numpy(), mass)
+
+
+@pytest.fixture
+def _trees(monkeypatch):
+    """TorchRL's extension loads only with the torch that it was built for."""
+    module = sys.modules["torchrl.data.replay_buffers.samplers.prioritized"]
+    if module.SumSegmentTreeFp32 is None:
+        for name, rule in {"Sum": (torch.sum, 0.0), "Min": (torch.min, torch.inf)}.items():
+            for bits in (32, 64):
+                tree = functools.partial(PlainTree, *rule)
+                monkeypatch.setattr(module, f"{name}SegmentTreeFp{bits}", tree)
 
 
 SAMPLERS = {
     "uniform": lambda: data.RandomSampler(),
     "epochs": lambda: data.SamplerWithoutReplacement(),
-    "prioritized": lambda: prioritized(data.PrioritizedSampler),
+    "prioritized": lambda: data.PrioritizedSampler(24, 0.6, 0.4),
     "slices": lambda: data.SliceSampler(slice_len=2, traj_key="episode"),
     "slices by ends": lambda: data.SliceSampler(slice_len=2, end_key=("next", "done")),
-    "prioritized slices": lambda: prioritized(
-        data.PrioritizedSliceSampler, slice_len=2, traj_key="episode"
+    "prioritized slices": lambda: data.PrioritizedSliceSampler(
+        24, 0.6, 0.4, slice_len=2, traj_key="episode"
     ),
 }
 
 
 @pytest.mark.parametrize("envs", [(), (2,)])
 @pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.usefixtures("_trees")
 def test_samples_are_those_of_torchrls_own_storage(sampler, envs):
     def run(kind):
         torch.manual_seed(0)
+        np.random.seed(0)
         storage = kind(24, ndim=1 + len(envs))
         buffer = data.TensorDictReplayBuffer(storage=storage, sampler=SAMPLERS[sampler]())
         for start in range(0, 49, 7):
@@ -78,6 +106,22 @@ def test_samples_are_those_of_torchrls_own_storage(sampler, envs):
 
     for ours, theirs in zip(list(run(Storage)), list(run(data.LazyTensorStorage)), strict=True):
         assert_same(ours, theirs)
+
+
+@pytest.mark.usefixtures("_trees")
+def test_updated_priorities_steer_the_samples_as_on_torchrls_own_storage():
+    def run(kind):
+        np.random.seed(0)
+        buffer = data.TensorDictPrioritizedReplayBuffer(alpha=1, beta=0.4, storage=kind(12))
+        buffer.extend(steps(0, 8))
+        buffer.extend(steps(8, 8))
+        batch = buffer.sample(200)
+        buffer.update_tensordict_priority(batch.set("td_error", 1 + 999.0 * (batch["t"] == 13)))
+        return buffer.sample(200)
+
+    ours = run(Storage)
+    assert_same(ours, run(data.LazyTensorStorage))
+    assert (ours["t"] == 13).sum() > 190
 
 
 def test_every_way_to_write_agrees_with_torchrl():
