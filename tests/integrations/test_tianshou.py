@@ -92,6 +92,16 @@ def test_everything_read_is_what_tianshous_own_buffer_gives(options, nested):
         assert_same(ours, theirs)
 
 
+def test_one_step_has_tianshous_types_and_an_envs_own_buffer_only_counts():
+    ours, theirs = filled(), filled(data.VectorReplayBuffer)
+    assert {key: type(part) for key, part in ours[1].items()} == {
+        key: type(part) for key, part in theirs[1].items()
+    }
+    assert list(map(len, ours.buffers)) == list(map(len, theirs.buffers))
+    with pytest.raises(KeyError, match="obs"):
+        ours.buffers[0].sample(1)
+
+
 FAULTS = {
     "obs": (obsbuf.ShapeError, lambda b: b.update(obs=b.obs[:, :1])),
     "next_obs": (obsbuf.ShapeError, lambda b: b.update(obs_next=b.obs_next[..., :1])),

@@ -147,6 +147,9 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         if not self._save_obs_next:
             after = self._stacks(self._moved(self.next, slots), self.stack_num)
             batch.__dict__["obs_next"] = _take(self._meta.obs, after, leaves)
+        if not slots.ndim:  # a Batch's constructor turns its own scalars into arrays
+            scalars = {key: part for key, part in batch.items() if isinstance(part, np.generic)}
+            batch.__dict__.update({key: np.asarray(part) for key, part in scalars.items()})
         return batch
 
     def get(
