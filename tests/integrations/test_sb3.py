@@ -402,7 +402,12 @@ class Bonus(callbacks.BaseCallback):
 
 
 @pytest.mark.parametrize(
-    ("obs", "action"), [*SPACES[:4], (spaces.Dict(a=VECTOR, b=CHOICE), VECTOR)]
+    ("obs", "action"),
+    [
+        *SPACES[:4],
+        (spaces.Dict(a=VECTOR, b=CHOICE), VECTOR),
+        (spaces.Box(-9, 9, (3,), np.float16), CHOICE),
+    ],
 )
 @pytest.mark.parametrize("algorithm", [sb3.PPO, sb3.A2C])
 @pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
@@ -422,6 +427,17 @@ def test_on_policy_algorithms_reach_the_same_weights(algorithm, obs, action, tmp
         assert isinstance(model.rollout_buffer, ours.RolloutBuffer) == bool(kind)
         results.append((weights(model), list(model.rollout_buffer.get(10))))
     assert_same(*results)
+
+
+def test_fractions_for_an_integer_space_get_advice_that_an_sb3_user_can_follow():
+    counts = spaces.Box(0, 50, (3,), np.int64)
+    envs = vec_env.VecNormalize(noise(counts))
+    with pytest.raises(DTypeError, match=r"obs: .* space a dtype .* VecNormalize"):
+        small(sb3.A2C, "MlpPolicy", envs, rollout_buffer_class=ours.RolloutBuffer).learn(15)
+    half = np.full((1, 3), 0.5)
+    with pytest.raises(DTypeError, match="space a dtype") as caught:
+        ours.ReplayBuffer(8, counts, CHOICE).add(half, half, [0], [0.0], [False], [{}])
+    assert "lossy" not in str(caught.value)
 
 
 def test_a_rollout_refuses_what_does_not_fit_or_is_out_of_turn():

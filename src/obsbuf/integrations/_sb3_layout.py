@@ -14,7 +14,7 @@ from obsbuf._contract.plan import Plan
 from obsbuf._contract.tree import Branch, Node, fields_of, join
 from obsbuf._device.names import resolve_device
 from obsbuf._device.transfer import Courier, staging_for
-from obsbuf._errors import DTypeError, StructureError
+from obsbuf._errors import ContractError, DTypeError, StructureError
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Shape, Spec
 
@@ -65,6 +65,18 @@ def flags(name: str, value: Any, envs: int) -> Array:
     if (wrong := numbers[numbers != (truths := numbers.astype(bool))]).size:
         raise DTypeError(name, "0 or 1", wrong[0], "Pass bools.")
     return truths
+
+
+def advise(error: ContractError, more: str = "") -> None:
+    """These callers declare spaces, not fields, so `lossy=True` is no help to them."""
+    for fault in error.errors:
+        if "lossy=True" in fault.fix:
+            fault.fix = f"Give the env's space a dtype that holds these values.{more}"
+
+
+def rounding(field: Field) -> Field:
+    """For a value that SB3 computes in float32, whatever its space says."""
+    return Field(field.shape, field.dtype, lossy=field.dtype.name == "float16")
 
 
 class Couriers:

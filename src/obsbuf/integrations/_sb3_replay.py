@@ -13,16 +13,18 @@ from obsbuf._buffers.storage import empty
 from obsbuf._contract.field import Field
 from obsbuf._contract.tree import Branch, Node
 from obsbuf._device.names import resolve_device
-from obsbuf._errors import StructureError, brief
+from obsbuf._errors import ContractError, StructureError, brief
 from obsbuf._memory.packing import Array, Spec
 from obsbuf.integrations._sb3_layout import (
     Couriers,
     Fixed,
+    advise,
     field_of,
     flags,
     flat_spec,
     obs_specs,
     obs_tree,
+    rounding,
 )
 from obsbuf.integrations._sb3_store import Store
 
@@ -96,7 +98,7 @@ class Transitions:
         self._obs, action = obs_tree(self.observation_space), field_of("action", self.action_space)
         self._keys = list(self._obs.children) if isinstance(self._obs, Branch) else None
         dtype = "float32" if action.dtype == np.float64 else action.dtype
-        self._action = Field(action.shape, dtype, lossy=action.dtype.name == "float16")
+        self._action = rounding(Field(action.shape, dtype))
         self._no = np.zeros(self.n_envs, bool)
         self._couriers = Couriers(functools.partial(_batch_specs, self._obs, self._action))
         self._unread = functools.lru_cache(4)(_unread)
@@ -144,6 +146,9 @@ class Transitions:
         store = self._store = self._store or self._new_store()
         try:  # as extras, `terminated` is stored in the float32 that a batch's `dones` needs
             store.add((obs, next_obs, terminated, truncated, reward, action, terminated))
+        except ContractError as error:
+            advise(error)
+            raise
         finally:
             state, rows = vars(self), self.buffer_size
             state["pos"], state["full"] = store.count % rows, store.count >= rows

@@ -13,18 +13,21 @@ from obsbuf._buffers.declarations import SCALAR, fraction, storable
 from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.schema import Schema
-from obsbuf._contract.tree import Branch, Node
+from obsbuf._contract.tree import Branch, Node, map_fields
 from obsbuf._core import native
+from obsbuf._errors import ContractError
 from obsbuf._memory.limits import available_cores, require_memory
 from obsbuf._memory.packing import Array, Spec
 from obsbuf.integrations._sb3_layout import (
     Couriers,
     Fixed,
+    advise,
     field_of,
     flags,
     flat_spec,
     obs_specs,
     obs_tree,
+    rounding,
     scalars,
 )
 
@@ -60,7 +63,7 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
             )
         steps = whole_number("buffer_size", buffer_size, least=1)
         envs = whole_number("n_envs", n_envs, least=1)
-        obs = obs_tree(observation_space)
+        obs = map_fields(obs_tree(observation_space), rounding)  # VecNormalize gives float32
         action = Field(field_of("action", action_space).shape, "float32")
         buffers.BaseBuffer.__init__(self, steps, observation_space, action_space, device, envs)
         self.gamma, self.gae_lambda = fraction("gamma", gamma), fraction("gae_lambda", gae_lambda)
@@ -108,7 +111,12 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
         columns = self._obs_columns() + self._columns("actions", *_ADDED.values())
         targets = list(map(np.ndarray.reshape, columns, self._shapes))
         if not self._plan.native.write(step, targets, self.pos, False):
-            for target, leaf in zip(targets, self._plan.conform(step, (self.n_envs,)), strict=True):
+            try:
+                leaves = self._plan.conform(step, (self.n_envs,))
+            except ContractError as error:
+                advise(error, " Under VecNormalize, an integer Box must become a float32 one.")
+                raise
+            for target, leaf in zip(targets, leaves, strict=True):
                 target[self.pos] = leaf
         self.pos += 1
         self.full = self.pos == self.buffer_size

@@ -10,7 +10,6 @@ from gymnasium.spaces import MultiBinary
 from stable_baselines3.common import vec_env
 
 from obsbuf._buffers.declarations import storable
-from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import map_fields
 from obsbuf._vector.crew import Crew
@@ -18,6 +17,7 @@ from obsbuf._vector.env import _shares
 from obsbuf._vector.group import Group
 from obsbuf._vector.spaces import unnamed
 from obsbuf.integrations import _sb3_envs as hosted
+from obsbuf.integrations._sb3_layout import rounding
 
 
 class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
@@ -58,7 +58,7 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
             if spaces != (first := [obs_space, action_space]):
                 raise ValueError(f"env {row}: expected env 0's spaces {first}, found {spaces}.")
         obs = Schema(map_fields(Schema.of(obs_space)._tree, unnamed))
-        action = storable("action", Schema(map_fields(Schema.of(action_space)._tree, _action)))
+        action = storable("action", Schema(map_fields(Schema.of(action_space)._tree, rounding)))
         self._nest = obs._plan.nest
         envs = range(len(descriptions))
         self._group = Group(self._crew, envs, obs._tree, action, "SameStep", None)
@@ -145,7 +145,3 @@ def _as_bools(actions: Any) -> Any:
     """A policy gives them as floats. Any other number than 0 and 1 is left to be refused."""
     is_float = isinstance(actions, np.ndarray) and actions.dtype.kind == "f"
     return actions.astype(bool) if is_float and ((actions == 0) | (actions == 1)).all() else actions
-
-
-def _action(field: Field) -> Field:
-    return Field(field.shape, field.dtype, lossy=field.dtype.name == "float16")
