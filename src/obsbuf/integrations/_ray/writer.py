@@ -1,0 +1,208 @@
+"""A collector's side of a sharded buffer."""
+
+import secrets
+import threading
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from obsbuf._buffers.declarations import env_numbers
+from obsbuf._buffers.storage import Settings
+from obsbuf._errors import brief
+from obsbuf._memory.packing import Array
+from obsbuf.integrations._ray.chunks import Chunk, Outbox, frame_spec
+from obsbuf.integrations._ray.link import Link
+
+_CHUNK_STEPS = 512  # a call costs about as much as this many small steps
+_LEAST_ADDS = 32  # in a chunk, each env's first obs is sent whole
+_OUTBOX_BYTES = 1 << 26
+
+
+def first_envs(envs: int, shards: int) -> Array:
+    """Where each shard's run of envs starts, and where the last ends."""
+    return np.arange(shards + 1) * envs // shards
+
+
+@dataclass
+class _Route:
+    """A writer's envs on one shard. At most one chunk is under way, so they arrive in order."""
+
+    shard: int
+    rows: Array  # of the writer
+    lanes: Array  # of the shard
+    sent: Array  # steps of each
+    number: int = 0
+    chunk: Chunk | None = None  # kept until the shard confirms it
+    call: Any = None
+
+
+class ShardWriter:
+    """Adds the steps of some envs, from any process of the cluster.
+
+    Call `flush` or `close` when done. A pickled copy is a new writer for the same envs.
+    """
+
+    def __init__(self, link: Link, settings: Settings, envs: list[int]) -> None:
+        self._link, self._settings, self._envs = link, settings, envs
+        self._rows = {env: row for row, env in enumerate(envs)}
+        self._name, self._lock = secrets.randbits(63), threading.Lock()
+        self._outbox: Outbox | None = None  # made by the copy that adds
+        self._routes: list[_Route] = []
+        self._adds = 0  # since the last chunks
+        self._uncounted = 0  # steps that the ledger has yet to hear of
+        self._is_closed = self._has_warned = False
+
+    @property
+    def envs(self) -> tuple[int, ...]:
+        return tuple(self._envs)
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        extras: Any = None,
+        envs: Iterable[int] | None = None,
+    ) -> None:
+        """Check and keep a row for each of its envs, or for those in `envs`.
+
+        Raises:
+            ContractError: A value does not fit its field. The step was not added.
+            TimeoutError: A shard stayed down, or the limit kept it waiting. Likewise.
+        """
+        rows = None if envs is None else self._rows_of(env_numbers(envs, self._settings.envs))
+        extras = {} if extras is None else extras
+        with self._lock:
+            self._require_open()
+            outbox, link = self._start() if self._outbox is None else self._outbox, self._link
+            if self._adds == outbox.settings.capacity:
+                self._send()
+            if link.limit and not self._adds and not link.consult("admit_steps", link.timeout):
+                raise TimeoutError(
+                    f"The step was not added: for {link.timeout:g} s, collectors have been "
+                    f"max_lead={link.limit.max_lead:,} steps ahead. Sample, or raise max_lead."
+                )
+            self._adds += 1  # first, since counting one too many is harmless
+            outbox.add((obs, next_obs, terminated, truncated, reward, action, extras), rows)
+
+    def flush(self) -> None:
+        """Send what is pending, and wait until it is stored. After a `TimeoutError`, call again."""
+        with self._lock:
+            self._flush()
+
+    def close(self) -> None:
+        """Flush, and let go of the writer's memory."""
+        with self._lock:
+            self._flush()
+            self._is_closed, self._outbox, self._routes = True, None, []
+
+    def _rows_of(self, envs: list[int]) -> list[int]:
+        if not all(env in self._rows for env in envs):
+            raise ValueError(f"envs: expected some of {brief(self._envs)}, found {brief(envs)}.")
+        return [self._rows[env] for env in envs]
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise ValueError("The writer is closed.")
+
+    def _start(self) -> Outbox:
+        settings, envs = self._settings, np.array(self._envs)
+        firsts = first_envs(settings.envs, len(self._link.shards))
+        shards = firsts.searchsorted(envs, "right") - 1
+        groups = {int(shard): np.flatnonzero(shards == shard) for shard in np.unique(shards)}
+        specs = [*map(frame_spec, settings.obs_fields)]
+        specs += settings.plan.specs(())[2 * len(specs) :]
+        # Each shard's chunk has the same size however many there are, so a step costs the same.
+        adds = max(_LEAST_ADDS, _CHUNK_STEPS * len(groups) // len(envs))
+        most = _OUTBOX_BYTES // (len(envs) * sum(spec.nbytes for spec in specs)) + 1
+        self._outbox = Outbox(settings, len(envs), min(adds, most, settings.capacity))
+        self._routes = [
+            _Route(shard, rows, envs[rows] - firsts[shard], np.zeros(len(rows), np.int64))
+            for shard, rows in groups.items()
+        ]
+        return self._outbox
+
+    def _flush(self) -> None:
+        if self._adds:
+            self._send()
+        for route in self._routes:
+            self._settle(route)
+
+    def _send(self) -> None:
+        """An error leaves every step either in the outbox or in a route's chunk."""
+        assert self._outbox is not None
+        counts = self._outbox.spans()[:, 1]
+        for route in self._routes:
+            if steps := int(((stops := counts[route.rows]) - route.sent).sum()):
+                chunk = self._outbox.chunk(route.rows, route.lanes, route.sent, stops)
+                self._settle(route)
+                route.chunk, route.sent, route.number = chunk, stops, route.number + 1
+                self._uncounted += steps
+                self._post(route)
+        if self._link.limit:
+            steps, self._uncounted = self._uncounted, 0
+            self._link.consult("count", steps, 0)
+        self._adds = 0
+
+    def _post(self, route: _Route) -> None:
+        route.call = self._link.send(route.shard, "insert", self._name, route.number, route.chunk)
+
+    def _settle(self, route: _Route) -> None:
+        if route.chunk is None:
+            return
+        for _ in self._link.attempts():
+            if route.call is None:
+                if route.shard not in self._link.running():
+                    continue
+                self._post(route)
+            call, route.call = route.call, None
+            try:
+                reply = self._link.receive(route.shard, call)
+            except MemoryError as error:
+                route.chunk = None
+                error.add_note(f"Shard {route.shard} has stored only a part of the last chunk.")
+                raise
+            if reply:
+                route.chunk = None
+                if reply.value and not self._has_warned:
+                    self._has_warned = True
+                    warnings.warn(
+                        f"obsbuf: another writer adds to some of the envs {brief(self._envs)}, so "
+                        "the two share their capacity. Give each collector its own envs.",
+                        stacklevel=2,
+                    )
+                return
+        raise TimeoutError(
+            f"Shard {route.shard} has been down for {self._link.timeout:g} s. The writer keeps its "
+            "pending steps: try again once the cluster has room for the shard."
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._require_open()
+        return ShardWriter, (self._link, self._settings, self._envs)
+
+    def __del__(self) -> None:
+        """It cannot flush, since waiting for Ray inside the garbage collector may deadlock."""
+        counts = np.zeros(0) if self._outbox is None else self._outbox.spans()[:, 1]
+        if steps := sum(int((counts[route.rows] - route.sent).sum()) for route in self._routes):
+            warnings.warn(
+                f"obsbuf: {steps:,} steps are lost, as their writer was dropped before it sent "
+                "them. Call its `flush` or `close`, or use it in a `with` block.",
+                stacklevel=1,
+            )
+
+    def __repr__(self) -> str:
+        return f"<ShardWriter for envs {brief(self._envs)}>"

@@ -1,0 +1,39 @@
+"""One replay buffer for all the learners of a machine."""
+
+import dataclasses
+from typing import Any
+
+from obsbuf._buffers.replay import ReplayBuffer
+from obsbuf._buffers.shared_storage import SharedStorage
+from obsbuf._device.names import resolve_device
+from obsbuf._errors import brief
+
+__all__ = ["attach"]
+
+
+def attach(buffer: ReplayBuffer | None, *, device: Any, group: Any = None) -> ReplayBuffer:
+    """Give every rank the shared buffer that one of them passes. The others pass None.
+
+    Every rank of `group` must call it. A handle alone would deliver on its sender's device.
+
+    Args:
+        device: Where this rank's batches arrive from now on.
+        group: A `torch.distributed` process group on one machine; all ranks by default.
+    """
+    from torch import distributed
+
+    place = None if device is None else resolve_device(device)
+    if not isinstance(buffer, ReplayBuffer | None):
+        raise TypeError(f"buffer: expected a ReplayBuffer or None, found {brief(buffer)}.")
+    handles: list[Any] = [None] * distributed.get_world_size(group)
+    distributed.all_gather_object(handles, buffer, group)
+    distributed.barrier(group)  # a handle opens only while its sender holds the buffer
+    if len(handles := [each for each in handles if each is not None]) != 1:
+        raise ValueError(f"buffer: expected one from exactly one rank, found {len(handles)}.")
+    ours: ReplayBuffer = handles[0] if buffer is None else buffer
+    storage = ours._open()
+    assert isinstance(storage, SharedStorage)
+    with storage.paused():
+        ours._settings = storage.settings = dataclasses.replace(ours._settings, device=place)
+        storage._start()
+    return ours

@@ -1,0 +1,394 @@
+"""Tests on a Ray cluster of three nodes. test_ray.py runs them inside a network namespace."""
+
+import contextlib
+import itertools
+import json
+import os
+import pickle
+import re
+import shutil
+import signal
+import sys
+import threading
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from examples import loopback
+from obsbuf import ContractError, DeviceError, Field, Prioritized, ReplayBuffer, ShapeError
+from tests.support import ROOT, assert_same, wait_until
+
+if not loopback.is_inside():
+    pytest.skip("run it through examples/loopback.py", allow_module_level=True)
+ray = pytest.importorskip("ray")
+
+from ray.cluster_utils import Cluster  # noqa: E402
+
+from obsbuf.integrations.ray import ShardedReplayBuffer  # noqa: E402
+
+COUNT = Field((), "int64")
+NODE = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 80 << 20, "memory": 1 << 30}
+ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with pytest.raises(RuntimeError, match=r"ray\.init"):
+        make()
+    cluster = Cluster()
+    cluster.add_node(**NODE | {"num_cpus": 0, "memory": 0}, include_dashboard=False)
+    cluster.add_node(**NODE, resources={"steady": 1})
+    cluster.add_node(**NODE, resources={"frail": 1})
+    ray.init(address=cluster.address, log_to_driver=False)
+    yield cluster
+    ray.shutdown()
+    cluster.shutdown()
+
+
+def make(capacity=4000, **options):
+    usual = {"obs": COUNT, "action": COUNT, "shards": 2, "num_envs": 2, "device": None, "seed": 0}
+    return ShardedReplayBuffer(capacity, **usual | options)
+
+
+def count_up(writer, numbers):
+    """Steps of one env, whose obs and action are their number."""
+    for t in numbers:
+        writer.add([t], [t], [1.0], [t + 1], [False], [False])
+
+
+def fill(buffer, env, numbers):
+    with buffer.writer([env]) as writer:
+        count_up(writer, numbers)
+
+
+def in_actor(actor, function):
+    return ray.get(actor.__ray_call__.remote(function))
+
+
+def stored(buffer, shard):
+    """The action of every step in a shard, in order."""
+
+    def read(self):
+        return [t for piece in self._buffer._transitions() for t in piece["action"].tolist()]
+
+    return in_actor(buffer._link.shards[shard], read)
+
+
+def kill(buffer, shard):
+    os.kill(in_actor(buffer._link.shards[shard], lambda _: os.getpid()), signal.SIGKILL)
+
+
+def misfit(found, masses):
+    """The chi-square statistic in standard deviations (Wilson and Hilferty)."""
+    expected, n = masses / masses.sum() * len(found), len(masses) - 1
+    statistic = ((np.bincount(found, minlength=n + 1) - expected) ** 2 / expected).sum()
+    return ((statistic / n) ** (1 / 3) - 1 + 2 / (9 * n)) / (2 / (9 * n)) ** 0.5
+
+
+def test_ray_listens_on_loopback_only():
+    tables = "".join(Path(f"/proc/net/{name}").read_text() for name in ("tcp", "tcp6"))
+    hosts = set(re.findall(r"(\w+):\w{4} 0+:0000 0A", tables))
+    assert hosts
+    assert all(host.endswith("0100007F") for host in hosts), hosts
+
+
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
+def test_it_holds_what_one_buffer_would(mode):
+    obs = {"stack": Field("T=3 4200", "uint8", history="T"), "state": Field("2", "float32")}
+    options = {"obs": obs, "action": COUNT, "extras": {"x": COUNT}, "num_envs": 5, "n_step": 3}
+    options |= {"gamma": 0.5, "autoreset_mode": mode, "device": None}
+    one, rng = ReplayBuffer(100, **options), np.random.default_rng(0)
+    now = {"stack": np.zeros((5, 3, 4200), np.uint8), "state": np.zeros((5, 2), np.float32)}
+    with make(100, **options, shards=3) as buffer, warnings.catch_warnings(action="ignore"):
+        for t in range(150):
+            envs = rng.permutation(5)[: rng.integers(1, 9)]
+            frames = rng.integers(256, size=(5, 1, 4200), dtype=np.uint8)
+            after = {"stack": np.hstack([now["stack"][:, 1:], frames]), "state": now["state"] + 1}
+            old, new = ({key: value[envs] for key, value in o.items()} for o in (now, after))
+            action, ends = 5 * t + envs, rng.random((2, len(envs))) < 0.08
+            for each in (one, buffer):
+                each.add(old, action, action / 4, new, *ends, extras={"x": -action}, envs=envs)
+            for key in now:
+                now[key][envs] = new[key]
+                now[key][envs[rng.random(len(envs)) < 0.05]] = 0
+        assert len(buffer) == len(one) == 100
+        tables = []
+        for each in (one, buffer):
+            batch = each.sample(1000)
+            rows = np.unique(batch.action, return_index=True)[1]
+            assert len(rows) == len(set(batch.index)) == 100
+            parts = batch.obs, batch.next_obs, batch.extras
+            leaves = [leaf for part in parts for leaf in part.values()]
+            leaves += [
+                batch.reward,
+                batch.terminated,
+                batch.truncated,
+                batch.discount,
+                batch.weight,
+            ]
+            tables.append(tuple(leaf[rows] for leaf in leaves))
+        assert_same(*tables)
+
+
+def test_draws_and_weights_are_those_of_one_buffer():
+    with make(120, sampler=Prioritized(0.5, 0.7, eps=0)) as buffer:
+        with pytest.raises(ValueError, match="empty"):
+            buffer.sample(1)
+        fill(buffer, 0, range(-500, 60))  # evicts all below 0
+        fill(buffer, 1, range(60, 66))
+        nodes = [
+            in_actor(shard, lambda _: ray.get_runtime_context().get_node_id())
+            for shard in buffer._link.shards
+        ]
+        assert len(set(nodes)) == 2
+        batch = buffer.sample(40_000)
+        assert misfit(batch.obs, np.ones(66)) < 4
+        assert misfit(batch.obs[:1000], np.ones(66)) < 4  # rows are in no order
+        assert misfit(batch.obs, np.repeat([1 / 60, 1 / 6], [60, 6])) > 4
+
+        buffer.update_priorities(batch.index, (1.0 + batch.obs) ** 2)
+        masses = np.arange(1.0, 67)
+        batches = list(itertools.islice(buffer.prefetch(50), 200))
+        assert misfit(np.concatenate([each.obs for each in batches]), masses) < 4
+        for each in batches:
+            weights = masses[each.obs] ** -0.7
+            np.testing.assert_allclose(each.weight, weights / weights.max(), 1e-5)
+
+        for bad in (-1.0, np.nan, np.inf):
+            with pytest.raises(ContractError, match="priorities"):
+                buffer.update_priorities(batch.index, np.where(batch.obs == 65, bad, 1))
+        for bad in (-1, 1 << 40, 1 << 60):
+            with pytest.raises(ContractError, match="index"):
+                buffer.update_priorities([bad], [1.0])
+
+        # The largest priority is on the other shard, and step 0 is evicted before its update.
+        with buffer.writer([0]) as writer:
+            writer.add([0], [0], [1.0], [1], [False], [False])
+        buffer.update_priorities(batch.index[batch.obs == 0][:1], [1e6])
+        masses[0] = 66
+        assert misfit(buffer.sample(40_000).obs, masses) < 4
+
+
+def test_collectors_in_other_processes_and_their_mistakes():
+    @ray.remote(max_retries=0)
+    def collect(writer, dies):
+        first = 1000 * writer.envs[0]
+        with pytest.raises(ShapeError, match="next_obs"):
+            writer.add([0], [0], [1.0], [[1, 2]], [False], [False])
+        count_up(writer, range(first, first + 600))
+        writer.flush()
+        count_up(writer, range(first + 600, first + 610))
+        if dies:
+            os.kill(os.getpid(), signal.SIGKILL)
+        writer.close()
+
+    with make(device="cpu", n_step=3) as buffer:
+        calls = [collect.remote(buffer.writer([env]), env) for env in (0, 1)]
+        ray.get(calls[0])
+        with pytest.raises(ray.exceptions.WorkerCrashedError):
+            ray.get(calls[1])
+        fill(buffer, 1, range(1600, 1605))
+        assert stored(buffer, 0) == [*range(610)]
+        assert stored(buffer, 1) == [*range(1000, 1605)]
+        batch = buffer.sample(30_000)
+        assert batch.extras is None
+        assert set(batch.next_obs[batch.obs == 1599].tolist()) == {1600}  # a new writer
+        assert set(batch.next_obs[batch.obs == 511].tolist()) == {514}  # only a new chunk
+
+        kept = buffer.sample(8)
+        before, copies = kept.obs.clone(), [pickle.loads(pickle.dumps(buffer)) for _ in "ab"]
+        assert not torch.equal(*(copy.sample(8).index for copy in copies))
+        assert all(buffer.sample(8).obs is not None for _ in range(8))
+        assert torch.equal(kept.obs, before)
+        copies[0].close()
+        assert len(buffer) == 1215
+
+        first, second = buffer.writer([0]), buffer.writer([0])
+        for writer in (first, second):
+            count_up(writer, [0])
+            writer.flush()
+        count_up(first, [1])
+        with pytest.warns(UserWarning, match="another writer"):
+            first.close()
+        with pytest.raises(ValueError, match="closed"):
+            count_up(first, [2])
+        with pytest.raises(ValueError, match="expected some of"):
+            second.add([0], [0], [1.0], [1], [False], [False], envs=[1])
+        count_up(second, [1, 2])
+        with pytest.warns(UserWarning, match="2 steps are lost"):
+            del second, writer
+    with pytest.raises(ValueError, match="closed"):
+        buffer.sample(1)
+    with pytest.raises(RuntimeError, match="gone"):
+        wait_until(lambda: len(copies[1]) < 0, "the actors to end")
+
+
+def test_a_shard_restarts_from_its_last_save_and_stores_no_step_twice(tmp_path):
+    with make(sampler=Prioritized(), n_step=2) as buffer:
+        fill(buffer, 1, range(1000, 1010))
+        writer = buffer.writer([0])
+        count_up(writer, range(513))  # a chunk has gone, and its reply is not yet read
+        route = writer._routes[0]
+        ray.get(route.call)
+        buffer.save(tmp_path)
+        fill(buffer, 0, range(2000, 2020))
+        old = buffer.sample(5000)
+        kill(buffer, 0)
+        route.call = buffer._link.send(0, "measure", 0.0)  # the reply is lost in the kill
+        with pytest.warns(UserWarning, match="shard 0 has died") as caught:  # noqa: PT031
+            count_up(writer, range(513, 530))
+            writer.flush()
+            assert len(buffer) == 540
+        assert len(caught) == 1
+        assert stored(buffer, 0) == [*range(530)]
+
+        buffer.update_priorities(old.index[old.obs >= 2000], old.obs[old.obs >= 2000])
+        batch = buffer.sample(5000)
+        assert (batch.weight == 1).all()
+        assert not set(batch.index[batch.obs < 1000]) & set(old.index)
+
+        buffer.save(tmp_path)
+        count_up(writer, [530, 529])  # lost, and it ends on the obs that the save ends on
+        writer.flush()
+        kill(buffer, 0)
+        count_up(writer, [530])
+        with pytest.warns(UserWarning, match="shard 0 has died"):
+            writer.flush()
+        assert stored(buffer, 0) == [*range(531)]
+        batch = buffer.sample(20_000)
+        assert set(batch.next_obs[batch.obs == 529]) == {530}  # no return crosses the gap
+
+        shutil.rmtree(tmp_path)
+        kill(buffer, 1)
+        with pytest.warns(UserWarning, match="shard 1 has") as caught:
+            wait_until(lambda: len(buffer) and buffer._link._lives[1], "the restart")
+        assert "restarted empty: FileNotFoundError" in str(caught[-1].message)
+
+
+def test_sampling_goes_on_while_a_node_is_gone(cluster, tmp_path):
+    with make(actor_options={"memory": 900 << 20}, timeout=1) as buffer:
+        frail = [in_actor(shard, lambda _: _is_frail()) for shard in buffer._link.shards]
+        lost, kept = frail.index(True), frail.index(False)
+        for env in (0, 1):
+            fill(buffer, env, range(100 * env, 100 * env + 10))
+        buffer.save(tmp_path)
+        files = sorted(tmp_path.iterdir())
+        (node,) = [n for n in cluster.worker_nodes if "frail" in n._ray_params.resources]
+        cluster.remove_node(node, allow_graceful=True)
+        with pytest.warns(UserWarning, match=f"shard {lost} has died") as caught:  # noqa: PT031
+            wait_until(lambda: len(buffer) == 10, "the shard to die")
+            for _ in range(20):
+                assert set(buffer.sample(50).obs // 100) == {kept}
+        assert len(caught) == 1
+        with pytest.warns(UserWarning, match="has died"):  # a client that comes late
+            assert set(pickle.loads(pickle.dumps(buffer)).sample(50).obs // 100) == {kept}
+        with pytest.raises(RuntimeError, match="Nothing was saved"):
+            buffer.save(tmp_path)
+        assert sorted(tmp_path.iterdir()) == files
+
+        writer, accepted = buffer.writer([lost]), []
+        with pytest.raises(TimeoutError, match="has been down"):  # noqa: PT012
+            for t in range(1000, 9000):
+                count_up(writer, [t])
+                accepted.append(t)
+        assert len(accepted) == 1024  # two chunks
+        cluster.add_node(**NODE)
+        wait_until(lambda: len(buffer) >= 20, "the restart", 90)
+        writer.close()
+        assert stored(buffer, lost) == [*range(100 * lost, 100 * lost + 10), *accepted]
+
+
+def _is_frail():
+    here = ray.get_runtime_context().get_node_id()
+    return any(node["NodeID"] == here and "frail" in node["Resources"] for node in ray.nodes())
+
+
+def test_the_limit_holds_back_each_side():
+    with make(40_000, samples_per_insert=2, max_lead=600, timeout=0.5) as buffer:
+        with pytest.raises(TimeoutError, match="samples_per_insert"):
+            buffer.sample(1)
+        writer = buffer.writer([0])
+        with pytest.raises(TimeoutError, match="max_lead"):
+            count_up(writer, range(5000))
+        writer.flush()
+        assert len(buffer) == 1024
+        for _ in range(8):
+            buffer.sample(256)
+        with pytest.raises(TimeoutError, match="samples_per_insert"):
+            buffer.sample(256)
+
+        buffer._link.timeout = 60
+        collector = threading.Thread(target=fill, args=(buffer, 1, range(8192)))
+        collector.start()
+        for drawn in range(256, 2 * 8192 + 1, 256):
+            buffer.sample(256)
+            assert len(buffer) - 1024 - drawn / 2 <= 600 + 512
+        collector.join()
+        assert stored(buffer, 1) == [*range(8192)]
+
+
+def test_a_loaded_buffer_carries_on(tmp_path):
+    with make(sampler=Prioritized(), samples_per_insert=100, device="cpu") as buffer:
+        for t in range(30):
+            buffer.add([t, -t], [0, 1], [1.0, 2.0], [t + 1, -t - 1], [False] * 2, [False] * 2)
+        buffer.save(tmp_path)
+        batch = buffer.sample(64)
+        buffer.update_priorities(batch.index, batch.obs.abs())
+        buffer.sampler.beta = 0.9
+        buffer.save(tmp_path)
+        assert len(list(tmp_path.iterdir())) == 3
+        with ShardedReplayBuffer.load(tmp_path) as loaded:
+            assert loaded._link.consult("lead") == 60 * 100 - 64
+            for each in (buffer, loaded):
+                fill(each, 1, [77])
+            for name in ("obs", "index", "weight"):
+                assert torch.equal(*(getattr(each.sample(99), name) for each in (buffer, loaded)))
+
+    with ShardedReplayBuffer.load(ROOT / "tests/data/shards-1", device="cuda:7") as kept:
+        assert (len(kept), stored(kept, 1)) == (5, [10, 11])
+        with pytest.raises(DeviceError, match="cuda:7"):
+            kept.sample(1)
+
+    last = max(tmp_path.glob("shard-*"))
+    shutil.copy(max((ROOT / "tests/data/shards-1").glob("shard-*")), last)
+    with pytest.raises(ValueError, match="another buffer"):
+        ShardedReplayBuffer.load(tmp_path)
+    text = (tmp_path / "shards.json").read_text()
+    later = json.dumps(json.loads(text) | {"version": 2})
+    for damaged in (text[:-5], text.replace("4000", "4001"), "[]", later):
+        (tmp_path / "shards.json").write_text(damaged)
+        with pytest.raises(ValueError, match="upgrade" if damaged is later else "damaged"):
+            ShardedReplayBuffer.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"shards": 3}, ValueError, "at most num_envs"),
+        ({"capacity": 10**12}, MemoryError, "room for 0 of 2"),
+        ({"samples_per_insert": 0}, ValueError, "samples_per_insert"),
+        ({"timeout": float("nan")}, ValueError, "timeout"),
+        ({"device": "gpu zero"}, DeviceError, "device"),
+        ({"gamma": 2}, ValueError, "gamma"),
+        ({"actor_options": {"max_concurrency": 2}}, ValueError, "max_concurrency"),
+    ],
+)
+def test_bad_arguments_are_refused_at_once(options, error, words):
+    start = time.monotonic()
+    with pytest.raises(error, match=words):
+        make(**options)
+    assert time.monotonic() - start < 30
+
+
+def test_the_manual(tmp_path, capsys):
+    page, names = (ROOT / "docs/ray.md").read_text("utf-8"), {"__name__": "__main__"}
+    blocks = re.findall(r"```py\n(.*?)```(?:\n\n```text\n(.*?)```)?", page, re.DOTALL)
+    assert blocks
+    with contextlib.chdir(tmp_path):
+        for code, shown in blocks:
+            exec(code, names)
+            assert capsys.readouterr().out.split() == shown.split()
