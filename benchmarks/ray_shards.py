@@ -1,6 +1,7 @@
 """The sharded buffer beside RLlib's buffers in an actor: `python -m benchmarks.ray_shards`."""
 
 import collections
+import functools
 import itertools
 import time
 
@@ -16,7 +17,7 @@ from examples import loopback
 from obsbuf import Prioritized
 from obsbuf.integrations.ray import ShardedReplayBuffer
 
-CAPACITY, ROUNDS, EPISODES, LARGE_BATCH = 8_000, 7, 5, 512
+CAPACITY, ROUNDS, EPISODES, LARGE_BATCH = 8_000, 7, 3, 512
 STEPS = EPISODES * EPISODE_STEPS * ATARI.envs  # in one call of an ingest job
 
 
@@ -26,13 +27,13 @@ class Ours:
         self.buffer = ShardedReplayBuffer(CAPACITY, **layout, shards=count, **options)
         self.writer, self.steps = self.buffer.writer(), ATARI.episode()
 
-    def ingest(self):
-        for step in self.steps * EPISODES:
+    def ingest(self, times=1):
+        for step in self.steps * EPISODES * times:
             self.writer.add(*step)
         self.writer.flush()
 
-    def sample(self):
-        return self.buffer.sample(ATARI.batch)
+    def sample(self, size=ATARI.batch):
+        return self.buffer.sample(size)
 
     def shard_seconds(self):
         return in_actor(self.buffer._link.shards[0], lambda _: time.process_time())
@@ -67,8 +68,8 @@ class Theirs:
                 ray.get(pending.popleft())
         ray.get(list(pending))
 
-    def sample(self):
-        return ray.get(self.actor.sample.remote(ATARI.batch))
+    def sample(self, size):
+        return ray.get(self.actor.sample.remote(size))
 
 
 class Timesteps(Theirs):
@@ -89,11 +90,9 @@ class Episodes(Theirs):
                 """Arrays, which cross faster than a list of episodes."""
                 how = {"batch_length_T": 1, "lookback": 3} if frames else {}
                 rows = super().sample(size, n_step=1, sample_episodes=True, **how)
-                if frames:
-                    options = {"neg_index_as_lookback": True, "fill": 0}
-                    obs = [each.get_observations(slice(-3, 2), **options) for each in rows]
-                else:
-                    obs = [each.get_observations() for each in rows]
+                obs = [each.observations.data for each in rows]
+                if frames:  # padded with the episode's first frame
+                    obs = [each[np.arange(len(each) - 5, len(each)).clip(0)] for each in obs]
                 rest = [(e.get_actions(0), e.get_rewards(0), e.is_terminated) for e in rows]
                 return np.array(obs), *map(np.array, zip(*rest, strict=True))
 
@@ -113,12 +112,23 @@ class Episodes(Theirs):
         ]
 
 
+@ray.remote(num_cpus=0)
+class Ready:
+    """Returns a batch's worth of bytes with no work, which no buffer in an actor can beat."""
+
+    def __init__(self):
+        self.data = np.ones(2 * LARGE_BATCH * ATARI.obs_bytes, np.uint8)
+
+    def get(self, size):
+        return self.data[:size]
+
+
 def in_actor(actor, function):
     return ray.get(actor.__ray_call__.remote(function))
 
 
-def cpu_race(jobs):
-    """As `race`, in the CPU time of each job's clock. A job is (function, clock, units of work)."""
+def clocked(jobs):
+    """As `race`, for long jobs. Each is (function, clock, units of work in a call)."""
     times = {name: [] for name in jobs}
     for _, (name, (job, clock, units)) in itertools.product(range(ROUNDS + 1), jobs.items()):
         start = clock()
@@ -135,11 +145,15 @@ def rows():
         "EpisodeReplayBuffer of single frames": Episodes(frames=True),
     }
     sides = {"obsbuf": ours} | peers
-    figures = race({name: side.ingest for name, side in sides.items()}, ROUNDS)
-    figures = {name: Figure(each.median / STEPS, each.spread) for name, each in figures.items()}
+    figures = clocked({name: (s.ingest, time.perf_counter, STEPS) for name, s in sides.items()})
     yield row("a step into one shard, `atari`", figures, *(faster(figures, [p], 3) for p in peers))
-    figures = race({name: side.sample for name, side in sides.items()}, ROUNDS)
-    yield row("a batch from one shard, `atari`", figures, *(faster(figures, [p], 3) for p in peers))
+    ready = Ready.remote()
+    for size in (ATARI.batch, LARGE_BATCH):
+        jobs = {name: functools.partial(side.sample, size) for name, side in sides.items()}
+        jobs["Ray alone"] = lambda n=int(2 * size * ATARI.obs_bytes): ray.get(ready.get.remote(n))
+        figures = race(jobs, ROUNDS)
+        verdicts = (faster(figures, [peer], 3) for peer in peers)
+        yield row(f"a batch of {size} from one shard, `atari`", figures, *verdicts)
     for peer in peers.values():
         ray.kill(peer.actor)
 
@@ -148,7 +162,8 @@ def rows():
     yield row("a step on the wire, `atari`", figures, verdict, show=lambda f: f"{f.median:,.0f} B")
 
     sides = {"obsbuf": Ours(8), "one shard": ours}
-    figures = cpu_race({name: (s.ingest, time.process_time, STEPS) for name, s in sides.items()})
+    runs = {name: functools.partial(side.ingest, 5) for name, side in sides.items()}
+    figures = clocked({name: (run, time.process_time, 5 * STEPS) for name, run in runs.items()})
     yield row("a collector's CPU for a step, 8 shards", figures, within(figures, "one shard", 1.1))
     figures = race({name: side.sample for name, side in sides.items()}, ROUNDS)
     yield row("a batch from 8 shards, `atari`", figures)
@@ -167,7 +182,7 @@ def rows():
         "a row drawn and updated": (learn, ours.shard_seconds, 5 * LARGE_BATCH),
         "a call": (lambda: [len(ours.buffer) for _ in range(200)], ours.shard_seconds, 200),
     }
-    for name, figure in cpu_race(jobs).items():
+    for name, figure in clocked(jobs).items():
         yield f"| a prioritized shard's CPU for {name}, `atari` | {seconds(figure)} | | |"
 
 

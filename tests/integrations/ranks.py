@@ -44,8 +44,10 @@ def check(rank, device):
     if rank == 0:
         buffer.update_priorities(batch.index, 1e9 * (batch.obs.cpu() == 7))
         buffer.close()
+        made.close()
         gc.collect()
         steps = {"obs": np.arange(201.0)[:, None], "actions": np.arange(200.0)[:, None]}
+        steps["terminated"] = steps["success"] = np.arange(200) == 199
         write(Path.home() / "demos.h5", {"traj_0": steps})
     distributed.barrier()
     if rank == 1:

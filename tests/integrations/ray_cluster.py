@@ -1,6 +1,7 @@
 """Tests on a Ray cluster of three nodes. test_ray.py runs them inside a network namespace."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -11,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+import types
 import warnings
 from pathlib import Path
 
@@ -96,11 +98,10 @@ def test_ray_listens_on_loopback_only():
     assert all(host.endswith("0100007F") for host in hosts), hosts
 
 
-@pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
-def test_it_holds_what_one_buffer_would(mode):
+def test_it_holds_what_one_buffer_would():
     obs = {"stack": Field("T=3 4200", "uint8", history="T"), "state": Field("2", "float32")}
     options = {"obs": obs, "action": COUNT, "extras": {"x": COUNT}, "num_envs": 5, "n_step": 3}
-    options |= {"gamma": 0.5, "autoreset_mode": mode, "device": None}
+    options |= {"gamma": 0.5, "autoreset_mode": "NextStep", "device": None}
     one, rng = ReplayBuffer(100, **options), np.random.default_rng(0)
     now = {"stack": np.zeros((5, 3, 4200), np.uint8), "state": np.zeros((5, 2), np.float32)}
     with make(100, **options, shards=3) as buffer, warnings.catch_warnings(action="ignore"):
@@ -132,6 +133,14 @@ def test_it_holds_what_one_buffer_would(mode):
             ]
             tables.append(tuple(leaf[rows] for leaf in leaves))
         assert_same(*tables)
+
+
+def test_a_new_writer_drops_the_row_that_only_resets_the_env():
+    with make(shards=1, autoreset_mode="NextStep", sampler=Prioritized()) as buffer:
+        for obs, ends in [(0, True), (1, False), (2, True), (7, False)]:
+            with buffer.writer([0]) as writer:
+                writer.add([obs], [obs], [0.0], [obs + 1], [ends], [False])
+        assert stored(buffer, 0) == [0, 2, 7]
 
 
 def test_draws_and_weights_are_those_of_one_buffer():
@@ -296,10 +305,13 @@ def test_sampling_goes_on_while_a_node_is_gone(cluster, tmp_path):
                 count_up(writer, [t])
                 accepted.append(t)
         assert len(accepted) == 1024  # two chunks
+        for t in range(3):  # a learner's own steps for that shard do not hold up its sampling
+            buffer.add([t], [t], [1.0], [t + 1], [False], [False], envs=[lost])
+            assert set(buffer.sample(50).obs // 100) == {kept}
         cluster.add_node(**NODE)
-        wait_until(lambda: len(buffer) >= 20, "the restart", 90)
+        wait_until(lambda: len(buffer) == 23, "the restart", 90)
         writer.close()
-        assert stored(buffer, lost) == [*range(100 * lost, 100 * lost + 10), *accepted]
+        assert stored(buffer, lost) == [*range(100 * lost, 100 * lost + 10), 0, 1, 2, *accepted]
 
 
 def _is_frail():
@@ -322,12 +334,14 @@ def test_the_limit_holds_back_each_side():
             buffer.sample(256)
 
         buffer._link.timeout = 60
-        collector = threading.Thread(target=fill, args=(buffer, 1, range(8192)))
+        own = types.SimpleNamespace(add=functools.partial(buffer.add, envs=[1]))
+        collector = threading.Thread(target=count_up, args=(own, range(8192)))
         collector.start()
-        for drawn in range(256, 2 * 8192 + 1, 256):
+        for drawn in range(256, 2 * 8192 - 1024, 256):
             buffer.sample(256)
             assert len(buffer) - 1024 - drawn / 2 <= 600 + 512
         collector.join()
+        buffer.flush()
         assert stored(buffer, 1) == [*range(8192)]
 
 

@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -43,16 +43,16 @@ from obsbuf._device.tensors import to_host
 from obsbuf._device.transfer import Courier, Delivery, staging_for
 from obsbuf._errors import brief
 from obsbuf._memory.blocks import new_name
-from obsbuf._memory.packing import Array, Packing
+from obsbuf._memory.packing import Array
 from obsbuf.integrations._ray import manifest
 from obsbuf.integrations._ray.ledger import Ledger, Limit, Saved
 from obsbuf.integrations._ray.link import Link
-from obsbuf.integrations._ray.shard import Reply, Shard
+from obsbuf.integrations._ray.shard import Reply, Shard, packings
 from obsbuf.integrations._ray.writer import ShardWriter, first_envs
 
 __all__ = ["ShardedReplayBuffer"]
 
-# An index is (life, the shard's own index * shards + shard), and leaves the top byte to `Mixture`.
+# An index is `life * _LIFE + own * shards + shard`, where `own` is that of the shard's buffer.
 _LIVES, _LIFE = 1 << 8, 1 << 48
 _LEAST_START = 120.0  # seconds that the actors get to start, however short `timeout` is
 
@@ -146,7 +146,7 @@ class ShardedReplayBuffer:
         counts = np.diff(first_envs(envs, len(lives))).tolist()
         placing = _placing(max(counts) * each * step_bytes, len(lives), actor_options or {})
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        saves = files and [Saved(str(file), {}) for file in files]
+        saves = [Saved(str(file), {}) for file in files] if files else None
         name = new_name()  # Ray warns of a handle among the arguments of an actor that restarts
         fixed = {"name": name, "num_cpus": 0, "scheduling_strategy": here, "max_concurrency": 10**6}
         ledger = _actor(Ledger, **fixed)(lives, saves, limit, state["lead"])
@@ -177,11 +177,11 @@ class ShardedReplayBuffer:
         self._sampler: Prioritized | None = state[2]
         self._has_extras: bool = state[3]
         self._seed, self._draws, self._is_owner = random_state(None), 0, False
-        self._top = 0.0  # the largest mass that any shard is known to give new steps
+        self._top: float = 0.0  # the largest mass that any shard is known to give new steps
         self._writer = self.writer()
         numbers, parts = itertools.count(), self._settings.parts
         self._nest = {name: nester(part, numbers) for name, part in parts.items()}
-        self._couriers = _couriers(self._settings)
+        self._couriers, self._packings = _couriers(self._settings), packings(self._settings)
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._open(), self._settings, self._sampler, self._has_extras
@@ -258,8 +258,8 @@ class ShardedReplayBuffer:
         Raises:
             RuntimeError: A shard is down. The earlier save stays.
         """
-        self.flush()
         link, folder, token = self._open(), Path(path).absolute(), secrets.token_hex(8)
+        self.flush()
         folder.mkdir(parents=True, exist_ok=True)
         files, stale = manifest.files_of(folder, token, len(link.shards)), []
         with contextlib.suppress(FileNotFoundError, ValueError):
@@ -323,8 +323,8 @@ class ShardedReplayBuffer:
 
     def _order(self, size: int) -> Callable[[], Delivery]:
         """Does what belongs on the caller's thread, and returns the rest."""
-        self.flush()
         link, courier = self._open(), self._couriers(size)
+        self._writer._offer()
         if link.limit and not link.consult("admit_samples", size, link.timeout):
             raise TimeoutError(
                 f"For {link.timeout:g} s, too few steps have arrived to sample with "
@@ -349,7 +349,9 @@ class ShardedReplayBuffer:
             else:
                 masses = dict.fromkeys(link.running(), 1.0)
             if total := sum(masses.values()):
-                shards = random.choice([*masses], size, p=[m / total for m in masses.values()])
+                shards = np.zeros(size, np.int64)
+                if count > 1:
+                    shards = random.choice([*masses], size, p=[m / total for m in masses.values()])
                 sizes = np.bincount(shards).tolist()
                 orders = {s: (n, int(random.integers(1 << 63))) for s, n in enumerate(sizes) if n}
                 parts = link.ask("sample", orders)
@@ -367,9 +369,8 @@ class ShardedReplayBuffer:
         *_, index, weight = targets
         for shard, (life, _, flat) in parts.items():
             rows = np.flatnonzero(shards == shard)
-            packing = Packing(self._settings.batch_specs(rows.shape, first=False).values())
             place = rows if len(parts) > 1 else slice(None)
-            for target, leaf in zip(targets, packing.views(flat), strict=True):
+            for target, leaf in zip(targets, self._packings(len(rows)).views(flat), strict=True):
                 target[place] = leaf
             index[place] = index[place] * count + (shard + life % _LIVES * _LIFE)
         weight[:] = np.maximum((weight.min() / weight.astype(np.float64)) ** beta, LEAST_MASS)
@@ -394,7 +395,7 @@ class ShardedReplayBuffer:
         """The steps in the shards that are up."""
         if self._link is None:
             return 0
-        self.flush()
+        self._writer._offer()
         return sum(steps for steps, *_ in self._measure().values())
 
     @property
@@ -446,7 +447,8 @@ def _placing(size: int, shards: int, given: Mapping[str, Any]) -> dict[str, Any]
     if kept := sorted({"max_concurrency", "max_task_retries", "lifetime", "name"} & set(given)):
         raise ValueError(f"actor_options: obsbuf sets {kept} itself. Leave them out.")
     size = max(size, 1 << 20)
-    free = [node["Resources"].get("memory", 0) for node in ray.nodes() if node["Alive"]]
+    nodes = cast(Any, ray).nodes()
+    free = [node["Resources"].get("memory", 0) for node in nodes if node["Alive"]]
     if "memory" not in given and (fit := int(sum(each // size for each in free))) < shards:
         raise MemoryError(
             f"The cluster has room for {fit} of {shards} shards of {size / 1e9:,.2f} GB. Lower the "

@@ -12,12 +12,12 @@ __all__ = ["attach"]
 
 
 def attach(buffer: ReplayBuffer | None, *, device: Any, group: Any = None) -> ReplayBuffer:
-    """Give every rank the shared buffer that one of them passes. The others pass None.
+    """Give every rank a handle to the shared buffer that one of them passes.
 
-    Every rank of `group` must call it. A handle alone would deliver on its sender's device.
+    Every other rank of `group` passes None. A pickled handle would deliver on its sender's device.
 
     Args:
-        device: Where this rank's batches arrive from now on.
+        device: Where this rank's batches arrive.
         group: A `torch.distributed` process group on one machine; all ranks by default.
     """
     from torch import distributed
@@ -30,10 +30,9 @@ def attach(buffer: ReplayBuffer | None, *, device: Any, group: Any = None) -> Re
     distributed.barrier(group)  # a handle opens only while its sender holds the buffer
     if len(handles := [each for each in handles if each is not None]) != 1:
         raise ValueError(f"buffer: expected one from exactly one rank, found {len(handles)}.")
-    ours: ReplayBuffer = handles[0] if buffer is None else buffer
+    ours: ReplayBuffer = handles[0]
     storage = ours._open()
     assert isinstance(storage, SharedStorage)
-    with storage.paused():
-        ours._settings = storage.settings = dataclasses.replace(ours._settings, device=place)
-        storage._start()
+    ours._settings = storage.settings = dataclasses.replace(ours._settings, device=place)
+    storage._start()
     return ours

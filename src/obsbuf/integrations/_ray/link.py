@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayTaskError
 
-from obsbuf._errors import brief
 from obsbuf.integrations._ray.ledger import Limit
 from obsbuf.integrations._ray.shard import Reply
 
@@ -38,20 +37,20 @@ class Link:
         """None if the shard is down, in which case the call may or may not have run."""
         try:
             reply: Reply = ray.get(call)
-        except RayActorError:
+        except RayTaskError as error:
+            raise error.cause from None
+        except (RayActorError, OutOfMemoryError, ObjectLostError):
             self.consult("lead")  # raises if the whole buffer is gone
             with self._lock:
                 self._probes[shard] = self.send(shard, "measure", 0.0)
                 self._mourn(shard, self._lives[shard])
             return None
-        except RayTaskError as error:
-            raise error.cause from None
         with self._lock:
             if reply.life > self._lives[shard]:
                 self._lives[shard] = reply.life
                 if reply.trouble:
                     self._mourned[shard] = reply.life - 1
-                    _warn(f"shard {shard} has restarted empty: {brief(reply.trouble)}.")
+                    _warn(f"shard {shard} has restarted empty: {reply.trouble!r}")
                 self._mourn(shard, reply.life - 1)
         return reply
 
@@ -67,7 +66,8 @@ class Link:
             for shard, probe in list(self._probes.items()):
                 if ray.wait([probe], timeout=0)[0]:
                     del self._probes[shard]
-                    self.receive(shard, probe)
+                    if reply := self.receive(shard, probe):  # perhaps it was only out of reach
+                        self._mourned[shard] = reply.life - 1
             return [shard for shard in range(len(self.shards)) if shard not in self._probes]
 
     def consult(self, method: str, *arguments: Any) -> Any:

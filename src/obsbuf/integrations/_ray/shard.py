@@ -1,5 +1,7 @@
 """The actor that holds the steps of some envs, in an ordinary replay buffer."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +9,7 @@ import ray
 
 from obsbuf._buffers.host_storage import _MASSES, HostStorage
 from obsbuf._buffers.replay import ReplayBuffer
+from obsbuf._buffers.storage import Settings
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Packing, round_up
 from obsbuf.integrations._ray.chunks import Chunk, Reader
@@ -19,6 +22,13 @@ class Reply(NamedTuple):
     life: int
     trouble: Exception | None  # why it has not started as it should
     value: Any
+
+
+def packings(settings: Settings) -> Callable[[int], Packing]:
+    """How a batch of each size is laid out for the way back."""
+    return functools.lru_cache(256)(
+        lambda size: Packing(settings.batch_specs((size,), first=False).values())
+    )
 
 
 class _Masses:
@@ -46,7 +56,8 @@ class Shard:
     """`options` are those of its `ReplayBuffer`. Ray runs the constructor again at each restart."""
 
     def __init__(self, ledger: str, number: int, options: dict[str, Any]) -> None:
-        self._life, saved = ray.get(ray.get_actor(ledger).start.remote(number))
+        start: Any = ray.get_actor(ledger).start
+        self._life, saved = ray.get(start.remote(number))
         self._trouble: Exception | None = None
         self._numbers: dict[int, int] = {}  # of each writer's last chunk
         self._tails: dict[int, tuple[int, int]] = {}  # of each lane: its writer, and the next step
@@ -64,6 +75,7 @@ class Shard:
         assert isinstance(storage, HostStorage)
         self._buffer, self._storage, self._settings = buffer, storage, buffer._settings
         self._masses = _Masses(storage) if buffer.sampler else None
+        self._packings = packings(self._settings)
 
     def _restore(self, path: str, options: dict[str, Any]) -> None:
         expected = self._settings
@@ -89,12 +101,16 @@ class Shard:
         self._numbers[writer] = number
         reader, row, contested = Reader(chunk, self._settings), 0, False
         for lane, start, stop in chunk.spans:
-            tail, count = self._tails.pop(lane, None), self._storage.lane(lane)[0]
+            tail, (count, ended, _) = self._tails.pop(lane, None), self._storage.lane(lane)
             if tail != (writer, start):  # steps are missing, so no return may reach across
-                self._storage.set_lane(lane, 0, False, True)
+                self._storage.set_lane(lane, 0, ended, True)
                 contested |= bool(start and tail and tail[0] != writer)
+            low, row = row, row + stop - start
             try:
-                for steps, firsts in reader.pieces(row, row := row + stop - start):
+                # A new writer cannot know whether its first row only resets the env. `add` does.
+                if ended and not start and self._settings.drops_reset_rows:
+                    self._storage.add(next(reader.pieces(low, low := low + 1))[0], [lane])
+                for steps, firsts in reader.pieces(low, row) if low < row else ():
                     self._storage.extend(steps, firsts, lane)
             finally:
                 if self._masses:
@@ -111,7 +127,7 @@ class Shard:
 
     def _sample(self, size: int, seed: int) -> Array | None:
         """A packed batch with masses for weights, or None if the shard is empty."""
-        packing = Packing(self._settings.batch_specs((size,), first=False).values())
+        packing = self._packings(size)
         if packing.nbytes > len(self._flat):
             require_memory(f"A batch of {size:,}", {"all": packing.nbytes}, "Lower its size.")
             self._flat = np.empty(packing.nbytes, np.uint8)

@@ -52,7 +52,6 @@ class ShardWriter:
         self._outbox: Outbox | None = None  # made by the copy that adds
         self._routes: list[_Route] = []
         self._adds = 0  # since the last chunks
-        self._uncounted = 0  # steps that the ledger has yet to hear of
         self._is_closed = self._has_warned = False
 
     @property
@@ -79,28 +78,33 @@ class ShardWriter:
         """
         rows = None if envs is None else self._rows_of(env_numbers(envs, self._settings.envs))
         extras = {} if extras is None else extras
-        with self._lock:
-            self._require_open()
-            outbox, link = self._start() if self._outbox is None else self._outbox, self._link
-            if self._adds == outbox.settings.capacity:
-                self._send()
-            if link.limit and not self._adds and not link.consult("admit_steps", link.timeout):
+        step = obs, next_obs, terminated, truncated, reward, action, extras
+        link, is_admitted = self._link, not self._link.limit
+        while True:
+            with self._lock:
+                self._require_open()
+                outbox = self._start() if self._outbox is None else self._outbox
+                if self._adds == outbox.settings.capacity:
+                    self._send(waits=True)
+                if self._adds or is_admitted:
+                    self._adds += 1  # first, since counting one too many is harmless
+                    return outbox.add(step, rows)
+            # Without the lock, which a thread that samples needs.
+            if not (is_admitted := link.consult("admit_steps", link.timeout)):
                 raise TimeoutError(
                     f"The step was not added: for {link.timeout:g} s, collectors have been "
-                    f"max_lead={link.limit.max_lead:,} steps ahead. Sample, or raise max_lead."
+                    "max_lead steps ahead of the learners. Sample, or raise max_lead."
                 )
-            self._adds += 1  # first, since counting one too many is harmless
-            outbox.add((obs, next_obs, terminated, truncated, reward, action, extras), rows)
 
     def flush(self) -> None:
         """Send what is pending, and wait until it is stored. After a `TimeoutError`, call again."""
         with self._lock:
-            self._flush()
+            self._flush(waits=True)
 
     def close(self) -> None:
         """Flush, and let go of the writer's memory."""
         with self._lock:
-            self._flush()
+            self._flush(waits=True)
             self._is_closed, self._outbox, self._routes = True, None, []
 
     def _rows_of(self, envs: list[int]) -> list[int]:
@@ -129,39 +133,54 @@ class ShardWriter:
         ]
         return self._outbox
 
-    def _flush(self) -> None:
-        if self._adds:
-            self._send()
-        for route in self._routes:
-            self._settle(route)
+    def _offer(self) -> None:
+        """As `flush`, but steps for a shard that is down stay pending."""
+        while not self._lock.acquire(timeout=0.05):
+            if len(self._link.running()) < len(self._link.shards):
+                return  # its holder may be waiting for that shard
+        try:
+            self._flush(waits=False)
+        finally:
+            self._lock.release()
 
-    def _send(self) -> None:
+    def _flush(self, *, waits: bool) -> None:
+        if self._adds:
+            self._send(waits=waits)
+        for route in self._routes:
+            self._settle(route, waits)
+
+    def _send(self, *, waits: bool) -> None:
         """An error leaves every step either in the outbox or in a route's chunk."""
         assert self._outbox is not None
-        counts = self._outbox.spans()[:, 1]
+        counts, left = self._outbox.spans()[:, 1], 0
         for route in self._routes:
-            if steps := int(((stops := counts[route.rows]) - route.sent).sum()):
+            steps = int(((stops := counts[route.rows]) - route.sent).sum())
+            if steps and self._settle(route, waits):
                 chunk = self._outbox.chunk(route.rows, route.lanes, route.sent, stops)
-                self._settle(route)
                 route.chunk, route.sent, route.number = chunk, stops, route.number + 1
-                self._uncounted += steps
                 self._post(route)
-        if self._link.limit:
-            steps, self._uncounted = self._uncounted, 0
-            self._link.consult("count", steps, 0)
-        self._adds = 0
+                if self._link.limit:
+                    self._link.consult("count", steps, 0)
+            else:
+                left += steps
+        if not left:
+            self._adds = 0
 
     def _post(self, route: _Route) -> None:
         route.call = self._link.send(route.shard, "insert", self._name, route.number, route.chunk)
 
-    def _settle(self, route: _Route) -> None:
+    def _settle(self, route: _Route, waits: bool) -> bool:
+        """Returns whether the route is free for another chunk."""
         if route.chunk is None:
-            return
+            return True
         for _ in self._link.attempts():
             if route.call is None:
-                if route.shard not in self._link.running():
+                if route.shard in self._link.running():
+                    self._post(route)
+                elif waits:
                     continue
-                self._post(route)
+                else:
+                    return False
             call, route.call = route.call, None
             try:
                 reply = self._link.receive(route.shard, call)
@@ -178,7 +197,7 @@ class ShardWriter:
                         "the two share their capacity. Give each collector its own envs.",
                         stacklevel=2,
                     )
-                return
+                return True
         raise TimeoutError(
             f"Shard {route.shard} has been down for {self._link.timeout:g} s. The writer keeps its "
             "pending steps: try again once the cluster has room for the shard."
