@@ -19,8 +19,8 @@ from obsbuf.integrations.ray import ShardedReplayBuffer
 
 COLLECTORS, ENVS, SHARDS = 2, 8, 2  # ENVS for each collector
 CAPACITY, BATCH_SIZE, SAMPLES_PER_INSERT = 100_000, 256, 16
-N_STEP, LEARNING_RATE, WARM_UP, ROUND_STEPS = 3, 1e-3, 2_000, 64
-POST_PERIOD, TARGET_PERIOD, TEST_PERIOD = 25, 100, 250  # updates
+N_STEP, LEARNING_RATE, WARM_UP, ROUND_STEPS = 5, 1e-3, 2_000, 64
+POST_PERIOD, TARGET_PERIOD, TEST_PERIOD = 20, 40, 100  # updates
 SOLVED, TEST_EPISODES = 475, 100  # CartPole-v1's threshold for the mean return
 
 

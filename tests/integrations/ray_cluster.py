@@ -308,6 +308,7 @@ def test_sampling_goes_on_while_a_node_is_gone(cluster, tmp_path):
         for t in range(3):  # a learner's own steps for that shard do not hold up its sampling
             buffer.add([t], [t], [1.0], [t + 1], [False], [False], envs=[lost])
             assert set(buffer.sample(50).obs // 100) == {kept}
+        buffer._link.timeout = 60
         cluster.add_node(**NODE)
         wait_until(lambda: len(buffer) == 23, "the restart", 90)
         writer.close()

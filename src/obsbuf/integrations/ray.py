@@ -166,7 +166,6 @@ class ShardedReplayBuffer:
                     raise RuntimeError(f"Shard {shard} died as it started: see Ray's logs.")
                 if reply.trouble:
                     raise reply.trouble
-                self._top = max(self._top, reply.value[2])
         except BaseException:
             self.close()
             raise
@@ -177,7 +176,7 @@ class ShardedReplayBuffer:
         self._sampler: Prioritized | None = state[2]
         self._has_extras: bool = state[3]
         self._seed, self._draws, self._is_owner = random_state(None), 0, False
-        self._top: float = 0.0  # the largest mass that any shard is known to give new steps
+        self._top = 0.0  # the largest mass that any shard is known to give new steps
         self._writer = self.writer()
         numbers, parts = itertools.count(), self._settings.parts
         self._nest = {name: nester(part, numbers) for name, part in parts.items()}

@@ -108,7 +108,7 @@ class Reader:
             windows = np.lib.stride_tricks.sliding_window_view(log, depth, 0)
             self._stacks.append(np.moveaxis(windows, -1, 1 + axis))
             self._starts.append(_starts(whole, depth))
-        self._jumps: Any = chunk.whole.any((0, 2))
+        self._jumps = np.asarray(chunk.whole.any((0, 2)))
         self._jumps[1:] |= chunk.whole[:, :-1, 1].any(0)
         self._jumps &= sum(spec.nbytes for spec in self._plan.specs(())) >= _LARGE_STEP
 

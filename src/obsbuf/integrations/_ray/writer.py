@@ -167,41 +167,40 @@ class ShardWriter:
             self._adds = 0
 
     def _post(self, route: _Route) -> None:
-        route.call = self._link.send(route.shard, "insert", self._name, route.number, route.chunk)
+        if route.call is None and route.shard in self._link.running():
+            arguments = self._name, route.number, route.chunk
+            route.call = self._link.send(route.shard, "insert", *arguments)
 
     def _settle(self, route: _Route, waits: bool) -> bool:
         """Returns whether the route is free for another chunk."""
-        if route.chunk is None:
-            return True
         for _ in self._link.attempts():
-            if route.call is None:
-                if route.shard in self._link.running():
-                    self._post(route)
-                elif waits:
-                    continue
-                else:
-                    return False
-            call, route.call = route.call, None
-            try:
-                reply = self._link.receive(route.shard, call)
-            except MemoryError as error:
-                route.chunk = None
-                error.add_note(f"Shard {route.shard} has stored only a part of the last chunk.")
-                raise
-            if reply:
-                route.chunk = None
-                if reply.value and not self._has_warned:
-                    self._has_warned = True
-                    warnings.warn(
-                        f"obsbuf: another writer adds to some of the envs {brief(self._envs)}, so "
-                        "the two share their capacity. Give each collector its own envs.",
-                        stacklevel=2,
-                    )
-                return True
+            if route.chunk is not None:
+                self._post(route)
+                self._confirm(route)
+            if route.chunk is None or not waits:
+                return route.chunk is None
         raise TimeoutError(
             f"Shard {route.shard} has been down for {self._link.timeout:g} s. The writer keeps its "
             "pending steps: try again once the cluster has room for the shard."
         )
+
+    def _confirm(self, route: _Route) -> None:
+        call, route.call = route.call, None
+        try:
+            if call is None or not (reply := self._link.receive(route.shard, call)):
+                return
+        except MemoryError as error:
+            route.chunk = None
+            error.add_note(f"Shard {route.shard} has stored only a part of the last chunk.")
+            raise
+        route.chunk = None
+        if reply.value and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"obsbuf: another writer adds to some of the envs {brief(self._envs)}, so the two "
+                "share their capacity. Give each collector its own envs.",
+                stacklevel=2,
+            )
 
     def __enter__(self) -> Self:
         return self
