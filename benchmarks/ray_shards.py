@@ -189,7 +189,7 @@ def rows():
 if __name__ == "__main__":
     loopback.enter()
     quiet = {"include_dashboard": False, "log_to_driver": False}
-    ray.init("local", num_cpus=1, object_store_memory=10**9, **quiet)
+    ray.init("local", num_cpus=4, object_store_memory=10**9, **quiet)
     print("| Job | obsbuf | Others | Result |\n|---|---|---|---|")
     for line in rows():
         print(line, flush=True)

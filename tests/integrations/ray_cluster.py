@@ -22,6 +22,7 @@ import torch
 
 from examples import loopback
 from obsbuf import ContractError, DeviceError, Field, Prioritized, ReplayBuffer, ShapeError
+from tests.gpu import simulator
 from tests.support import ROOT, assert_same, wait_until
 
 if not loopback.is_inside():
@@ -407,3 +408,20 @@ def test_the_manual(tmp_path, capsys):
         for code, shown in blocks:
             exec(code, names)
             assert capsys.readouterr().out.split() == shown.split()
+
+
+def test_batches_reach_a_device_through_pinned_memory():
+    """Last, as the simulator changes the whole process."""
+    simulator.install()
+    simulator.machine.reset(simulator.SCHEDULES[0])
+    with make(device="sim:1", samples_per_insert=100, timeout=float("inf")) as buffer:
+        for env in (0, 1):
+            fill(buffer, env, range(10 * env, 10 * env + 10))
+        assert not simulator.machine.touched
+        batches = [buffer.sample(300), *itertools.islice(buffer.prefetch(300), 3)]
+        assert len(simulator.machine.uploads) >= 4
+        for batch in batches:
+            assert batch.obs.device == torch.device("sim:1")
+            assert batch.obs.cpu().unique().tolist() == [*range(20)]
+            assert torch.equal(batch.obs.cpu() + 1, batch.next_obs.cpu())
+        assert simulator.machine.touched == {1}

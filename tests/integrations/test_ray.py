@@ -31,7 +31,7 @@ def test_on_a_cluster_of_several_nodes():
 
 @needs_ray
 def test_the_example_starts_to_learn():
-    returns = re.findall(r"mean return +([\d.]+)", run_inside("examples/apex.py", "--updates=1500"))
+    returns = re.findall(r"mean return +([\d.]+)", run_inside("examples/apex.py", "--updates=800"))
     assert max(map(float, returns)) > 35  # a random policy gets 22
 
 
