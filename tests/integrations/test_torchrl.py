@@ -13,6 +13,8 @@ import torch
 import obsbuf
 from obsbuf import ArrayDict, Field, Schema
 
+# Unless the start method is settled, importing TorchRL makes it "spawn" for every other test too.
+multiprocessing.get_start_method()
 data = pytest.importorskip("torchrl.data")
 
 from tensordict import TensorDict, lazy_stack  # noqa: E402
