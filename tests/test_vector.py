@@ -374,10 +374,9 @@ def test_workers_keep_no_copy_of_a_replay_buffer():
         return int(Path(f"/proc/{envs.call('pid')[0]}/statm").read_text().split()[1]) * 4096
 
     buffer = ReplayBuffer(200, obs=Field("1000000", "uint8"), action=Field((), "int8"))
-    frame = np.ones((1, 1_000_000), np.uint8)
+    frames, zeros = np.broadcast_to(np.ones(1_000_000, np.uint8), (200, 1_000_000)), [0] * 200
     with VectorEnv([Scripted], context="fork") as early:
-        for _ in range(200):
-            buffer.add(frame, [0], [0], frame, [False], [False])
+        buffer.extend(frames, zeros, zeros, frames, zeros, zeros)
         with VectorEnv([Scripted], context="fork") as late:
             assert resident(late) - resident(early) < 50_000_000
     assert buffer.sample(1).obs.all()
