@@ -1,5 +1,6 @@
 """Times contenders in turns, and reports ratios within the run."""
 
+import ctypes
 import functools
 import gc
 import itertools
@@ -48,6 +49,8 @@ def _figure(values):
 
 
 def seconds(figure):
+    if figure.median >= 1:
+        return f"{figure.median:.3g} s ±{figure.spread:.0%}"
     unit, scale = ("ms", 1e3) if figure.median >= 1e-3 else ("µs", 1e6)
     return f"{figure.median * scale:.3g} {unit} ±{figure.spread:.0%}"
 
@@ -102,4 +105,5 @@ def within(figures, limit, goal):
 
 def resident_bytes():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or an array that reused an earlier job's heap never leaves
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
