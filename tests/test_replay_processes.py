@@ -158,8 +158,10 @@ def test_what_only_a_shared_buffer_can_do_is_refused_elsewhere():
     private.add(*step([0]))
     with pytest.raises(ValueError, match="shared=True"):
         private.writer()
+    batches = iter(DataLoader(private.dataset(2), batch_size=None, num_workers=1))
     with pytest.raises(ValueError, match="shared=True"):
-        next(iter(DataLoader(private.dataset(2), batch_size=None, num_workers=1)))
+        next(batches)
+    batches._shutdown_workers()  # the traceback keeps the loader, and so its worker, alive
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(new_buffer(4))
 
