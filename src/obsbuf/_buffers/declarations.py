@@ -1,6 +1,6 @@
 """Reads the arguments that buffers have in common."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Collection, Iterable, Set
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,14 @@ def env_numbers(envs: Iterable[int], count: int) -> list[int]:
     lanes = [whole_number("envs", env, least=0) for env in envs]
     if len(set(lanes)) < len(lanes) or max(lanes, default=0) >= count:
         raise ValueError(f"envs: expected distinct numbers below {count}, found {brief(lanes)}.")
+    return lanes
+
+
+def owned_envs(envs: Iterable[int], count: int, owned: Collection[int]) -> list[int]:
+    """As `env_numbers`, for a writer that has only the `owned` ones."""
+    lanes = env_numbers(envs, count)
+    if not set(lanes).issubset(owned):
+        raise ValueError(f"envs: expected some of {brief(owned)}, found {brief(lanes)}.")
     return lanes
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from obsbuf._buffers.declarations import env_numbers, random_state
+from obsbuf._buffers.declarations import owned_envs, random_state
 from obsbuf._buffers.host_storage import HostStorage
 from obsbuf._buffers.records import Records
 from obsbuf._buffers.storage import Settings
@@ -93,19 +93,10 @@ class Writer:
     ) -> None:
         """As `ReplayBuffer.add`, with a row for each of its envs, or for those in `envs`."""
         storage, lanes = self._open(), self._envs
-        if envs is not None and not {*(lanes := env_numbers(envs, storage.settings.envs))} <= {
-            *self._envs
-        }:
-            raise ValueError(f"envs: expected some of {brief(self._envs)}, found {brief(lanes)}.")
-        step = (
-            obs,
-            next_obs,
-            terminated,
-            truncated,
-            reward,
-            action,
-            {} if extras is None else extras,
-        )
+        if envs is not None:
+            lanes = owned_envs(envs, storage.settings.envs, self._envs)
+        extras = {} if extras is None else extras
+        step = obs, next_obs, terminated, truncated, reward, action, extras
         with storage.paused():
             self._open()  # another thread may have closed it
             if not (self._claim.is_held and self._claim.is_used):

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from obsbuf._buffers.declarations import env_numbers
+from obsbuf._buffers.declarations import owned_envs
 from obsbuf._buffers.storage import Settings
 from obsbuf._errors import brief
 from obsbuf._memory.packing import Array
@@ -76,7 +76,7 @@ class ShardWriter:
             ContractError: A value does not fit its field. The step was not added.
             TimeoutError: A shard stayed down, or the limit kept it waiting. Likewise.
         """
-        rows = None if envs is None else self._rows_of(env_numbers(envs, self._settings.envs))
+        rows = None if envs is None else self._rows_of(envs)
         extras = {} if extras is None else extras
         step = obs, next_obs, terminated, truncated, reward, action, extras
         link, is_admitted = self._link, not self._link.limit
@@ -107,10 +107,8 @@ class ShardWriter:
             self._flush(waits=True)
             self._is_closed, self._outbox, self._routes = True, None, []
 
-    def _rows_of(self, envs: list[int]) -> list[int]:
-        if not all(env in self._rows for env in envs):
-            raise ValueError(f"envs: expected some of {brief(self._envs)}, found {brief(envs)}.")
-        return [self._rows[env] for env in envs]
+    def _rows_of(self, envs: Iterable[int]) -> list[int]:
+        return [self._rows[env] for env in owned_envs(envs, self._settings.envs, self._envs)]
 
     def _require_open(self) -> None:
         if self._is_closed:
