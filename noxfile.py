@@ -114,3 +114,11 @@ def bench(session):
     """The speed and memory goals, beside the peers. Name jobs after `--` to run only those."""
     install(session, "test", "peers", "bench")
     session.run("python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session
+def docs(session):
+    """Builds the manual into site/, strictly, and checks it. The source is read, not installed."""
+    session.install(*nox.project.dependency_groups(PROJECT, "docs"))
+    session.run("mkdocs", "build", "--strict", env={"NO_MKDOCS_2_WARNING": "1"})
+    session.run("pytest", "--noconftest", "tests/test_docs_site.py")
