@@ -16,15 +16,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jaxtyping import Float32
 
-from obsbuf import ContractError, On, shape_checked
-from obsbuf._checked import guides, walk
+from obsbuf import ContractError, Field, On, shape_checked
+from obsbuf._checked import guides, verdicts as remembered
 from obsbuf._core import native
 from tests.test_checked import SCHEMA, Row, batch, f32, item, refusal, returning, taking
 
 pytestmark = pytest.mark.core
 
 SINGLE = ["a", "b", "#a", "#b", "_", "_a", "1", "2", "#2", "C=2", "n=a", "n=#a", "#n=b"]
-SYMBOLIC = ["a+1", "#a*b", "min(a,b)", "{k}", "{k}-a", "#{k}"]
+SYMBOLIC = ["a+1", "#a*b", "min(a,b)", "{k}", "{k}-a", "#{k}", "#b-1"]
 MANY = ["...", "*s", "*#s", "#*s", "*a", "*_"]
 FAMILIES = [
     name
@@ -153,7 +153,7 @@ def test_a_remembered_verdict_is_the_one_that_a_fresh_check_gives():
         )
         for _ in range(60):
             values = _value(rng, argument), _value(rng, result)
-            fresh.__globals__["contract__"].known = walk.Passed({})
+            fresh.__globals__["contract__"].known = remembered.Passed({})
             verdicts.append(passes(fresh, *values))
             assert passes(used, *values) == verdicts[-1], values
 
@@ -163,8 +163,8 @@ def test_a_remembered_verdict_is_the_one_that_a_fresh_check_gives():
 
 @pytest.fixture
 def slow_checks(monkeypatch):
-    calls, run = [], walk.Check.run
-    monkeypatch.setattr(walk.Check, "run", lambda *args: calls.append(1) or run(*args))
+    calls, run = [], remembered.Check.run
+    monkeypatch.setattr(remembered.Check, "run", lambda *args: calls.append(1) or run(*args))
     return calls
 
 
@@ -172,16 +172,121 @@ def test_a_repeated_call_stays_in_the_core_whatever_the_length_of_its_lists(slow
     function = returning(tuple[list[Row], dict[str, Float32[torch.Tensor, "N"]] | None])
     for length in range(3, 300):
         function(([f32(2 + length % 2)] * length, {"a": torch.zeros(2 + length % 2)}))
-    assert len(slow_checks) == 3  # the arguments once, and each size once
+    assert len(slow_checks) == 2  # the arguments once, and the result once
+
+
+def _sized(text):
+    return Float32[np.ndarray, text]
+
+
+@pytest.mark.parametrize("conform", [False, True])
+@pytest.mark.parametrize(
+    ("argument", "given", "result", "made"),
+    [
+        (_sized("N 3"), lambda n: f32(n, 3), _sized("N _"), lambda n: f32(n, n + 5)),
+        (_sized("T"), f32, _sized("T+1 {k}"), lambda n: f32(n + 1, 2)),
+        (_sized("*b 3"), lambda n: f32(2, n, 3), _sized("*b"), lambda n: f32(2, n)),
+        (_sized("#N"), f32, _sized("N C=3 H=4 W=5"), lambda n: f32(n, 3, 4, 5)),
+        (_sized("N 3") | _sized("N 6"), lambda n: f32(n, 6), Row, f32),
+        (tuple[Row, list[_sized("_")]], lambda n: (f32(n), [f32(n), f32(1), f32(2)]), Row, f32),
+        (Annotated[dict, SCHEMA, "N"], batch, Float32[torch.Tensor, "N"], torch.zeros),
+        (Row, f32, Annotated[dict, SCHEMA, "N _"], lambda n: batch(n, n % 3)),
+    ],
+)
+def test_new_sizes_stay_in_the_core_and_are_still_compared(
+    slow_checks, argument, given, result, made, conform
+):
+    @shape_checked(conform=conform)
+    def function(x: argument, y, k=2) -> result:
+        return y
+
+    for size in range(2, 40):
+        function(given(size), made(size))
+    assert len(slow_checks) == 2
+    error = refusal(function, given(50), made(2))
+    assert re.search(r"(=50|=\(2, 50\)) was bound by x", error.fix)
+
+
+def test_a_verdict_is_not_reused_where_it_rests_on_the_sizes_themselves():
+    image = returning(_sized("C=3 H W"), conform=True)
+    image(f32(3, 4, 5)), image(f32(3, 4, 6))
+    assert "source=" in refusal(image, f32(3, 4, 3)).fix
+
+    @shape_checked
+    def by_name(x: Row, y: _sized("{name}"), name):
+        pass
+
+    by_name(f32(2), f32(2), "N"), by_name(f32(2), f32(2), "N")
+    assert refusal(by_name, f32(3), f32(2), "N").path == "y"
+
+    @shape_checked
+    def second_option(x: _sized("N 3") | _sized("_ N"), y) -> Row:
+        return y
+
+    for size in (4, 5, 4):
+        second_option(f32(size, 7), f32(7))
+        assert refusal(second_option, f32(size, 7), f32(size)).expected == (7,)
+
+
+def test_names_past_those_that_the_core_holds_are_compared_too():
+    hint = tuple[*(_sized(f"n{i}") for i in range(40))]
+
+    @shape_checked
+    def function(x: hint, y) -> hint:
+        return y
+
+    twos, other = (f32(2),) * 40, (*[f32(2)] * 39, f32(3))
+    function(twos, twos), function(other, other)
+    assert refusal(function, twos, other).path == refusal(function, other, twos).path == "result/39"
+
+
+@st.composite
+def sized_hints(draw):
+    """An annotation, and the ranks of the arrays that come near it."""
+    words = draw(st.lists(patterns() | st.just(["C=2", "H", "W"]), min_size=1, max_size=2))
+    hints = [_sized(" ".join(each)) for each in words]
+    if draw(st.integers(0, 3)) == 0 and words[0]:
+        hints[0] = Annotated[np.ndarray, Field("2", "float32"), " ".join(words[0])]
+        words[0] = [*words[0], "2"]
+    return hints[0] | hints[-1], [len(each) for each in words]
+
+
+def test_a_verdict_on_other_sizes_is_the_one_that_a_fresh_check_gives():
+    passed = []
+
+    def outcome(function, *args):
+        try:
+            return function(*args).shape
+        except ContractError as error:
+            return str(error)
+
+    @settings(max_examples=60)
+    @given(st.tuples(*[sized_hints()] * 3), st.booleans(), st.integers(0, 2**32))
+    def compare(hints, conform, seed):
+        def function(x: hints[0][0], y: hints[1][0], z, k=2) -> hints[2][0]:
+            return z
+
+        used, fresh = (shape_checked(function, conform=conform) for _ in range(2))
+        rng = np.random.default_rng(seed)
+        for _ in range(60):
+            sizes = [rng.integers(4), rng.integers(4), 1, 2, 2]
+            arrays = [f32(*rng.choice(sizes, rng.choice(ranks))) for _, ranks in hints]
+            fresh.__globals__["contract__"].known = remembered.Passed({}, is_kept=False)
+            expected = outcome(fresh, *arrays)
+            assert outcome(used, *arrays) == expected, [a.shape for a in arrays]
+            passed.append(isinstance(expected, tuple))
+
+    compare()
+    assert 0.1 < np.mean(passed) < 0.9
 
 
 def test_what_is_remembered_is_bounded():
-    function = taking(Row)
+    function = taking(Float32[np.ndarray, "N N*N"] | Row)
     for size in range(5000):
-        function(np.empty(size, "float32"))
+        function(np.broadcast_to(f32(), (size, size**2)))
     assert 0 < len(function.__globals__["contract__"].known) < 2000
-    function = taking(list[Float32[np.ndarray, "_"]])
-    function([f32(1), f32(2)] * 6000)
+    function = taking(list[Float32[np.ndarray, "..."] | Float32[torch.Tensor, "..."]])
+    function([f32(1), torch.zeros(2)] * 12000)
     assert not function.__globals__["contract__"].known
 
 
@@ -271,7 +376,10 @@ def test_a_container_may_change_under_the_walk():
         guides.item("a", guides.each(guides.every(guides.call(empty), guides.LENGTH)))
     )
     rows = {"a": [[1, 2], [3]]}
-    assert [fact for fact in guide.trace((), {}, rows) if fact is not True and fact > 0] == [2, 1]
+    assert [fact for fact in guide.trace({}, (), {}, rows)[0] if fact is not True and fact > 0] == [
+        2,
+        1,
+    ]
 
 
 def test_the_core_refuses_a_malformed_guide_or_call():
@@ -284,10 +392,17 @@ def test_the_core_refuses_a_malformed_guide_or_call():
         (99, None, 0, ()),
         (guides.Kind.IF, int, 0, ()),
         (0, 0, 0, (1,)),
+        guides.axes(guides.NOTE, many=1),
         deep,
     ]:
         with pytest.raises((ValueError, TypeError)):
             native.Guide(description)
-    for arguments in [(), ([], (), {}, 1), ({}, [], {}, 1), ({}, (), None, 1)]:
+    for arguments in [
+        (),
+        ([], (), {}, 1),
+        ({}, [], {}, 1),
+        ({}, (), None, 1),
+        (({}, 1), (), {}, 1),
+    ]:
         with pytest.raises(ValueError, match="expected"):
             native.Guide(guides.NOTE).find(*arguments)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from obsbuf._checked.devices import device_name
 from obsbuf._checked.guides import Step
 from obsbuf._checked.plain import kind_fault
 from obsbuf._checked.shapes import Pattern
-from obsbuf._checked.walk import Probes, Rule, Walk
+from obsbuf._checked.walk import Rule, Scope, Walk
 from obsbuf._contract.field import DTYPES, Field, is_ambiguous
 from obsbuf._contract.plan import MAX_BATCH_AXES
 from obsbuf._contract.schema import Schema
@@ -54,12 +55,12 @@ class ArrayRule(Rule):
             walk.faults.append(DTypeError(path, self._family, _name(value.dtype), fix))
         return value
 
-    def guide(self, probes: Probes) -> Step:
+    def guide(self, scope: Scope) -> Step:
         # NumPy's longlong equals its int64, but jaxtyping knows it by another name.
         exact = any(not isinstance(name, str) or "int" in name for name in self._dtypes or ())
         steps = [guides.attribute("dtype", *([guides.NOTE, guides.TYPE] if exact else []))]
-        steps += [guides.attribute("shape")] * (self.gives_shapes or self.kinds is object)
-        steps.append(self._pattern.guide(probes))
+        if self.gives_shapes or self.kinds is object:
+            steps.append(guides.attribute("shape", self._pattern.guide(scope)))
         if self.kinds is object:
             return guides.every(guides.TYPE, *steps)
         return guides.if_instance(self.kinds, *steps)
@@ -129,8 +130,15 @@ class SchemaRule(Rule):
             walk.faults[-1].fix = f"Those are its batch axes. {walk.faults[-1].fix}"
         return value
 
-    def guide(self, probes: Probes) -> Step:
-        return guides.every(_node_guide(self._schema._tree), self._batch.guide(probes))
+    def guide(self, scope: Scope) -> Step:
+        if not self._batch.axes:
+            return _node_guide(self._schema._tree, itertools.repeat(None))
+        if not self._schema.fields:  # no array shows the batch that it binds
+            return guides.call(guides.untraceable)
+        # All fields share their leading axes, even those that have no name.
+        shared = guides.size(f"*{id(self)}")
+        first = guides.every(shared, self._batch.guide(scope))
+        return _node_guide(self._schema._tree, itertools.chain([first], itertools.repeat(shared)))
 
     def _fitted(self, value: Any, batch: Shape, conform: bool) -> Any:
         if not (conform and self._always_moves):
@@ -144,11 +152,13 @@ def is_tensor_class(kind: object) -> bool:
     return "torch" in sys.modules and kind is sys.modules["torch"].Tensor
 
 
-def field_guide() -> Step:
+def field_guide(shape: Step = guides.NOTE) -> Step:
     """Notes the shape, dtype and device of an array, a NumPy scalar or a tensor."""
     masked = guides.if_instance(np.ma.MaskedArray, guides.call(guides.untraceable))
-    facts = guides.attribute("shape"), guides.attribute("dtype")
-    return guides.if_instance(np.ndarray, masked, *facts, otherwise=guides.call(_facts))
+    kind = guides.if_instance(
+        np.ndarray, masked, guides.attribute("dtype"), otherwise=guides.call(_facts)
+    )
+    return guides.every(kind, guides.attribute("shape", shape))
 
 
 def _facts(value: Any) -> object:
@@ -156,14 +166,17 @@ def _facts(value: Any) -> object:
         return type(value)
     if not is_tensor(value):
         guides.untraceable(value)  # whether Python numbers fit depends on their values
-    return value.shape, value.dtype, value.device, value.layout
+    return value.dtype, value.device, value.layout
 
 
-def _node_guide(node: Node) -> Step:
+def _node_guide(node: Node, batches: Iterator[Step | None]) -> Step:
+    """`batches` has the step for the leading axes of each field in turn, or None for none."""
     if isinstance(node, Field):
         wanted = [guides.call(lambda _: device_name(node.device))] if node.device else []
-        return guides.every(field_guide(), *wanted)
-    parts = {key: _node_guide(child) for key, child in node.children.items()}
+        batch, own = next(batches), map(guides.fixed, node.shape)
+        shape = guides.axes(batch, *own, many=0) if batch else guides.NOTE
+        return guides.every(field_guide(shape), *wanted)
+    parts = {key: _node_guide(child, batches) for key, child in node.children.items()}
     by_key = [guides.item(key, part) for key, part in parts.items()]
     by_place = [guides.item(i, part, i) for i, part in enumerate(parts.values())]
     otherwise = guides.if_instance(list, guides.call(guides.untraceable))  # an item for each env

@@ -12,7 +12,8 @@ from obsbuf._checked.finite import Finite
 from obsbuf._checked.guides import Kind, Step
 from obsbuf._checked.hints import Reader
 from obsbuf._checked.plain import InTurn, Named
-from obsbuf._checked.walk import Args, Bound, Check, Kwargs, Passed, Probes, Rule, Walk
+from obsbuf._checked.verdicts import Check, Known, Passed, bound_by
+from obsbuf._checked.walk import Args, Bound, Kwargs, Rule, Scope, Walk
 from obsbuf._checked.wrapping import Contract
 from obsbuf._errors import ContractError, ShapeError, with_origin
 
@@ -35,20 +36,20 @@ class Arguments(Rule):
     def check(self, value: Any, path: str, walk: Walk) -> Any:
         for name, kind, position, rule in self.arguments:
             if kind in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD):
-                rule.check(walk.evaluate(name), name, walk)
-            elif 0 <= position < len(walk.args):
-                rule.check(walk.args[position], name, walk)
-            elif name in walk.kwargs and kind != _P.POSITIONAL_ONLY:
-                rule.check(walk.kwargs[name], name, walk)
+                rule.check(walk.call.evaluate(name), name, walk)
+            elif 0 <= position < len(walk.call.args):
+                rule.check(walk.call.args[position], name, walk)
+            elif name in walk.call.kwargs and kind != _P.POSITIONAL_ONLY:
+                rule.check(walk.call.kwargs[name], name, walk)
         return value
 
-    def guide(self, probes: Probes) -> Step:
+    def guide(self, scope: Scope) -> Step:
         steps = []
         for name, kind, position, rule in self.arguments:
-            if (step := rule.guide(probes)) == guides.NOTHING:
+            if (step := rule.guide(scope)) == guides.NOTHING:
                 continue
             if kind in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD):
-                steps.append(guides.probe(probes(name), step))
+                steps.append(guides.probe(scope.probe(name), step))
             else:
                 keyword = None if kind == _P.POSITIONAL_ONLY else name
                 steps.append(Step(Kind.ARGUMENT, keyword, position, (step,)))
@@ -85,21 +86,21 @@ class Annotations(Contract):
             self._rules, self._local = self._read(owners | local), {}
         return self._rules
 
-    def check_arguments(self, args: Args, kwargs: Kwargs) -> Passed:
+    def check_arguments(self, args: Args, kwargs: Kwargs) -> Known:
         __tracebackhide__ = True
         return (self._checks or self._compile(args))[0].run(self.known, args, kwargs, None)[0]
 
-    def check_result(self, passed: Passed, args: Args, kwargs: Kwargs, result: Any) -> Any:
+    def check_result(self, known: Known, args: Args, kwargs: Kwargs, result: Any) -> Any:
         __tracebackhide__ = True
         if result is NotImplemented:  # an operator passes its turn
             return result
         arguments, check = self._checks or self._compile(args)
         try:
-            return check.run(passed, args, kwargs, result)[1]
+            return check.run(known, args, kwargs, result)[1]
         except ContractError:
             # The sizes were bound by some call with this trace, whose keys may have been others.
-            bound = arguments.walk({}, args, kwargs, None)[0].bound
-            if bound == passed.bound or _values(bound) != _values(passed.bound):
+            bound, before = arguments.walk({}, args, kwargs, None)[0].bound, bound_by(known)
+            if bound == before or _values(bound) != _values(before):
                 raise
         return check.run(Passed(bound, is_kept=False), args, kwargs, result)[1]
 
@@ -118,10 +119,10 @@ class Annotations(Contract):
     def _compile(self, args: Args) -> tuple[Check, Check]:
         arguments, result = self.rules(args)
         name = name_of(self._function)
-        probes = functools.cache(functools.partial(_probe, inspect.signature(self._function), name))
+        probe = functools.cache(functools.partial(_probe, inspect.signature(self._function), name))
         self._checks = checks = (
-            Check(arguments, f"{name} got a bad argument", probes),
-            Check(result, f"{name} returned a bad value", probes, conform=self._conform),
+            Check(arguments, f"{name} got a bad argument", Scope(probe)),
+            Check(result, f"{name} returned a bad value", Scope(probe, self._conform)),
         )
         self.arguments_guide, self.result_guide = checks[0].guide, checks[1].guide
         return checks

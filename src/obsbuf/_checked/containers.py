@@ -11,7 +11,7 @@ import numpy as np
 from obsbuf._checked import guides
 from obsbuf._checked.guides import Kind, Step
 from obsbuf._checked.plain import kind_fault
-from obsbuf._checked.walk import Probes, Rule, Walk
+from obsbuf._checked.walk import Rule, Scope, Walk
 from obsbuf._contract.tree import join
 from obsbuf._errors import StructureError, brief
 
@@ -67,8 +67,8 @@ class Fixed(Container):
         fix = OLD_STEP if is_old else "Send that many items, or change the declaration."
         return StructureError(path, self.expected, f"{len(value)} values", fix)
 
-    def guide(self, probes: Probes) -> Step:
-        items = (guides.item(i, rule.guide(probes), i) for i, rule in enumerate(self.rules))
+    def guide(self, scope: Scope) -> Step:
+        items = (guides.item(i, rule.guide(scope), i) for i, rule in enumerate(self.rules))
         return guides.if_instance(self.kinds, guides.LENGTH, *items)
 
 
@@ -86,8 +86,8 @@ class Items(Container):
             if len(walk.faults) > count:
                 return
 
-    def guide(self, probes: Probes) -> Step:
-        items = guides.each(self._rule.guide(probes))
+    def guide(self, scope: Scope) -> Step:
+        items = guides.each(self._rule.guide(scope))
         if not issubclass(self.kinds, Collection):
             items = guides.if_instance(Collection, items)
         return guides.if_instance(self.kinds, items)
@@ -110,8 +110,8 @@ class Entries(Container):
             if len(walk.faults) >= most:
                 return
 
-    def guide(self, probes: Probes) -> Step:
-        keys, values = self._keys.guide(probes), self._values.guide(probes)
+    def guide(self, scope: Scope) -> Step:
+        keys, values = self._keys.guide(scope), self._values.guide(scope)
         return guides.if_instance(self.kinds, guides.each(keys), guides.each(values, Kind.VALUES))
 
 
@@ -139,8 +139,8 @@ class Keyed(Container):
             fix = f"Remove it, or add it to {self._name}."
             walk.faults.append(StructureError(self._path(path, key), expected, found, fix))
 
-    def guide(self, probes: Probes) -> Step:
-        items = [guides.item(key, rule.guide(probes)) for key, rule in self._rules.items()]
+    def guide(self, scope: Scope) -> Step:
+        items = [guides.item(key, rule.guide(scope)) for key, rule in self._rules.items()]
         return guides.if_instance(self.kinds, guides.LENGTH, *items)
 
 
@@ -159,8 +159,8 @@ class Record(Container):
                 fault = StructureError(join(path, name), "a value", "no such attribute", "Set it.")
                 walk.faults.append(fault)
 
-    def guide(self, probes: Probes) -> Step:
-        parts = (guides.attribute(name, rule.guide(probes)) for name, rule in self.rules.items())
+    def guide(self, scope: Scope) -> Step:
+        parts = (guides.attribute(name, rule.guide(scope)) for name, rule in self.rules.items())
         return guides.if_instance(self.kinds, *parts)
 
 
@@ -172,7 +172,7 @@ class Again(Rule):
     def check(self, value: Any, path: str, walk: Walk) -> Any:
         return self.rule.check(value, path, walk)
 
-    def guide(self, probes: Probes) -> Step:
+    def guide(self, scope: Scope) -> Step:
         return guides.call(guides.untraceable)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from obsbuf._checked import guides
 from obsbuf._checked.containers import MAX_FAULTS, leaves_of, map_leaves
 from obsbuf._checked.guides import Kind, Step
-from obsbuf._checked.walk import Binding, Probes, Rule, Walk
+from obsbuf._checked.walk import Binding, Rule, Scope, Walk
 from obsbuf._device.names import describe_devices, device_of, parse_device, resolve_device
 from obsbuf._device.tensors import is_tensor
 from obsbuf._errors import DeviceError, brief, printable
@@ -58,8 +58,8 @@ class Placed(Rule):
         del walk.faults[most:]
         return value
 
-    def guide(self, probes: Probes) -> Step:
-        wanted = [guides.probe(probes(self._expression))] if self._expression else []
+    def guide(self, scope: Scope) -> Step:
+        wanted = [guides.probe(scope.probe(self._expression))] if self._expression else []
         return guides.every(_devices_guide(3), *wanted)
 
     def _place(self, leaf: Any, path: str, walk: Walk) -> Any:
@@ -85,7 +85,7 @@ class Placed(Rule):
             source = f"{self._where}={binding.value} was bound by {printable(binding.path)}. "
             return binding.value, source
         try:
-            device = walk.evaluate(self._expression)
+            device = walk.call.evaluate(self._expression)
         except AttributeError as error:
             fix = "Set it before the call, or name another."
             raise DeviceError("", f"a device in {self._where}", brief(error), fix) from None

@@ -10,7 +10,8 @@ from obsbuf._checked.containers import OLD_STEP, Fixed, Keyed, Record
 from obsbuf._checked.finite import Finite
 from obsbuf._checked.plain import AnyOf, Instance, InTurn, Named, kind_fault
 from obsbuf._checked.spaces import Numbers, space_rule
-from obsbuf._checked.walk import Args, Check, Kwargs, Passed, Rule
+from obsbuf._checked.verdicts import Check, Known, Passed
+from obsbuf._checked.walk import Args, Kwargs, Rule, Scope
 from obsbuf._checked.wrapping import Contract
 from obsbuf._errors import ContractError, StructureError, with_origin
 
@@ -88,14 +89,15 @@ class SpaceChecks:
             return AnyOf([many, one], "an array or a scalar")  # a batched Env, as Isaac Lab's
 
         if what == "action":
-            return Check(in_space("action", "action_space"), f"{name}.step got a bad argument")
+            rule = in_space("action", "action_space")
+            return Check(rule, f"{name}.step got a bad argument", Scope())
         # Gymnasium's DictInfoToList gives a vector env a list of infos.
         info = Instance((*Keyed.kinds, list) if is_vector else Keyed.kinds)
         rules = [in_space("obs", "observation_space"), Named("info", info)]
         if what == "step":
             flags = [named(flag, per_env("bool")) for flag in ("terminated", "truncated")]
             rules[1:1] = [named("reward", per_env("float64")), *flags]
-        return Check(Outcome(rules), f"{name}.{what} returned a bad value", conform=conform)
+        return Check(Outcome(rules), f"{name}.{what} returned a bad value", Scope(conform=conform))
 
 
 class EnvMethod(Contract):
@@ -109,7 +111,7 @@ class EnvMethod(Contract):
         self._conform, self._finite = conform, finite
         self._attribute = f"_obsbuf_{owner.__qualname__}_{method}"
 
-    def check_arguments(self, args: Args, kwargs: Kwargs) -> Passed:
+    def check_arguments(self, args: Args, kwargs: Kwargs) -> Known:
         __tracebackhide__ = True
         if self._method == "step" and (checks := self._checks(args)):
             if len(args) > 1:
@@ -118,7 +120,7 @@ class EnvMethod(Contract):
                 checks.check(args[0], "action", kwargs[action.name])
         return self.known
 
-    def check_result(self, passed: Passed, args: Args, kwargs: Kwargs, result: Any) -> Any:
+    def check_result(self, known: Known, args: Args, kwargs: Kwargs, result: Any) -> Any:
         __tracebackhide__ = True
         checks = self._checks(args)
         return checks.check(args[0], self._method, result) if checks else result

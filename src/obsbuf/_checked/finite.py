@@ -8,7 +8,8 @@ import numpy as np
 from obsbuf._checked import guides
 from obsbuf._checked.containers import MAX_FAULTS, holds_objects, leaves_of
 from obsbuf._checked.guides import Step
-from obsbuf._checked.walk import Probes, Rule, Walk, is_compiling
+from obsbuf._checked.verdicts import is_compiling
+from obsbuf._checked.walk import Rule, Scope, Walk
 from obsbuf._device.tensors import is_tensor, to_host
 from obsbuf._errors import DTypeError
 from obsbuf._memory.packing import Array
@@ -26,7 +27,7 @@ class Finite(Rule):
             walk.faults.append(DTypeError(place, "finite values", found, fix))
         return value
 
-    def guide(self, probes: Probes) -> Step:
+    def guide(self, scope: Scope) -> Step:
         return guides.call(_is_all_finite)
 
 

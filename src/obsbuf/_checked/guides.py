@@ -1,7 +1,8 @@
 """Guides tell the C core which facts about a value a rule's verdict depends on.
 
-The facts make up a trace. Two values with equal traces must get the same verdict and bind the same
-sizes, so whatever a rule reads from a value, its guide notes.
+The facts make up a trace. Two values with equal traces must get the same verdict, so whatever a
+rule reads from a value, its guide notes. Of a named axis, a rule reads only whether it agrees with
+the others of that name. So a trace leaves out sizes that agree, and one verdict serves them all.
 """
 
 import enum
@@ -13,8 +14,8 @@ from typing import Any, NamedTuple, NoReturn
 class Kind(enum.IntEnum):
     """In the order of Kind in _core/trace.c.
 
-    From ATTRIBUTE on, each finds a part and follows its steps there; with no steps it notes the
-    part itself. ITEM, EACH, VALUES and ARGUMENT also note which parts are present.
+    From ATTRIBUTE to PROBE, each finds a part and follows its steps there; with no steps it notes
+    the part itself. ITEM, EACH, VALUES and ARGUMENT also note which parts are present.
     """
 
     ALL = 0  # follows each of its steps
@@ -29,6 +30,11 @@ class Kind(enum.IntEnum):
     VALUES = enum.auto()
     ARGUMENT = enum.auto()  # of the call, by position or else by name
     PROBE = enum.auto()  # operand(*args, **kwargs)
+    AXES = enum.auto()  # follows a step for each size of a shape; that at `position` takes many
+    UNLESS_ONE = enum.auto()
+    FIXED = enum.auto()  # whether it is the operand
+    SIZE = enum.auto()  # whether it is the first of that name plus `position`; if not, both
+    FIRST = enum.auto()  # the first size of that name
 
 
 class Step(NamedTuple):
@@ -51,7 +57,7 @@ def if_instance(kinds: Any, *steps: Step, otherwise: Step = NOTHING) -> Step:
 
 
 def attribute(name: str, *steps: Step) -> Step:
-    return Step(Kind.ATTRIBUTE, sys.intern(name), steps=steps)
+    return Step(Kind.ATTRIBUTE, sys.intern(name), steps=() if steps == (NOTE,) else steps)
 
 
 def call(function: Callable[[Any], object]) -> Step:
@@ -68,6 +74,22 @@ def each(step: Step, kind: Kind = Kind.EACH) -> Step:
 
 def probe(function: Callable[..., object], *steps: Step) -> Step:
     return Step(Kind.PROBE, function, steps=steps)
+
+
+def axes(*steps: Step, many: int | None) -> Step:
+    return Step(Kind.AXES, None, -1 if many is None else many, steps)
+
+
+def fixed(size: int) -> Step:
+    return Step(Kind.FIXED, size)
+
+
+def first(name: str) -> Step:
+    return Step(Kind.FIRST, sys.intern(name))
+
+
+def size(name: str, plus: int = 0) -> Step:
+    return Step(Kind.SIZE, sys.intern(name), plus)
 
 
 def untraceable(value: object) -> NoReturn:

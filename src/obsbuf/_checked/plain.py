@@ -10,7 +10,7 @@ import numpy as np
 
 from obsbuf._checked import guides
 from obsbuf._checked.guides import Step
-from obsbuf._checked.walk import Probes, Rule, Walk
+from obsbuf._checked.walk import Rule, Scope, Walk
 from obsbuf._contract.field import Field
 from obsbuf._device.tensors import dtype_name, is_tensor
 from obsbuf._errors import ContractError, DTypeError, StructureError, brief, printable
@@ -34,7 +34,7 @@ class Instance(Rule):
             walk.faults.append(kind_fault(path, self.kinds, value))
         return value
 
-    def guide(self, probes: Probes) -> Step:
+    def guide(self, scope: Scope) -> Step:
         return guides.if_instance(self.kinds)
 
 
@@ -61,7 +61,7 @@ class Number(Rule):
             walk.faults.append(DTypeError(path, name, _described(value), fix))
         return value
 
-    def guide(self, probes: Probes) -> Step:
+    def guide(self, scope: Scope) -> Step:
         return guides.if_instance(self._kind, otherwise=guides.TYPE)
 
 
@@ -74,8 +74,8 @@ class Named(Rule):
     def check(self, value: Any, path: str, walk: Walk) -> Any:
         return self.rule.check(value, self._name, walk)
 
-    def guide(self, probes: Probes) -> Step:
-        return self.rule.guide(probes)
+    def guide(self, scope: Scope) -> Step:
+        return self.rule.guide(scope)
 
 
 class Bearable(Rule):
@@ -92,7 +92,7 @@ class Bearable(Rule):
             walk.faults.append(StructureError(path, brief(self._hint), _described(value), fix))
         return value
 
-    def guide(self, probes: Probes) -> Step:
+    def guide(self, scope: Scope) -> Step:
         from beartype.door import is_bearable
 
         if self._hint is typing.SupportsFloat:  # Gymnasium's reward; asking a protocol is slow
@@ -115,8 +115,8 @@ class InTurn(Rule):
                 value = rule.check(value, path, walk)
         return value
 
-    def guide(self, probes: Probes) -> Step:
-        return guides.every(*(rule.guide(probes) for rule in self._rules))
+    def guide(self, scope: Scope) -> Step:
+        return guides.every(*(rule.guide(scope) for rule in self._rules))
 
 
 class AnyOf(Rule):
@@ -154,13 +154,13 @@ class AnyOf(Rule):
         walk.faults += nearest
         return value
 
-    def guide(self, probes: Probes) -> Step:
+    def guide(self, scope: Scope) -> Step:
         rest = guides.NOTHING
         for option in reversed(self._options):
             if isinstance(option, Instance):  # which settles it
                 rest = guides.if_instance(option.kinds, otherwise=rest)
             else:
-                rest = guides.every(option.guide(probes), rest)
+                rest = guides.every(option.guide(scope), rest)
         return rest
 
 

@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from obsbuf._checked import guides
-from obsbuf._checked.walk import Binding, Bound, Probes, Walk
+from obsbuf._checked.guides import Kind, Step
+from obsbuf._checked.walk import Binding, Bound, Scope, Walk
 from obsbuf._contract.axes import other_channel_order
 from obsbuf._device.tensors import is_tensor
 from obsbuf._errors import ShapeError, brief, printable
@@ -18,6 +20,8 @@ from obsbuf._memory.packing import Shape
 _WORD = re.compile(
     r"(?P<before>[#*_?]*)(?:(?P<label>[^=]*)=(?!.*=)(?P<after>[#*_?]*))?(?P<size>.*)"
 )
+_NAME = re.compile(r"[^\W\d]\w*")
+_SHIFTED = re.compile(r"(?P<name>[a-zA-Z]\w*)(?P<plus>[-+][1-9][0-9]{0,8})", re.ASCII)  # as T+1
 
 
 class Axis(NamedTuple):
@@ -31,6 +35,31 @@ class Axis(NamedTuple):
         """For a symbolic axis: Python that fills the call's arguments into its text."""
         is_symbolic = isinstance(self.size, str) and not self.size.isidentifier()
         return f"f{self.size!r}" if is_symbolic else None
+
+    @property
+    def names(self) -> list[str]:
+        """The words of its size that are outside braces."""
+        text = re.sub(r"\{[^{}]*\}", " ", self.size) if isinstance(self.size, str) else ""
+        return _NAME.findall(text)
+
+    def guide(self) -> Step:
+        if self.size is None:
+            return guides.NOTHING
+        if self.many:
+            return guides.size(f"*{self.size}")
+        if isinstance(self.size, int):
+            step = guides.fixed(self.size)
+        elif self.size.isidentifier():
+            step = guides.size(self.size)
+        elif shifted := _SHIFTED.fullmatch(self.size):
+            step = guides.size(shifted["name"], int(shifted["plus"]))
+        else:
+            return self.exact_guide()
+        return Step(Kind.UNLESS_ONE, steps=(step,)) if self.broadcasts else step
+
+    def exact_guide(self) -> Step:
+        """Notes the size itself, and those that it is compared with."""
+        return guides.every(guides.NOTE, *map(guides.first, self.names))
 
 
 class Pattern:
@@ -52,10 +81,21 @@ class Pattern:
             walk.faults.append(error.with_traceback(None))
         return False
 
-    def guide(self, probes: Probes) -> guides.Step:
-        """Notes what the pattern reads from the call's arguments."""
+    def guide(self, scope: Scope) -> Step:
+        """For a shape. It also notes what the pattern reads from the call's arguments."""
+        if all(isinstance(axis.size, int) for axis in self.axes):
+            return guides.NOTE
+        # Whether an image would fit transposed as well depends on its very sizes.
+        is_image = scope.conform and other_channel_order(tuple(a.label for a in self.axes))
+        steps = [
+            guides.every(axis.guide(), axis.exact_guide())
+            if is_image and axis.label in ("C", "H", "W")
+            else axis.guide()
+            for axis in self.axes
+        ]
         texts = [axis.expression for axis in self.axes if "{" in str(axis.size)]
-        return guides.every(*(guides.probe(probes(text)) for text in texts if text))
+        probes = (guides.probe(scope.probe(text)) for text in texts)
+        return guides.every(guides.axes(*steps, many=self._many), *probes)
 
     def fits(self, shape: Shape, walk: Walk) -> bool:
         try:
@@ -182,8 +222,14 @@ def _size(axis: Axis, path: str, walk: Walk, bound: Bound) -> Any:
     if (expression := axis.expression) is None:
         return bound[str(axis.size)].value
     try:
+        text = walk.call.evaluate(expression)
+        # Its guide knows of no name that an argument brings in, or that Python would respell.
+        if unicodedata.normalize("NFKC", text) != text or (
+            text != axis.size and {*_NAME.findall(text)} - {*axis.names}
+        ):
+            walk.call.is_traced = False
         # An annotation is source code, and this is what jaxtyping defines it to mean.
-        return eval(_compiled(walk.evaluate(expression)), _sizes(bound))
+        return eval(_compiled(text), _sizes(bound))
     except (NameError, AttributeError, SyntaxError, ArithmeticError) as error:
         fix = "Use the axes of earlier arguments, and put arguments in braces: {self.num_envs}."
         raise ShapeError(path, f"a size for {axis.size}", brief(error), fix) from None

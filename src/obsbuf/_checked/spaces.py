@@ -13,7 +13,7 @@ from obsbuf._checked.finite import first_of
 from obsbuf._checked.guides import Step
 from obsbuf._checked.plain import InTurn
 from obsbuf._checked.shapes import shape_fix
-from obsbuf._checked.walk import Probes, Rule, Walk
+from obsbuf._checked.walk import Rule, Scope, Walk
 from obsbuf._contract.field import DTYPES
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.values import read_array
@@ -69,7 +69,7 @@ class Numbers(Rule):
                 raise DTypeError("", self._dtype, found, fix)
         return value
 
-    def guide(self, probes: Probes) -> Step:
+    def guide(self, scope: Scope) -> Step:
         # Which dtype a larger one has, if any, depends on its value.
         small = guides.call(lambda number: abs(number) < 2**63 or guides.untraceable(number))
         whole = guides.if_instance(int, small, otherwise=field_guide())
@@ -137,7 +137,7 @@ class Bounds(Rule):
             walk.faults.append(DTypeError(path, expected, found, fix))
         return value
 
-    def guide(self, probes: Probes) -> Step:
+    def guide(self, scope: Scope) -> Step:
         return guides.call(self._holds)
 
     def _holds(self, value: Any) -> bool:
@@ -166,7 +166,7 @@ class Contained(Rule):
             walk.faults.append(StructureError(path, brief(self._space), brief(value), fix))
         return value
 
-    def guide(self, probes: Probes) -> Step:
+    def guide(self, scope: Scope) -> Step:
         return guides.call(self._holds)
 
     def _holds(self, value: Any) -> bool:

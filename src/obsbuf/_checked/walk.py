@@ -1,23 +1,17 @@
-"""Runs a rule on a value in Python, and remembers the traces that passed."""
+"""One walk over a value: the rules that make it, and the faults and bindings that it gathers."""
 
 import contextlib
 import re
-import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from obsbuf._checked import guides
 from obsbuf._contract.tree import join
-from obsbuf._core import native
-from obsbuf._errors import ContractError, together, with_origin
+from obsbuf._errors import ContractError
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-# Turns an expression in a function's parameters into a function of its arguments.
-Probes = Callable[[str], Callable[..., Any]]
-
-_ROOM = 1 << 15  # facts that one check remembers
-_ENTRY = 16  # what an entry costs beside its facts
 
 
 class Binding(NamedTuple):
@@ -29,22 +23,36 @@ class Binding(NamedTuple):
 Bound = dict[str, Binding]  # under "N" a size, under "*batch" a shape, under "@D" a device
 
 
-class Walk:
-    """The state of one check."""
+class Scope(NamedTuple):
+    """What a guide depends on, beside its rule."""
 
-    def __init__(
-        self, probes: Probes, args: Args, kwargs: Kwargs, bound: Bound, conform: bool
-    ) -> None:
-        self._probes, self.args, self.kwargs = probes, args, kwargs
-        self.bound, self.conform = dict(bound), conform
-        self.faults: list[ContractError] = []
+    # Turns an expression in a function's parameters into a function of its arguments. Spaces have
+    # no expressions.
+    probe: Any = None
+    conform: bool = False
+
+
+@dataclass
+class Call:
+    """What the trials of one walk share."""
+
+    probe: Callable[[str], Callable[..., Any]]
+    args: Args
+    kwargs: Kwargs
+    is_traced: bool = True  # until a rule reads what no guide can note
 
     def evaluate(self, expression: str) -> Any:
-        return self._probes(expression)(*self.args, **self.kwargs)
+        return self.probe(expression)(*self.args, **self.kwargs)
+
+
+class Walk:
+    def __init__(self, call: Call, bound: Bound, conform: bool) -> None:
+        self.call, self.bound, self.conform = call, dict(bound), conform
+        self.faults: list[ContractError] = []
 
     def trial(self, *, conform: bool) -> "Walk":
         """A walk whose faults and bindings leave this one as it is."""
-        return Walk(self._probes, self.args, self.kwargs, self.bound, conform)
+        return Walk(self.call, self.bound, conform)
 
     @contextlib.contextmanager
     def noting(self, path: str, batch_fix: str = ".") -> Iterator[None]:
@@ -59,7 +67,10 @@ class Walk:
 
 
 class Rule:
-    """What an annotation or a space asks of a value; this one asks nothing. Rules pickle."""
+    """What an annotation or a space asks of a value; this one asks nothing.
+
+    A function that cloudpickle stores brings its rules, so their modules and attributes stay.
+    """
 
     kinds: Any = object  # the classes of the values that it is meant for
     gives_shapes = False
@@ -68,74 +79,5 @@ class Rule:
         """Note the faults in `walk`. Returns `value` itself unless it had to be conformed."""
         return value
 
-    def guide(self, probes: Probes) -> guides.Step:
+    def guide(self, scope: Scope) -> guides.Step:
         return guides.NOTHING
-
-
-class Passed(dict[object, "Passed"]):
-    """What a passed check bound. Its keys are the traces that have passed after it."""
-
-    __slots__ = ("bound", "is_kept")
-
-    def __init__(self, bound: Bound, *, is_kept: bool = True) -> None:
-        self.bound, self.is_kept = bound, is_kept
-
-
-def is_compiling() -> bool:
-    """Whether torch is running the code on stand-ins for tensors, whose sizes may be symbols."""
-    if (torch := sys.modules.get("torch")) is None:
-        return False
-    # Where torch has `is_exporting`, its `is_compiling` also holds while another thread compiles.
-    is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
-    return bool(torch.compiler.is_dynamo_compiling() or is_exporting() or torch.jit.is_tracing())
-
-
-def _no_probes(expression: str) -> Callable[..., Any]:
-    raise NotImplementedError("Only the annotations of a function can refer to arguments.")
-
-
-class Check:
-    """A rule and its compiled guide. Threads may share it: a race only forgets a trace."""
-
-    def __init__(
-        self, rule: Rule, origin: str, probes: Probes = _no_probes, *, conform: bool = False
-    ) -> None:
-        self._rule, self._origin, self._probes, self._conform = rule, origin, probes, conform
-        self.guide = native.Guide(rule.guide(probes))
-        self._room = _ROOM
-        self._filled: dict[int, Passed] = {}
-
-    def walk(self, bound: Bound, args: Args, kwargs: Kwargs, value: Any) -> tuple[Walk, Any]:
-        walk = Walk(self._probes, args, kwargs, bound, self._conform)
-        return walk, self._rule.check(value, "", walk)
-
-    def run(self, before: Passed, args: Args, kwargs: Kwargs, value: Any) -> tuple[Passed, Any]:
-        """The slow way, for a value whose trace is not in `before`."""
-        __tracebackhide__ = True
-        if is_compiling():
-            return Passed({}, is_kept=False), value
-        trace = self.guide.trace(args, kwargs, value) if before.is_kept else None
-        walk, result = self.walk(before.bound, args, kwargs, value)
-        if walk.faults:
-            raise self._error(walk)
-        passed = Passed(walk.bound, is_kept=False)
-        # Traced twice, since another thread may have changed the value while it was checked.
-        if trace is not None and result is value and trace == self.guide.trace(args, kwargs, value):
-            self._remember(before, trace, passed)
-        return passed, result
-
-    def _error(self, walk: Walk) -> ContractError:
-        faults, walk.faults = walk.faults, []  # or the traceback would hold its own error
-        return with_origin(together(faults), self._origin)
-
-    def _remember(self, before: Passed, trace: tuple[object, ...], passed: Passed) -> None:
-        if (cost := len(trace) + _ENTRY) > _ROOM:
-            return
-        if cost > self._room:
-            filled, self._filled, self._room = self._filled, {}, _ROOM
-            for known in list(filled.values()):
-                known.clear()
-        self._room -= cost
-        self._filled[id(before)] = before
-        passed.is_kept = True
-        before[trace] = passed

@@ -11,7 +11,8 @@ import sys
 from typing import Any
 
 from obsbuf._checked import guides
-from obsbuf._checked.walk import Args, Kwargs, Passed
+from obsbuf._checked.verdicts import Known, Passed
+from obsbuf._checked.walk import Args, Kwargs
 from obsbuf._core import native
 
 # Its own names end in two underscores, to keep clear of the parameters.
@@ -39,10 +40,10 @@ class Contract:
         torch = sys.modules.get("torch")
         self.is_compiling = torch.compiler.is_dynamo_compiling if torch else _is_compiling
 
-    def check_arguments(self, args: Args, kwargs: Kwargs) -> Passed:
+    def check_arguments(self, args: Args, kwargs: Kwargs) -> Known:
         raise NotImplementedError
 
-    def check_result(self, passed: Passed, args: Args, kwargs: Kwargs, result: Any) -> Any:
+    def check_result(self, known: Known, args: Args, kwargs: Kwargs, result: Any) -> Any:
         raise NotImplementedError
 
 

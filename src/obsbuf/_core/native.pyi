@@ -148,11 +148,15 @@ class Guide:
         """See _checked/guides.py."""
 
     def trace(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], value: object, /
-    ) -> tuple[object, ...] | None:
-        """The facts that the guide notes. None if reading or hashing one of them raises."""
+        self, place: Any, args: tuple[Any, ...], kwargs: dict[str, Any], value: object, /
+    ) -> tuple[Any, ...] | None:
+        """The tuple of facts that the guide notes, then each name that it met and its first size.
+
+        None if reading or hashing a fact raises. `place` is a dict of traces, or a tuple of one
+        and then the names and sizes met before."""
 
     def find(
-        self, known: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any], value: object, /
+        self, place: Any, args: tuple[Any, ...], kwargs: dict[str, Any], value: object, /
     ) -> Any:
-        """What `known` holds for that trace, or None."""
+        """What the dict holds for that trace, or None. If the first sizes are met here, it comes
+        in a tuple with them, as the next `place`."""

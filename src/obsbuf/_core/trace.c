@@ -4,8 +4,11 @@
 #include "binding.h"
 
 /* In the order of Kind in _checked/guides.py. */
-typedef enum { ALL, NOTE, TYPE, LENGTH, IF, ATTRIBUTE, CALL, ITEM, EACH, VALUES, ARGUMENT, PROBE, KINDS } Kind;
-enum { MAX_GUIDE_DEPTH = 512 };
+typedef enum {
+    ALL, NOTE, TYPE, LENGTH, IF, ATTRIBUTE, CALL, ITEM, EACH, VALUES, ARGUMENT, PROBE,
+    AXES, UNLESS_ONE, FIXED, SIZE, FIRST, KINDS
+} Kind;
+enum { MAX_GUIDE_DEPTH = 512, MAX_NAMES = 32 };
 
 typedef struct Step {
     Kind kind;
@@ -26,6 +29,8 @@ typedef struct {
     uint64_t flags; /* the answers not yet among the facts, after a leading 1 */
     Py_ssize_t count, room;
     PyObject **facts, *few[64];
+    Py_ssize_t named;
+    PyObject *names[MAX_NAMES], *sizes[MAX_NAMES]; /* the first size under each name; names are borrowed */
 } Trace;
 
 static bool grow(Trace *trace) {
@@ -109,13 +114,35 @@ static bool is_same(PyObject *one, PyObject *other) {
     return true;
 }
 
-/* Takes over `items`. A run of items with the same facts is noted twice at most, so that a list's
-   length neither lengthens its trace nor makes it a new one. */
-static bool follow_each(Trace *trace, const Step *step, PyObject *items) {
-    PyObject *iterator = items ? PyObject_GetIter(items) : NULL, *item;
-    Py_XDECREF(items);
-    bool done = iterator && flush_flags(trace), repeats = false;
-    for (Py_ssize_t previous = trace->count; done && (item = PyIter_Next(iterator));) {
+/* The keys or values of a plain dict, which needs no iterator, or else what an iterator gives. */
+typedef struct {
+    PyObject *dict, *iterator;
+    Py_ssize_t at;
+    bool are_values;
+} Items;
+
+static bool open_items(Items *items, const Step *step, PyObject *value) {
+    items->are_values = step->kind == VALUES;
+    if (PyDict_CheckExact(value)) return items->dict = value, true;
+    PyObject *source = items->are_values ? PyMapping_Values(value) : Py_NewRef(value);
+    items->iterator = source ? PyObject_GetIter(source) : NULL;
+    Py_XDECREF(source);
+    return items->iterator;
+}
+
+static PyObject *next_item(Items *items) {
+    PyObject *key, *value;
+    if (!items->dict) return PyIter_Next(items->iterator);
+    return PyDict_Next(items->dict, &items->at, &key, &value) ? Py_NewRef(items->are_values ? value : key) : NULL;
+}
+
+/* A run of items with the same facts is noted twice at most, so that a list's length neither
+   lengthens its trace nor makes it a new one. */
+static bool follow_each(Trace *trace, const Step *step, PyObject *value) {
+    Items items = {0};
+    PyObject *item;
+    bool done = open_items(&items, step, value) && flush_flags(trace), repeats = false;
+    for (Py_ssize_t previous = trace->count; done && (item = next_item(&items));) {
         Py_ssize_t start = trace->count;
         done = descend_if_present(trace, step, item) && flush_flags(trace);
         Py_DECREF(item);
@@ -126,8 +153,56 @@ static bool follow_each(Trace *trace, const Step *step, PyObject *items) {
         else previous = start;
         repeats = same;
     }
-    Py_XDECREF(iterator);
+    Py_XDECREF(items.iterator);
     return !PyErr_Occurred() && note_flag(trace, false);
+}
+
+/* Takes over `shape`. */
+static bool follow_axes(Trace *trace, const Step *step, PyObject *shape) {
+    if (!shape) return false;
+    Py_ssize_t many = step->position, extra = Py_SIZE(shape) - step->count;
+    bool fits = many < 0 ? extra == 0 : extra >= -1;
+    bool done = many < 0 ? note_flag(trace, fits) : note(trace, PyLong_FromSsize_t(Py_SIZE(shape)));
+    for (Py_ssize_t i = 0; done && fits && i < step->count; i++) {
+        const Step *axis = &step->steps[i];
+        if (axis->kind == ALL && !axis->count) continue;
+        if (i != many) {
+            done = follow(trace, axis, PyTuple_GetItem(shape, i > many ? i + extra : i));
+            continue;
+        }
+        PyObject *sizes = PyTuple_GetSlice(shape, i, i + extra + 1);
+        done = sizes && follow(trace, axis, sizes);
+        Py_XDECREF(sizes);
+    }
+    Py_DECREF(shape);
+    return done;
+}
+
+/* Names are interned. Borrowed, and NULL if there is none. */
+INLINE PyObject *first_size(const Trace *trace, PyObject *name) {
+    for (Py_ssize_t i = 0; i < trace->named; i++)
+        if (trace->names[i] == name) return trace->sizes[i];
+    return NULL;
+}
+
+INLINE void name_size(Trace *trace, PyObject *name, PyObject *size) {
+    trace->names[trace->named] = name;
+    trace->sizes[trace->named++] = Py_NewRef(size);
+}
+
+static bool differ_by(PyObject *size, PyObject *first, Py_ssize_t plus) {
+    int overflows[2];
+    if (!PyLong_CheckExact(size) || !PyLong_CheckExact(first)) return false;
+    long one = PyLong_AsLongAndOverflow(size, overflows), other = PyLong_AsLongAndOverflow(first, overflows + 1);
+    return one >= 0 && other >= 0 && one - other == plus; /* an overflow gives -1 */
+}
+
+static bool follow_size(Trace *trace, const Step *step, PyObject *size) {
+    PyObject *first = first_size(trace, step->operand);
+    if (!first && !step->position && trace->named < MAX_NAMES) name_size(trace, step->operand, first = size);
+    if (first && (step->position ? differ_by(size, first, step->position) : is_same(size, first)))
+        return note_flag(trace, true);
+    return note_flag(trace, false) && note(trace, PyTuple_Pack(2, first ? first : Py_None, size));
 }
 
 static bool follow(Trace *trace, const Step *step, PyObject *value) {
@@ -147,8 +222,8 @@ static bool follow(Trace *trace, const Step *step, PyObject *value) {
     case ATTRIBUTE: return descend(trace, step, PyObject_GetAttr(value, step->operand));
     case CALL: return descend(trace, step, PyObject_CallFunctionObjArgs(step->operand, value, NULL));
     case ITEM: return follow_item(trace, step, value);
-    case EACH: return follow_each(trace, step, Py_NewRef(value));
-    case VALUES: return follow_each(trace, step, PyMapping_Values(value));
+    case EACH:
+    case VALUES: return follow_each(trace, step, value);
     case ARGUMENT:
         return descend_if_present(trace, step,
                                   step->position >= 0 && step->position < Py_SIZE(trace->args)
@@ -158,20 +233,53 @@ static bool follow(Trace *trace, const Step *step, PyObject *value) {
         if (!step->count && trace->last_probe == step->operand) return true; /* noted already */
         trace->last_probe = step->operand;
         return descend(trace, step, PyObject_Call(step->operand, trace->args, trace->kwargs));
+    case AXES: return follow_axes(trace, step, PyTuple_Check(value) ? Py_NewRef(value) : PySequence_Tuple(value));
+    case UNLESS_ONE: {
+        Py_ssize_t size = PyLong_AsSsize_t(value);
+        return size >= 0 ? note_flag(trace, size == 1) && (size == 1 || follow_all(trace, step, value))
+                         : require(false, "expected a size");
+    }
+    case FIXED:
+        return PyLong_CheckExact(value) ? note_flag(trace, true) && note_flag(trace, is_same(value, step->operand))
+                                        : note_flag(trace, false) && note(trace, Py_NewRef(value));
+    case SIZE: return follow_size(trace, step, value);
+    case FIRST: return descend_if_present(trace, step, first_size(trace, step->operand));
     default: return follow_all(trace, step, value);
     }
 }
 
-/* Traces (args, kwargs, value). Call `end_trace` afterwards in every case. */
+/* A place is a dict of traces, or a tuple of one and then each name and its size. NULL if it is neither. */
+static PyObject *traces_at(PyObject *place) {
+    if (PyTuple_CheckExact(place) && Py_SIZE(place) % 2 && Py_SIZE(place) / 2 <= MAX_NAMES)
+        place = PyTuple_GetItem(place, 0);
+    return PyDict_Check(place) ? place : NULL;
+}
+
+/* Traces (place, args, kwargs, value). Call `end_trace` afterwards in every case. */
 static bool take_trace(Trace *trace, const Guide *guide, PyObject *const *call) {
-    trace->args = call[0], trace->kwargs = call[1], trace->last_probe = NULL, trace->flags = 1;
+    trace->args = call[1], trace->kwargs = call[2], trace->last_probe = NULL, trace->flags = 1, trace->named = 0;
     trace->count = 0, trace->room = sizeof trace->few / sizeof *trace->few, trace->facts = trace->few;
-    return follow(trace, &guide->root, call[2]) && flush_flags(trace);
+    for (Py_ssize_t i = 1; PyTuple_CheckExact(call[0]) && i < Py_SIZE(call[0]); i += 2)
+        name_size(trace, PyTuple_GetItem(call[0], i), PyTuple_GetItem(call[0], i + 1));
+    return follow(trace, &guide->root, call[3]) && flush_flags(trace);
 }
 
 static void end_trace(Trace *trace) {
     forget_from(trace, 0);
+    while (trace->named) Py_DECREF(trace->sizes[--trace->named]);
     if (trace->facts != trace->few) PyMem_Free(trace->facts);
+}
+
+/* Takes over `head`, and returns it in a tuple with each name and its size. */
+static PyObject *with_sizes(PyObject *head, const Trace *trace) {
+    PyObject *all = head ? PyTuple_New(1 + 2 * trace->named) : NULL;
+    if (!all) return Py_XDECREF(head), NULL;
+    PyTuple_SetItem(all, 0, head);
+    for (Py_ssize_t i = 0; i < trace->named; i++) {
+        PyTuple_SetItem(all, 1 + 2 * i, Py_NewRef(trace->names[i]));
+        PyTuple_SetItem(all, 2 + 2 * i, Py_NewRef(trace->sizes[i]));
+    }
+    return all;
 }
 
 static PyObject *as_tuple(const Trace *trace) {
@@ -205,22 +313,26 @@ static PyObject *none_unless_interrupted(void) {
     return Py_NewRef(Py_None);
 }
 
-static bool is_call(PyObject *const *call) { return PyTuple_CheckExact(call[0]) && PyDict_CheckExact(call[1]); }
+static bool is_call(PyObject *const *call, Py_ssize_t count) {
+    return (count == 4 && traces_at(call[0]) && PyTuple_CheckExact(call[1]) && PyDict_CheckExact(call[2])) ||
+           require(false, "expected a place, args, kwargs and a value");
+}
 
 static PyObject *guide_trace(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
-    if (!require(nargs == 3 && is_call(args), "expected args, kwargs and a value")) return NULL;
+    if (!is_call(args, nargs)) return NULL;
     Trace trace;
     PyObject *facts = take_trace(&trace, (Guide *)self, args) ? as_tuple(&trace) : NULL;
-    end_trace(&trace);
     if (facts && PyObject_Hash(facts) == -1) Py_CLEAR(facts);
+    facts = with_sizes(facts, &trace);
+    end_trace(&trace);
     return facts ? facts : none_unless_interrupted();
 }
 
 static PyObject *guide_find(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
-    if (!require(nargs == 4 && PyDict_Check(args[0]) && is_call(args + 1), "expected a dict, args, kwargs and a value"))
-        return NULL;
+    if (!is_call(args, nargs)) return NULL;
     Trace trace;
-    PyObject *found = take_trace(&trace, (Guide *)self, args + 1) ? look_up((Guide *)self, args[0], &trace) : NULL;
+    PyObject *found = take_trace(&trace, (Guide *)self, args) ? look_up((Guide *)self, traces_at(args[0]), &trace) : NULL;
+    if (trace.named && !PyTuple_CheckExact(args[0])) found = with_sizes(found, &trace);
     end_trace(&trace);
     return found ? found : none_unless_interrupted();
 }
@@ -230,7 +342,8 @@ static bool read_step(Step *step, PyObject *description, int depth) {
     PyObject *steps;
     if (!require(PyTuple_Check(description) && depth < MAX_GUIDE_DEPTH, "bad step") ||
         !PyArg_ParseTuple(description, "iOnO!", &kind, &step->operand, &step->position, &PyTuple_Type, &steps) ||
-        !require(kind >= 0 && kind < KINDS && (kind != IF || PyTuple_Size(steps) == 2), "bad step"))
+        !require(kind >= 0 && kind < KINDS && (kind != IF || PyTuple_Size(steps) == 2) &&
+                     (kind != AXES || step->position < PyTuple_Size(steps)), "bad step"))
         return false;
     step->kind = kind;
     if (!(step->steps = PyMem_Calloc((size_t)PyTuple_Size(steps), sizeof(Step)))) return PyErr_NoMemory(), false;
