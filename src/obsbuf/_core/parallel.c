@@ -1,5 +1,6 @@
 /* Helper threads for large copies. They sleep between copies, never spin, and end when there has been
-   none for a while. Tasks come from one counter, so a helper that wakes late delays nothing. */
+   none for a while. Tasks come from one counter, so a helper that wakes late delays nothing.
+   One that loses its core within a task does, so after such a stall the caller works alone for a while. */
 #define _GNU_SOURCE
 #include <stdatomic.h>
 
@@ -25,12 +26,15 @@ static void work_with_helpers(Job *job, int wanted) { work(job); }
 #include <time.h>
 
 enum { MAX_HELPERS = 7 /* by then memory is the limit */, IDLE_NANOSECONDS = 200000000, SPINS = 20000 };
+/* A wait this long is no last task. The rest after it keeps what stalls cost to a few percent. */
+enum { STALL_NANOSECONDS = 500000, RESTS_PER_STALL = 32, MAX_REST_NANOSECONDS = 1000000000 };
 
 static struct Crew {
     pthread_mutex_t lock;
     pthread_cond_t posted, finished;
     Job *job; /* one at a time; a second caller works alone */
     int vacancies, size;
+    int64_t resting_until;
     atomic_int working;
     pthread_t helpers[MAX_HELPERS];
 #ifdef __GLIBC__
@@ -46,6 +50,12 @@ static void start_afresh(void) {
 static void set_up(void) {
     start_afresh();
     pthread_atfork(NULL, NULL, start_afresh);
+}
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
 static bool await_vacancy(void) {
@@ -75,6 +85,7 @@ static void *help(void *unused) {
 }
 
 static void hire(int wanted) {
+    if (crew.size >= wanted) return;
     sigset_t all, mask; /* signals are for the program's own threads */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &mask);
@@ -83,31 +94,35 @@ static void hire(int wanted) {
     pthread_sigmask(SIG_SETMASK, &mask, NULL);
 }
 
-/* The scheduler often queues a thread behind the one that woke it, for longer than the copy takes. */
-static void keep_off_this_core(bool has_newcomers) {
+/* Hires up to `wanted` helpers, one for each other core that this thread may use now, and keeps them
+   there: the scheduler often queues a thread behind the one that woke it, for longer than the copy takes. */
+static int muster(int wanted) {
 #ifdef __GLIBC__
     cpu_set_t cores;
-    if (sched_getaffinity(0, sizeof cores, &cores)) return;
-    if (CPU_COUNT(&cores) > 1) CPU_CLR(sched_getcpu(), &cores);
-    for (int i = 0; i < crew.size && (has_newcomers || !CPU_EQUAL(&cores, &crew.cores)); i++)
-        pthread_setaffinity_np(crew.helpers[i], sizeof cores, &cores);
-    crew.cores = cores;
+    int size = crew.size;
+    if (!sched_getaffinity(0, sizeof cores, &cores)) {
+        wanted = MIN_OF(wanted, CPU_COUNT(&cores) - 1);
+        if (!wanted) return 0;
+        CPU_CLR(sched_getcpu(), &cores);
+        hire(wanted);
+        for (int i = 0; i < crew.size && (crew.size > size || !CPU_EQUAL(&cores, &crew.cores)); i++)
+            pthread_setaffinity_np(crew.helpers[i], sizeof cores, &cores);
+        crew.cores = cores;
+    }
 #endif
+    hire(wanted);
+    return wanted;
 }
 
 static bool post(Job *job, int wanted) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, set_up);
     pthread_mutex_lock(&crew.lock);
-    bool is_free = !crew.job, is_short = crew.size < wanted;
-    if (is_free) {
-        crew.job = job, crew.vacancies = wanted;
-        if (is_short) hire(wanted);
-        keep_off_this_core(is_short);
-    }
+    wanted = crew.job || nanoseconds() < crew.resting_until ? 0 : muster(wanted);
+    if (wanted) crew.job = job, crew.vacancies = wanted;
     pthread_mutex_unlock(&crew.lock);
-    while (is_free && wanted--) pthread_cond_signal(&crew.posted);
-    return is_free;
+    for (int i = 0; i < wanted; i++) pthread_cond_signal(&crew.posted);
+    return wanted;
 }
 
 static void work_with_helpers(Job *job, int wanted) {
@@ -117,7 +132,10 @@ static void work_with_helpers(Job *job, int wanted) {
     for (int spins = SPINS; crew.working && spins; spins--) {} /* a last task is shorter than a sleep */
     pthread_mutex_lock(&crew.lock);
     crew.vacancies = 0;
+    int64_t start = nanoseconds();
     while (crew.working) pthread_cond_wait(&crew.finished, &crew.lock);
+    int64_t end = nanoseconds();
+    if (end - start > STALL_NANOSECONDS) crew.resting_until = end + MIN_OF(RESTS_PER_STALL * (end - start), MAX_REST_NANOSECONDS);
     crew.job = NULL;
     pthread_mutex_unlock(&crew.lock);
 }
