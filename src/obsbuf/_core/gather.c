@@ -12,7 +12,7 @@
 enum { DISCOUNT, INDEX, WEIGHT, FIRST };
 
 enum {
-    RUN_ROWS = 32,               /* rows are copied a field at a time, in runs */
+    RUN_ROWS = 16,               /* rows are copied a field at a time, in runs */
     PREFETCHED_BYTES = 1 << 10,  /* of a row; the CPU follows longer runs by itself */
     JOINED_BYTES = 1 << 14,
     REQUEST_BYTES = 1 << 17,     /* the system cuts a request down to its usual read-ahead */
@@ -42,8 +42,26 @@ typedef struct {
     else if (bytes > 1) LOOP(ENDS(2))                                                              \
     else if (bytes) LOOP(*out = *in)
 
-static void copy_field(char *out, const char **rows, ptrdiff_t count, ptrdiff_t offset, ptrdiff_t bytes, bool streamed) {
-#define ROWS(statement) for (ptrdiff_t i = 0; i < count; i++, out += bytes) { const char *in = rows[i] + offset; statement; }
+/* The records of the next run. Asking for all their lines at once takes half as long again as asking
+   for one line of each while a field of this run is copied. */
+typedef struct {
+    uintptr_t records[RUN_ROWS];
+    ptrdiff_t asked, last; /* offsets: the next line to ask for, and the last byte that is wanted */
+} Ahead;
+
+static ptrdiff_t next_line(Ahead *ahead) {
+    ahead->asked += 64;
+    return MIN_OF(ahead->asked - 64, ahead->last);
+}
+
+static void copy_field(char *out, const char **rows, ptrdiff_t count, ptrdiff_t offset, ptrdiff_t bytes, bool streamed, Ahead *ahead) {
+    uintptr_t line = (uintptr_t)next_line(ahead);
+#define ROWS(statement)                                                                            \
+    for (ptrdiff_t i = 0; i < count; i++, out += bytes) {                                          \
+        const char *in = rows[i] + offset;                                                         \
+        PREFETCH_NEAR(ahead->records[i] + line);                                                   \
+        statement;                                                                                 \
+    }
     COPY_EACH(ROWS)
 }
 
@@ -63,37 +81,58 @@ static void join_frames(char *out, const char **frames, const Track *track) {
     }
 }
 
-/* Frames are found newest first, but copied oldest first, which the CPU's prefetcher can follow. */
-static void copy_stack(const Gather *gather, const Track *track, char *out, Walk walk) {
+static void copy_twice(char *restrict one, char *restrict other, const char *restrict in, ptrdiff_t bytes) {
+    for (ptrdiff_t at = 0; at < bytes - 64; at += 64) memcpy(one + at, in + at, 64), memcpy(other + at, in + at, 64);
+    memcpy(one + bytes - 64, in + bytes - 64, 64), memcpy(other + bytes - 64, in + bytes - 64, 64);
+}
+
+/* The stacks of `obs` and `next_obs`. Frames are found newest first, but copied oldest first, which
+   the CPU's prefetcher can follow. One that is in both stacks is read once. */
+static void copy_stacks(const Gather *gather, const Track *track, char *outs[2], Walk walks[2]) {
     ptrdiff_t piece = track->piece_bytes;
     bool joins = track->outer > 1 && track->depth <= MAX_GROUP && piece <= 8 && !(piece & (piece - 1));
+    bool pairs = track->outer == 1 && piece >= 64 && !gather->streamed;
     for (ptrdiff_t end = track->depth; end > 0; end -= MAX_GROUP) {
-        const char *frames[MAX_GROUP];
-        ptrdiff_t start = end - MIN_OF(end, MAX_GROUP);
-        for (ptrdiff_t i = end - 1; i >= start; i--) {
-            frames[i - start] = walk.frame;
-            if (i) walk_back(gather->store, track, &walk);
+        const char *frames[2][MAX_GROUP];
+        ptrdiff_t count = MIN_OF(end, MAX_GROUP), start = end - count;
+        for (int side = 0; side < 2; side++)
+            for (ptrdiff_t i = count - 1; i >= 0; i--) {
+                frames[side][i] = walks[side].frame;
+                if (start + i) walk_back(gather->store, track, &walks[side]);
+            }
+        for (int side = 0; side < 2; side++) {
+            if (joins) join_frames(outs[side], frames[side], track);
+            for (ptrdiff_t i = 0; !joins && i < count; i++) {
+                char *out = outs[side] + (start + i) * piece;
+                if (pairs && !side && i && frames[0][i] == frames[1][i - 1]) {
+                    copy_twice(out, outs[1] + (start + i - 1) * piece, frames[0][i], piece);
+                    frames[1][i - 1] = NULL;
+                } else if (frames[side][i]) {
+                    spread(out, track->depth * piece, frames[side][i], track->outer, piece, gather->streamed);
+                }
+            }
         }
-        if (joins) join_frames(out, frames, track);
-        for (ptrdiff_t i = start; !joins && i < end; i++)
-            spread(out + i * piece, track->depth * piece, frames[i - start], track->outer, piece, gather->streamed);
     }
 }
 
 /* How many earlier records a step may read. */
 static ptrdiff_t look_back(const Store *store) { return store->slots - store->capacity - 2; }
 
-static void prefetch_rows(const Store *store, const Pick *picks, ptrdiff_t count) {
-    ptrdiff_t frames = store->obs_leaves ? store->tracks[0].links : 0;
-    for (const Pick *pick = picks; pick < picks + count; pick++) {
-        uintptr_t start = (uintptr_t)record_at(store, pick->lane, pick->slot);
-        ptrdiff_t span = pick->reach * store->record_bytes + frames;
-        for (ptrdiff_t at = 0; at < MIN_OF(span, PREFETCHED_BYTES); at += 64) PREFETCH(start + (uintptr_t)at);
-        PREFETCH(start + (uintptr_t)(span <= PREFETCHED_BYTES ? span - 1 : frames));
-        /* The links that lead back through a stack */
-        for (ptrdiff_t back = MIN_OF(look_back(store), MAX_GROUP); back; back--)
-            PREFETCH(start + (uintptr_t)(frames - back * store->record_bytes));
-    }
+static ptrdiff_t frames_bytes(const Store *store) { return store->obs_leaves ? store->tracks[0].links : 0; }
+
+static void look_ahead(Ahead *ahead, const Store *store, const Pick *picks, ptrdiff_t count) {
+    ptrdiff_t reach = count ? picks->reach : 0;
+    for (ptrdiff_t i = 0; i < count; i++) ahead->records[i] = (uintptr_t)record_at(store, picks[i].lane, picks[i].slot);
+    ahead->asked = 0;
+    ahead->last = MIN_OF(reach * store->record_bytes + frames_bytes(store), PREFETCHED_BYTES) - 1;
+}
+
+/* The lines that no field has asked for, and the links: a step's own, and those back through a stack. */
+static void ask_for_the_rest(Ahead *ahead, const Store *store, ptrdiff_t count) {
+    while (ahead->asked < ahead->last + 64)
+        for (ptrdiff_t i = 0, line = next_line(ahead); i < count; i++) PREFETCH(ahead->records[i] + (uintptr_t)line);
+    for (ptrdiff_t back = MIN_OF(look_back(store), MAX_GROUP); back >= (frames_bytes(store) <= ahead->last); back--)
+        for (ptrdiff_t i = 0; i < count; i++) PREFETCH(ahead->records[i] + (uintptr_t)(frames_bytes(store) - back * store->record_bytes));
 }
 
 /* How many steps from a pick belong to its episode. */
@@ -129,7 +168,7 @@ static void sum_rewards(const Gather *gather, ptrdiff_t row, ptrdiff_t steps) {
 }
 
 /* `count` is at most RUN_ROWS. */
-static void copy_rows(const Gather *gather, ptrdiff_t first, ptrdiff_t count) {
+static void copy_rows(const Gather *gather, ptrdiff_t first, ptrdiff_t count, Ahead *ahead) {
     const Store *store = gather->store;
     const Pick *picks = gather->picks + first;
     const char *records[RUN_ROWS], *lasts[RUN_ROWS], *nexts[RUN_ROWS], *frames[RUN_ROWS];
@@ -151,19 +190,19 @@ static void copy_rows(const Gather *gather, ptrdiff_t first, ptrdiff_t count) {
             Link link = read_link(records[i] + track->links + OBS_LINK);
             frames[i] = link ? entry_at(store, lane, track, link) : records[i] + track->frame;
             if (track->depth == 1) continue;
-            copy_stack(gather, track, obs + i * bytes, (Walk){frames[i], link, lane, slot});
-            copy_stack(gather, track, next_obs + i * bytes, walk_from(store, track, lane, slot_after(store, lane, slot, steps[i]), IN_RING));
+            Walk walks[] = {{frames[i], link, lane, slot}, walk_from(store, track, lane, slot_after(store, lane, slot, steps[i]), IN_RING)};
+            copy_stacks(gather, track, (char *[]){obs + i * bytes, next_obs + i * bytes}, walks);
         }
         if (track->depth > 1) continue;
-        copy_field(obs, frames, count, 0, bytes, gather->streamed);
-        copy_field(next_obs, nexts, count, track->frame, bytes, gather->streamed);
+        copy_field(obs, frames, count, 0, bytes, gather->streamed, ahead);
+        copy_field(next_obs, nexts, count, track->frame, bytes, gather->streamed, ahead);
     }
     for (ptrdiff_t leaf = terminated_leaf(store); leaf < store->plan->leaf_count; leaf++) {
         ptrdiff_t bytes = store->plan->leaves[leaf].bytes;
         copy_field((char *)gather->targets[leaf].buf + first * bytes, leaf < terminated_leaf(store) + 2 ? lasts : records, count,
-                   store->offsets[leaf], bytes, gather->streamed);
+                   store->offsets[leaf], bytes, gather->streamed, ahead);
     }
-    if (gather->length) copy_field((char *)gather->derived[FIRST].buf + first, records, count, store->first_offset, 1, false);
+    if (gather->length) copy_field((char *)gather->derived[FIRST].buf + first, records, count, store->first_offset, 1, false, ahead);
 
     const char *terminated = (const char *)gather->targets[terminated_leaf(store)].buf + first;
     float *discounts = (float *)gather->derived[DISCOUNT].buf + first;
@@ -180,11 +219,12 @@ static void copy_rows(const Gather *gather, ptrdiff_t first, ptrdiff_t count) {
 static void copy_task(void *context, ptrdiff_t task) {
     const Gather *gather = context;
     ptrdiff_t first = task * gather->rows_per_task, end = MIN_OF(first + gather->rows_per_task, gather->count);
-    prefetch_rows(gather->store, gather->picks + first, MIN_OF(RUN_ROWS, end - first));
-    for (ptrdiff_t next; first < end; first = next) { /* the next run's cache misses overlap this one's copy */
-        next = MIN_OF(first + RUN_ROWS, end);
-        prefetch_rows(gather->store, gather->picks + next, MIN_OF(RUN_ROWS, end - next));
-        copy_rows(gather, first, next - first);
+    Ahead ahead = {0};
+    for (ptrdiff_t next = first; first < end; first = next, next = MIN_OF(next + RUN_ROWS, end)) { /* the first turn only asks */
+        ptrdiff_t coming = MIN_OF(RUN_ROWS, end - next);
+        look_ahead(&ahead, gather->store, gather->picks + next, coming);
+        if (next > first) copy_rows(gather, first, next - first, &ahead);
+        ask_for_the_rest(&ahead, gather->store, coming);
     }
 }
 
@@ -246,7 +286,7 @@ static int redraw_evicted(Gather *gather) {
             gather->store->redraws++;
             int drawn = draw_picks(gather->store, &gather->picks[i], run, gather->length);
             if (drawn != 1) return drawn;
-            for (ptrdiff_t at = 0; at < run; at += RUN_ROWS) copy_rows(gather, i + at, MIN_OF(run - at, RUN_ROWS));
+            for (ptrdiff_t at = 0; at < run; at += RUN_ROWS) copy_rows(gather, i + at, MIN_OF(run - at, RUN_ROWS), &(Ahead){0});
         }
     return 1;
 }

@@ -11,9 +11,11 @@
 #define INLINE static inline __attribute__((always_inline))
 /* Into the second-level cache, which can wait for several times as many lines as the first. */
 #define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
+#define PREFETCH_NEAR(address) __builtin_prefetch((const void *)(address), 0, 3)
 #else
 #define INLINE static __forceinline
 #define PREFETCH(address) ((void)0)
+#define PREFETCH_NEAR(address) ((void)0)
 #endif
 
 #if defined(__x86_64__) && defined(__GNUC__)
