@@ -6,6 +6,8 @@ from typing import Any
 
 def whole_number(name: str, value: Any, *, least: int) -> int:
     """Return `value` as an int, or raise an error that names the argument."""
+    if type(value) is int and value >= least:
+        return value
     if type(value) is bool or not hasattr(value, "__index__"):
         raise TypeError(f"{name}: expected an integer, found {value!r}.")
     number = operator.index(value)

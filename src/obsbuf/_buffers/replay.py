@@ -1,6 +1,5 @@
 """The replay buffer."""
 
-import itertools
 import json
 import os
 import warnings
@@ -12,7 +11,7 @@ import numpy as np
 
 from obsbuf._arguments import autoreset_name, whole_number
 from obsbuf._buffers import bulk, saved, saving
-from obsbuf._buffers.batch import Batch
+from obsbuf._buffers.batch import Batch, batch_maker
 from obsbuf._buffers.declarations import SCALAR, env_numbers, fraction, random_state, storable
 from obsbuf._buffers.device_storage import DeviceStorage
 from obsbuf._buffers.host_storage import HostStorage
@@ -22,7 +21,7 @@ from obsbuf._buffers.sampler import Prioritized, bad_index, read_indices, read_p
 from obsbuf._buffers.shared_storage import SharedStorage, Writer
 from obsbuf._buffers.storage import PARTS, Settings, Storage
 from obsbuf._contract.schema import Schema, as_schema
-from obsbuf._contract.tree import fields_of, nester
+from obsbuf._contract.tree import fields_of
 from obsbuf._device.names import resolve_device
 from obsbuf._device.tensors import to_host
 from obsbuf._errors import DeviceError, DTypeError, brief
@@ -110,11 +109,7 @@ class ReplayBuffer:
         self._sampler: Prioritized | None = state[2]
         self._shared: bool = state[3]
         self._storage: Storage | None = state[4]
-        numbers = itertools.count()
-        nest = {name: nester(part, numbers) for name, part in self._settings.parts.items()}
-        self._nest = [nest[name] for name in Batch.__slots__[:6]]
-        self._nest_extras = None if self._schemas["extras"] is None else nest["extras"]
-        self._leaf_count = next(numbers)
+        self._batch = batch_maker(self._settings.parts, self._schemas["extras"] is not None)
 
     def __getstate__(self) -> tuple[Any, ...]:
         if not self._shared:
@@ -323,7 +318,7 @@ class ReplayBuffer:
             for number, leaves in enumerate(bulk.read_lane(storage, settings, lane, span)):
                 leaves[-1][0] |= number == 0
                 piece = dict(zip(PARTS, settings.plan.nest(leaves), strict=True), first=leaves[-1])
-                yield piece if self._nest_extras else piece | {"extras": None}
+                yield piece | {"extras": None} if self._schemas["extras"] is None else piece
 
     def _sample(self, size: int, length: int) -> Batch:
         return self._batch(self._open().sample(size, length, self._beta))
@@ -331,11 +326,6 @@ class ReplayBuffer:
     @property
     def _beta(self) -> float:
         return 0.0 if self._sampler is None else self._sampler._beta
-
-    def _batch(self, leaves: list[Any]) -> Batch:
-        derived = leaves[self._leaf_count :]
-        derived.insert(3, self._nest_extras and self._nest_extras(leaves))  # before `first`
-        return Batch(*[nest(leaves) for nest in self._nest], *derived)
 
     def _reset_top(self) -> None:
         sampler = self._sampler

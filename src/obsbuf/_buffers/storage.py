@@ -56,6 +56,14 @@ class Settings:
         names = list(_DERIVED)[: None if first else -1]
         return specs | {name: Spec(shape, np.dtype(_DERIVED[name])) for name in names}
 
+    def sample_specs(
+        self, size: int, length: int = 0, shape: Shape | None = None
+    ) -> dict[str, Spec]:
+        """For `size` transitions, perhaps in some `shape`, or as many sequences of a `length`."""
+        if length:
+            return self.batch_specs((size, length), first=True)
+        return self.batch_specs((size,) if shape is None else shape, first=False)
+
     def capacity_of(self, lane: int) -> int:
         return self.capacity * (self.envs if lane == self.envs else 1)
 

@@ -116,8 +116,9 @@ def copy(target: Any, source: Any, lossy: bool, /) -> bool:
 def cast_rule(source: int, target: int, lossy: bool, /) -> tuple[bool, bool]:
     """For two dtype numbers: whether the cast is allowed, and whether some value could fail it."""
 
-def lease(shelves: tuple[list[Any], ...], /) -> list[Any]:
-    """From each list, the first item that nothing else refers to, or None."""
+def lease(shelves: tuple[list[Any], ...], restock: Callable[[int], Any] = ..., /) -> list[Any]:
+    """From each list, the first item that nothing else refers to; else None, or what `restock`
+    returns for the list's number."""
 
 def post(counter: Buffer, value: int, /) -> None:
     """Set a counter, publishing all earlier writes, and wake its waiter."""

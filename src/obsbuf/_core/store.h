@@ -189,7 +189,7 @@ INLINE uint64_t next_random(unsigned long long *state) {
     return z ^ z >> 31;
 }
 
-/* The results of `add`, mirrored in _buffers/host_storage.py. Negative ones changed nothing. */
+/* The results of `add`, mirrored in _buffers/advice.py. Negative ones changed nothing. */
 enum { REFUSED = -2, NEEDS_MEMORY = -1, ADDED = 0, KEEPS_BREAKING = 1, KEEPS_JUMPING = 2, LOOKS_NEXT_STEP = 4, LOOKS_SAME_STEP = 8 };
 
 /* overflow.c. `take_entry` drafts an entry, and gives IN_RING if there is no room. */

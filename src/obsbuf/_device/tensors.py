@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,15 @@ def to_host(value: Any) -> Array:
             raise
         array = value.float().numpy(force=True)  # exact; NumPy has no bfloat16 or float8
     return array
+
+
+def wrapper_for(device: str | None) -> Callable[[Array], Any] | None:
+    """What hands an array out on `device` without a copy. None if it takes one."""
+    if device != "cpu":
+        return None if device else np.ndarray.view
+    import torch
+
+    return torch.from_numpy
 
 
 def to_device(arrays: Iterable[Array], device: str) -> list[Any]:

@@ -4,13 +4,15 @@ import functools
 import mmap
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from obsbuf._device.cuda import Gpu, gpu_for
 from obsbuf._device.faults import is_synchronous, watched
-from obsbuf._device.tensors import to_device, torch_dtype
+from obsbuf._device.names import resolve_device
+from obsbuf._device.tensors import to_device, torch_dtype, wrapper_for
+from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Packing, Spec
 from obsbuf._memory.pool import Pool
 
@@ -101,16 +103,43 @@ class Courier:
     ) -> None:
         self._paths, self._device, self._staging = paths, device, staging
         self._pool, self._packing = Pool(specs), Packing(specs)
+        self._wrap = wrapper_for(device)
 
     def ship(self, fill: Fill) -> Delivery:
         if self._staging:
             return self._staging.ship(self._paths, self._packing, fill)
         fill(arrays := self._pool.take())
-        if self._device is None:
-            return lambda: [array.view() for array in arrays]
-        if self._device == "cpu":
-            return lambda: to_device(arrays, "cpu")
-        return functools.partial(_copy_each, self._paths, arrays, self._device)
+        if wrap := self._wrap:
+            return lambda: list(map(wrap, arrays))
+        return functools.partial(_copy_each, self._paths, arrays, cast(str, self._device))
+
+    def fetch(self, fill: Callable[..., object], *arguments: Any) -> list[Any]:
+        """`ship` and its delivery, in fewer calls. `fill` gets the arrays, then `arguments`."""
+        if self._wrap is None:
+            return self.ship(lambda arrays: fill(arrays, *arguments))()
+        fill(arrays := self._pool.take(), *arguments)
+        return list(map(self._wrap, arrays))
+
+
+def couriers(specs_for: Callable[..., dict[str, Spec]], device: Any) -> Callable[..., Courier]:
+    """Gives the courier for some arguments of `specs_for`, which start with a batch size.
+
+    Only the first courier looks for the device, so a process that never samples need not have it.
+    """
+
+    @functools.cache
+    def route() -> tuple[str | None, Staging | None]:
+        name = None if device is None else resolve_device(device)
+        return name, staging_for(name)
+
+    @functools.lru_cache(4)
+    def courier(size: int, *others: Any) -> Courier:
+        specs = specs_for(size, *others)
+        sizes = {path: spec.nbytes for path, spec in specs.items()}
+        require_memory(f"A batch of {size:,}", sizes, "Lower the batch size.")
+        return Courier(list(specs), list(specs.values()), *route())
+
+    return courier
 
 
 def copying(arrays: Iterable[Array]) -> Fill:

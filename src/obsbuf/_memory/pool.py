@@ -1,5 +1,6 @@
 """Arrays that are used again once nobody holds them. Fresh pages cost more than a copy."""
 
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -15,17 +16,17 @@ class Pool:
 
     An array is free when only the pool refers to it. That is exact because the array owns its
     data: every view, tensor and DLPack export made from it refers to the array itself.
+
+    `take()` gives one array for each spec. Hand out views or tensors of them, not the arrays.
     """
 
     def __init__(self, specs: Iterable[Spec]) -> None:
-        self._specs = list(specs)
-        self._shelves: tuple[list[Array], ...] = tuple([] for _ in self._specs)
+        shelved = list(specs)
+        shelves: tuple[list[Array], ...] = tuple([] for _ in shelved)
 
-    def take(self) -> list[Array]:
-        """One array for each spec. Hand out views or tensors of them, not the arrays themselves."""
-        arrays = native.lease(self._shelves)
-        for i, array in enumerate(arrays):
-            if array is None:
-                arrays[i] = np.empty(*self._specs[i])
-                self._shelves[i][:] = [*self._shelves[i][1 - _KEPT :], arrays[i]]
-        return arrays
+        def restock(number: int) -> Array:
+            array: Array = np.empty(*shelved[number])
+            shelves[number][:] = [*shelves[number][1 - _KEPT :], array]
+            return array
+
+        self.take = functools.partial(native.lease, shelves, restock)

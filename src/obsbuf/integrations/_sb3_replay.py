@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from obsbuf._arguments import whole_number
+from obsbuf._buffers.advice import KEEPS_BREAKING, KEEPS_JUMPING
 from obsbuf._buffers.declarations import SCALAR
-from obsbuf._buffers.host_storage import KEEPS_BREAKING, KEEPS_JUMPING
 from obsbuf._buffers.storage import empty
 from obsbuf._contract.field import Field
 from obsbuf._contract.tree import Branch, Node
