@@ -33,8 +33,8 @@ class Packing:
         for spec in self.specs:
             self.offsets.append(self.nbytes)
             self.nbytes += round_up(spec.nbytes, _ALIGNMENT)
+        self._placed = [(*spec, at) for spec, at in zip(self.specs, self.offsets, strict=True)]
 
     def views(self, root: Array) -> list[Array]:
         """The arrays inside `root`, a uint8 array that each of them, and any view, keeps alive."""
-        placed = zip(self.specs, self.offsets, strict=True)
-        return [np.ndarray(shape, dtype, root, offset) for (shape, dtype), offset in placed]
+        return [np.ndarray(shape, dtype, root, at) for shape, dtype, at in self._placed]

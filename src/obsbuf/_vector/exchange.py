@@ -1,12 +1,13 @@
 """The shared arrays through which actions go out and results come back."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 
 from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan
-from obsbuf._contract.tree import Branch, Node
+from obsbuf._contract.tree import Branch, Node, nester
 from obsbuf._memory.blocks import SharedBlock, shared_block
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Packing
@@ -29,6 +30,7 @@ class Exchange:
         parts = {"obs": obs, "reward": _REWARD, "terminated": _FLAG, "truncated": _FLAG}
         self.result_plan = Plan(Branch(parts, is_tuple=True))
         self.action_plan = Plan(Branch({"action": action}, is_tuple=True))
+        self.nest_action = nester(action, itertools.count())
         self.packing = Packing(self.result_plan.specs((num_envs,)))
         actions = Packing(self.action_plan.specs((num_envs,)))
 

@@ -10,7 +10,7 @@ from obsbuf._core import native
 from obsbuf._device.cuda import Gpu, gpu_for
 from obsbuf._device.tensors import to_device
 from obsbuf._device.transfer import RING_SLOTS, Courier, Ring, copying
-from obsbuf._memory.packing import Array
+from obsbuf._memory.packing import Array, Packing
 from obsbuf._vector.exchange import LENT_SLOTS, STAGING, Exchange
 
 
@@ -48,6 +48,7 @@ class _Lending:
         self._exchange, self._device = exchange, device
         paths, specs = list(exchange.result_plan.fields), exchange.packing.specs
         self._courier = Courier(paths[:-3], specs[:-3], device)
+        self._obs = Packing(specs[:-3])
         # Roots that only lent views refer to, so that their reference counts tell what is held.
         lent = range(LENT_SLOTS if device in (None, "cpu") else 0)
         self._shelf = [exchange.root(slot) for slot in lent]
@@ -62,14 +63,14 @@ class _Lending:
     def take(self, slot: int) -> list[Any]:
         leaves, device = self._exchange.slots[slot], self._device
         # Rewards and flags are copied, so that a list of them holds no slot.
-        outcome = [leaf.copy() for leaf in leaves[-3:]]
+        outcome = [leaves[-3].copy(), leaves[-2].copy(), leaves[-1].copy()]
         if device and device.startswith("mps"):  # which has no float64
             outcome[0] = outcome[0].astype(np.float32)
         root, self._root = self._root, None
         if root is None:
             obs = self._courier.ship(copying(leaves[:-3]))()
             return obs + (to_device(outcome, device) if device else outcome)
-        lent = self._exchange.packing.views(root)[:-3] + outcome
+        lent = self._obs.views(root) + outcome
         return to_device(lent, device) if device else lent
 
     def retire_held_slots(self) -> None:

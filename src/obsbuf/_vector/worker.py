@@ -25,6 +25,7 @@ from obsbuf._vector.infos import freeze
 # A request is STEP and a slot number, or a pickled (method name, arguments). A reply is its kind
 # and then the data, or empty. INFOS are (row, info, whether it ends an episode) triples.
 STEP, INFOS, RESULT, ERROR = b"s", b"i", b"r", b"e"
+_SEQUENCES = (tuple, list)
 
 
 class Assignment(NamedTuple):
@@ -107,6 +108,8 @@ class _Worker:
 
     def attach(self, exchange: Exchange, mode: str) -> bytes:
         self._exchange, self._mode = exchange, mode
+        # Quicker than arrays, both to open in C and to read an item from.
+        self._targets = [list(map(memoryview, leaves)) for leaves in exchange.slots]
         return b""
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
@@ -133,22 +136,22 @@ class _Worker:
         return INFOS + marshal.dumps(infos)
 
     def step(self, slot: int) -> bytes:
-        exchange, mode, first = self._exchange, self._mode, self._rows.start
+        exchange, mode, rows, ended = self._exchange, self._mode, self._rows, self._ended
         # Copied, as an env may keep the action that it is given.
-        actions = [leaf[first : self._rows.stop].copy() for leaf in exchange.actions]
+        actions = [leaf[rows.start : rows.stop].copy() for leaf in exchange.actions]
         leaves, infos = exchange.slots[slot], []
-        for row, env in self._each():
-            if self._ended[row] and mode == "NextStep":
+        terminated, truncated = self._targets[slot][-2:]
+        for row, env, *action in zip(rows, self._envs.values(), *actions, strict=False):
+            self._current[0] = self._base + row
+            if ended[row] and mode == "NextStep":
                 info = self._reset_one(env, row, slot)
             else:
-                (action,) = exchange.action_plan.nest([leaf[row - first] for leaf in actions])
-                result = env.step(action)
-                if not isinstance(result, tuple | list) or len(result) != 5:
+                result = env.step(exchange.nest_action(action))
+                if not isinstance(result, _SEQUENCES) or len(result) != 5:
                     raise _old_interface("step", "(obs, reward, terminated, truncated, info)")
-                obs, reward, terminated, truncated, info = result
-                self._write((obs, reward, terminated, truncated), row, slot)
-                self._ended[row] = bool(leaves[-2][row] or leaves[-1][row])
-                if self._ended[row] and mode == "SameStep":
+                self._write(tuple(result[:4]), row, slot)
+                info, ended[row] = result[4], bool(terminated[row] or truncated[row])
+                if ended[row] and mode == "SameStep":
                     _copy_row(row, leaves, exchange.final)
                     infos.append((row, self._frozen(info), True))
                     info = self._reset_one(env, row, slot, outcome=[x[row] for x in leaves[-3:]])
@@ -160,7 +163,7 @@ class _Worker:
         self, env: Any, row: int, slot: int, outcome: Any = (0.0, False, False), **arguments: Any
     ) -> Any:
         result = env.reset(**arguments)
-        if not isinstance(result, tuple | list) or len(result) != 2:
+        if not isinstance(result, _SEQUENCES) or len(result) != 2:
             raise _old_interface("reset", "(obs, info)")
         self._write((result[0], *outcome), row, slot)
         self._ended[row] = False
@@ -168,7 +171,7 @@ class _Worker:
 
     def _write(self, result: tuple[Any, ...], row: int, slot: int) -> None:
         plan, leaves = self._exchange.result_plan, self._exchange.slots[slot]
-        if not plan.native.write(result, leaves, row, False):
+        if not plan.native.write(result, self._targets[slot], row, False):
             for leaf, conformed in zip(leaves, plan.conform(result, ()), strict=True):
                 leaf[row] = conformed
         # Where partial resets are the rule, a copy is kept: envs may share one render target.
