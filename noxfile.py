@@ -85,6 +85,13 @@ def package(session):
         session.run("obsbuf", *MAIN_JOB)
 
 
+@nox.session(default=False, python=["3.12", "3.13"])
+def newer(session):
+    """The tests, on each later Python."""
+    install(session, "test", "peers")
+    session.run("pytest", *session.posargs)
+
+
 @nox.session(default=False)
 def oldest(session):
     """The tests, on the oldest version of each requirement."""
