@@ -11,7 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from obsbuf import DemoError, Demos, DTypeError, Field, Schema, ShapeError, StructureError, convert
-from obsbuf._demos import columns, deflate, sampling, writing
+from obsbuf._demos import columns, sampling
+from obsbuf._demos.exports import writer
+from obsbuf._demos.hdf5 import deflate
 from tests.demos.files import (
     assert_same_episodes,
     demo,
@@ -174,6 +176,15 @@ def test_an_extra_that_costs_the_last_observation_is_a_warning(tmp_path):
     assert "last observation is left out" in demos.warnings[-1]
 
 
+def test_an_extra_that_only_sometimes_has_a_last_row_gives_no_false_successor(tmp_path):
+    states = [np.arange(3.0), 1000 + np.arange(2.0), 2000 + np.arange(3.0)]
+    path = robomimic(tmp_path / "a.h5", *(demo(i, 2, states=each) for i, each in enumerate(states)))
+    demos = Demos.open(path, fields={"": "extras/states"}, device=None, seed=0)
+    batch = demos.sample(99)
+    assert_same(batch.next_obs, batch.obs + 1)
+    assert "last observation is left out" in demos.warnings[-1]
+
+
 def test_a_converted_file_merges_with_an_original(tmp_path, out):
     path = real("robomimic/reach_low_dim.hdf5")
     convert(path, tmp_path / "a.h5", limit=2)
@@ -252,8 +263,8 @@ def test_any_chunking_dtype_and_budget_give_the_same_rows(tmp_path_factory, data
         for module, name in [
             (columns, "PIECE_BYTES"),
             (columns, "_AHEAD_BYTES"),
-            (writing, "_CHUNK_BYTES"),
-            (writing, "_TASK_BYTES"),
+            (writer, "_CHUNK_BYTES"),
+            (writer, "_TASK_BYTES"),
         ]:
             patch.setattr(module, name, data.draw(sizes) * values[0].nbytes)
         convert(folder / "a.h5", folder / "b.h5", compression=data.draw(st.integers(0, 2)))

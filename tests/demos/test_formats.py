@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from obsbuf import DemoError, Demos, Field, Schema, convert
-from obsbuf._demos.demos import READERS
+from obsbuf._demos.registry import READERS
 from tests.demos.files import (
     SOUND,
     assert_same_episodes,
@@ -206,6 +206,28 @@ def test_a_next_obs_that_does_not_repeat_obs_is_kept(tmp_path):
 RED = np.broadcast_to(np.array([250, 0, 0], "u1"), (32, 48, 3))
 
 
+def test_a_stored_next_obs_is_not_replaced_where_obs_has_a_last_row(tmp_path):
+    obs = np.arange(4.0)
+    demos = Demos.open(robomimic(tmp_path / "a.h5", demo(0, 3, obs=obs, next_obs=-obs[1:])))
+    assert_same((demos[0].obs, demos[0].next_obs), (obs[:3], -obs[1:]))
+
+
+@pytest.mark.parametrize("rows", [{"a": 4, "b": 3}, {"a": 6, "b": 6}])
+def test_a_neighbours_next_obs_hides_no_mismatched_length(tmp_path, rows):
+    sound = {"a": np.ones(3), "b": np.ones(3)}
+    odd = demo(1, 3, obs={key: np.ones(count) for key, count in rows.items()})
+    path = robomimic(tmp_path / "a.h5", demo(0, 3, obs=sound, next_obs=sound), odd)
+    with pytest.raises(DemoError, match="demo_1"):
+        Demos.open(path)
+
+
+def test_an_extra_named_extras_survives_a_robomimic_export(tmp_path):
+    extras = {"extras": {"x": np.arange(2)}}
+    path = write(tmp_path / "a.h5", {"traj_0": trajectory(0, 2) | extras})
+    convert(path, tmp_path / "b.h5", to="robomimic")
+    assert_same(Demos.open(tmp_path / "b.h5")[0].extras["extras"], extras["extras"])
+
+
 def _colour(frame):
     return (frame.reshape(-1, 3).mean(0) > 128).tolist()
 
@@ -283,6 +305,27 @@ def test_a_mapping_names_groups_or_cuts_at_a_flag(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("line", "verdicts"), [("", [None] * 2), ('success = "ok"', [True, False])]
+)
+def test_a_flat_mapping_keeps_an_extra_named_success(tmp_path, line, verdicts):
+    flat = {"u": np.arange(4), "end": np.array([0, 1, 0, 1]), "ok": np.array([0, 1, 1, 0])}
+    demos = _mapped(tmp_path, flat, f'action = "u"\nends = "end"\nextras.success = "u"\n{line}')
+    assert [episode.extras["success"].tolist() for episode in demos] == [[0, 1], [2, 3]]
+    assert [episode.success for episode in demos] == verdicts
+
+
+def test_bytes_are_neither_a_flag_nor_a_success(tmp_path):
+    rows = np.array([np.ones(2, "u1"), np.ones(3, "u1")], h5py.vlen_dtype("u1"))
+    assert (
+        _mapped(tmp_path, {"u": np.ones(2), "b": rows}, 'action="u"\nsuccess="b"')[0].success
+        is None
+    )
+    (tmp_path / "map.toml").write_text('action = "u"\nends = "b"')
+    with pytest.raises(DemoError, match="expected numbers, found bytes"):
+        Demos.open(tmp_path / "a.h5", mapping=tmp_path / "map.toml")
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ('action = "v"', r"(?s)names v, which is not there.*u  \(5,\) int64"),
@@ -297,6 +340,18 @@ def test_a_mapping_names_groups_or_cuts_at_a_flag(tmp_path):
 def test_a_faulty_mapping_is_explained(tmp_path, text, message):
     with pytest.raises(DemoError, match=message):
         _mapped(tmp_path, {"u": np.arange(5)}, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ('action = "u"\n[obs]\nx = "u"\nends = "u"', "move it above [obs]: ends"),
+        ('action = "u"\n[obs]\nx = "u"\njpeg = "u"', "move it above [obs]: jpeg"),
+        ('[action]\narm = "u"\nreward = "u"', "move it above [action]: reward"),
+    ],
+)
+def test_a_key_of_the_mapping_below_a_table_is_a_warning(tmp_path, text, warning):
+    assert _mapped(tmp_path, {"u": np.arange(5)}, text).warnings[0].endswith(warning)
 
 
 def test_the_mapping_drafted_for_an_unknown_layout_reads_it(tmp_path):
@@ -338,6 +393,13 @@ def test_a_third_party_registers_a_format(tmp_path):
         print(obsbuf.Demos.open("a.h5").format, "torch" in sys.modules)
     """
     assert run_script(tmp_path, source)[0].split() == ["lab", "False"]
+
+
+@pytest.mark.parametrize("reward", [0.0, ["a", "b"]])
+def test_a_registered_reader_must_give_rows_of_numbers(tmp_path, monkeypatch, reward):
+    monkeypatch.setitem(READERS, "lab", lambda file: [{"action": [1, 2], "reward": reward}])
+    with pytest.raises(DemoError, match="not rows of numbers"):
+        Demos.open(write(tmp_path / "a.h5", {}))
 
 
 def test_the_kept_file_of_version_1_opens(tmp_path):

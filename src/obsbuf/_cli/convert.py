@@ -9,17 +9,13 @@ import typer
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
-from obsbuf import _demos
 from obsbuf._cli.demo_options import with_demo_options
+from obsbuf._demos import convert as convert_files
 from obsbuf._demos.errors import shown
 from obsbuf._demos.options import Options
 from obsbuf._errors import printable
 
-
-class _Format(StrEnum):
-    obsbuf = "obsbuf"
-    robomimic = "robomimic"
-    minari = "minari"
+_Format = StrEnum("_Format", "obsbuf robomimic minari")
 
 
 @with_demo_options
@@ -43,7 +39,7 @@ def convert(
 
     try:
         settings: Any = {"to": to.value, "compression": compression, "force": force, **options}
-        result = _demos.convert(inputs, out, progress=show, **settings)
+        result = convert_files(inputs, out, progress=show, **settings)
     except BaseException:
         bar.live.transient = True
         raise

@@ -12,6 +12,7 @@ import typer
 from obsbuf._cli.mistakes import reported
 from obsbuf._contract.schema import Schema
 from obsbuf._demos.errors import DemoError, shown
+from obsbuf._demos.inputs import read_text
 from obsbuf._demos.options import Options
 from obsbuf._errors import ContractError, brief, with_origin
 
@@ -91,8 +92,6 @@ def with_demo_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _schema(path: Path | None) -> Schema | None:
-    from obsbuf._demos.files import read_text
-
     try:
         return None if path is None else Schema.from_json(read_text(path))
     except ContractError as error:

@@ -27,13 +27,12 @@ def inspect(
 ) -> None:
     """Describe a demonstration file or a saved buffer."""
     from obsbuf._demos import pictures
-    from obsbuf._demos.files import Handles
     from obsbuf._demos.loading import load
-    from obsbuf._demos.survey import survey
+    from obsbuf._demos.report import report
 
-    with contextlib.closing(Handles()) as handles:
-        collection = load([file], checked(options), handles)
-        results = survey(collection, scan_all=scan_all)
+    collection, handles = load([file], checked(options), skip_odd_lengths=True)
+    with contextlib.closing(handles):
+        results = report(collection, scan_all=scan_all)
         if video:
             pictures.video(collection, video, episode)
         if sheet:

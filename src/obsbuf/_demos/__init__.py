@@ -1,6 +1,10 @@
 """Demonstrations: any robot-learning HDF5 file, read lazily, converted, and sampled from disk.
 
-A reader describes a file as episodes of lazy columns. Everything else works on those columns.
+`hdf5` makes a file a tree of lazy `columns`, and one of the `formats` arranges those as a
+`collection` of episodes. `loading` applies the options to it. Data is read only after that, by
+`episodes`, `sampling`, `exports`, `report` or `pictures`.
+
+The four subpackages import h5py, so the modules here import them only when a file is opened.
 """
 
 from obsbuf._demos.convert import convert

@@ -6,12 +6,14 @@ A column's path starts with its role: one of `ROLES`. `obs/agent/qpos` and `rewa
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+import json
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from obsbuf._contract import serial
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import MAX_FIELDS, Node, fields_of, join
@@ -22,9 +24,16 @@ from obsbuf._errors import brief
 from obsbuf._memory.packing import Array, Spec
 
 FLAGS = ("terminated", "truncated")
+SCALARS = ("reward", *FLAGS)  # the roles that are one column, and never a nest
 ROLES = ("obs", "action", "reward", "next_obs", *FLAGS, "extras")
 FLAG = Spec((), np.dtype(bool))
-JOINING = "the order of the parts of"  # starts the name of a convention
+
+# Conventions and their values. Files store these texts.
+FRAMES, UPRIGHT, UPSIDE_DOWN = "the way up of frames", "upright", "upside down"
+TIMING = "the timing of observations"
+BEFORE_ACTION, AFTER_ACTION = "before the action", "after the action"
+JOINING = "the order of the parts of"  # starts the name of one
+
 Columns = dict[str, Column]
 
 
@@ -70,17 +79,18 @@ class Recording:
         if not (rows := self.success.rows):
             return False
         last = self.success.read(rows - 1, rows)
-        return bool(last.all()) if np.array_equal(last, last.astype(bool)) else None
+        is_flag = last.dtype != object and np.array_equal(last, last.astype(bool))
+        return bool(last.all()) if is_flag else None
 
     def paired(self) -> "Recording":
         """With T rows of `obs`, and T of `next_obs` where there were T + 1."""
-        if self.rows("obs") <= (steps := self.steps):
+        obs, steps, columns = self.of("obs"), self.steps, dict(self.columns)
+        if any(column.rows != steps + 1 for column in obs.values()):
             return self
-        now = {path: column.part(0, steps) for path, column in self.of("obs").items()}
-        later = {
-            f"next_{path}": column.part(1, steps + 1) for path, column in self.of("obs").items()
-        }
-        return replace(self, columns=self.columns | now | later)
+        for path, column in obs.items():
+            columns[path] = column.part(0, steps)
+            columns.setdefault(f"next_{path}", column.part(1, steps + 1))
+        return replace(self, columns=columns)
 
     def chained(self) -> "Recording":
         """The other way round. If that would lose data, reading raises `NotRepeatedError`."""
@@ -111,10 +121,12 @@ class Collection:
     declared: dict[str, Node] = field(default_factory=dict)
     """The schemas of `obs` and `action`, where they are known and not inferred."""
     tuples: set[str] = field(default_factory=set)
+    """The paths whose children are a tuple's items, and not a dict's."""
     faults: list[Fault] = field(default_factory=list)
     notes: dict[str, dict[str, None]] = field(default_factory=dict)
     """Warnings, each with the names that it concerns."""
     used: set[str] = field(default_factory=set)
+    """The options that a reader asked for with `option`."""
 
     @property
     def steps(self) -> int:
@@ -134,6 +146,15 @@ class Collection:
         first = self.episodes[0] if self.episodes else Recording("", "", {})
         return next((episode for episode in self.episodes if episode.steps), first)
 
+    @property
+    def examples(self) -> Columns:
+        """A column for each path that any episode has."""
+        return {path: column for each in self.episodes for path, column in each.columns.items()}
+
+    def schemas_as_json(self) -> dict[str, Any]:
+        trees = {role: self.tree(role) for role in ("obs", "action")}
+        return {role: json.loads(serial.dumps(tree)) for role, tree in trees.items() if tree}
+
     def tree(self, role: str) -> Node | None:
         if not (columns := self.model.of(role)):
             return None
@@ -141,7 +162,7 @@ class Collection:
             items = {join(role, path): (f.shape, f.dtype) for path, f in fields_of(tree).items()}
             if items == {path: column.item for path, column in columns.items()}:
                 return tree
-        return inferred(nested(columns, self.tuples)[role])
+        return inferred(role, columns, self.tuples)
 
     def option(self, name: str, default: Any = None) -> Any:
         """For options that only some files have a use for."""
@@ -189,7 +210,7 @@ class Collection:
                 for key, child in node.items():
                     visit(child, join(path, str(key)))
             elif isinstance(node, Column) and node.item.dtype != object:
-                columns[_shared(path)] = per_step(path, node) if role_of(path) in _SINGLE else node
+                columns[_shared(path)] = per_step(path, node) if role_of(path) in SCALARS else node
             elif node is not None:
                 kind = getattr(node, "kind", "bytes of varying length")
                 self.note(f"left out, as it is {kind}", path)
@@ -198,7 +219,6 @@ class Collection:
         return columns
 
 
-_SINGLE = ("reward", *FLAGS)
 _shared = functools.lru_cache(MAX_FIELDS)(str)  # one copy of a path for all episodes
 
 
@@ -216,13 +236,21 @@ def entry_counter() -> Callable[[], None]:
 def per_step(role: str, column: Column) -> Column:
     """Rewards without an axis of size 1, and flags as bools."""
     shape, dtype = column.item
-    if role not in _SINGLE or (role in FLAGS and shape not in ((), (1,))):
+    if role not in SCALARS or (role in FLAGS and shape not in ((), (1,))):
         raise DemoError(
             f"{shown(role)}: expected one value for each step, found a nest or {shape}."
         )
+    if dtype.kind == "O":
+        raise DemoError(f"{shown(role)}: expected numbers, found bytes of varying length.")
     if role in FLAGS:
         return column if column.item == FLAG else Derived(_as_flags, FLAG, column)
     return Derived(np.ravel, Spec((), dtype), column) if shape == (1,) else column
+
+
+def timeouts(ends: Column, terminations: Column) -> Column:
+    """`truncated`, where a file flags every end."""
+    flags = per_step("truncated", ends), per_step("terminated", terminations)
+    return Derived(np.greater, FLAG, *flags)
 
 
 def _as_flags(values: Array) -> Array:
@@ -232,7 +260,7 @@ def _as_flags(values: Array) -> Array:
     return flags.ravel()
 
 
-def nested(leaves: Mapping[str, Any], tuples: set[str] | frozenset[str] = frozenset()) -> Any:
+def nested(leaves: Mapping[str, Any], tuples: Container[str] = ()) -> Any:
     """Leaves by path, in dicts, or in tuples at those paths."""
     root: dict[str, Any] = {}
     for path, leaf in leaves.items():
@@ -254,20 +282,13 @@ def nested(leaves: Mapping[str, Any], tuples: set[str] | frozenset[str] = frozen
     return finish(root, "")
 
 
-def inferred(part: Any) -> Node:
-    """The schema of a nest of columns."""
-
-    def example(node: Any) -> Any:
-        if isinstance(node, Column):
-            return field_for(node.item)
-        if isinstance(node, tuple):
-            return tuple(map(example, node))
-        return {key: example(child) for key, child in node.items()}
-
-    return Schema(example(part))._tree
+def inferred(role: str, columns: Columns, tuples: Container[str] = ()) -> Node:
+    """The schema of the columns that have this role."""
+    fields = {path: _field_for(c.item) for path, c in columns.items() if role_of(path) == role}
+    return Schema(nested(fields, tuples)[role])._tree
 
 
 @functools.lru_cache(MAX_FIELDS)
-def field_for(item: Spec) -> Field:
+def _field_for(item: Spec) -> Field:
     """With its axes named if it is an image that has one reading."""
     return Schema.of(np.broadcast_to(np.zeros((), item.dtype), item.shape)).fields[""]

@@ -37,36 +37,31 @@ class Column:
     def part(self, start: int, stop: int) -> "Column":
         return self if (start, stop) == (0, self.rows) else _Window(self, start, stop)
 
-    def pieces(self, ahead: "Ahead | None" = None, rows: int = 0) -> Iterator[Array]:
-        """Every row in order, `rows` or a few megabytes at a time."""
-        ahead, rows = ahead or Ahead([self]), rows or rows_per_piece([self])
-        for start in range(0, self.rows, rows):
-            yield self.read(start, min(start + rows, self.rows), ahead)
-
     def whole(self) -> Array:
-        return joined(self.pieces(), self.rows, self.item)
+        return joined([self])
 
 
 def rows_per_piece(columns: Iterable[Column]) -> int:
     return max(1, PIECE_BYTES // sum(column.cost for column in columns))
 
 
-def joined(pieces: Iterable[Array], rows: int, item: Spec) -> Array:
-    """As `np.concatenate`, without holding the pieces."""
-    result, at = np.empty((rows, *item.shape), item.dtype), 0
-    for piece in pieces:
-        result[at : (at := at + len(piece))] = piece
+def pieces(columns: Sequence[Column]) -> Iterator[Array]:
+    """Like columns end to end, a few megabytes at a time. They may be windows on one dataset."""
+    ahead = Ahead(columns[:1])
+    for column in columns:
+        size = rows_per_piece([column])
+        for start in range(0, column.rows, size):
+            yield column.read(start, min(start + size, column.rows), ahead)
+
+
+def joined(columns: Sequence[Column]) -> Array:
+    """Like columns end to end, in one new array."""
+    shape, dtype = columns[0].item
+    result, at = np.empty((sum(column.rows for column in columns), *shape), dtype), 0
+    for piece in pieces(columns):
+        result[at : at + len(piece)] = piece
+        at += len(piece)
     return result
-
-
-def assign(target: Array, source: Array) -> None:
-    """`target[...] = source`, which NumPy does slowly into some of an image's channels."""
-    channels = target.shape[-1]
-    if target.ndim > 2 and channels <= 4 and target.strides[-2] > channels * target.itemsize:
-        for channel in range(channels):
-            target[..., channel] = source[..., channel]
-    else:
-        target[...] = source
 
 
 class Ahead:
@@ -180,10 +175,3 @@ def _are_same(now: Array, following: Array) -> bool:
         return True
     with np.errstate(over="ignore"):  # some writers keep `next_obs` alone in single precision
         return now.dtype == "f8" and np.array_equal(now.astype("f4"), following, equal_nan=True)
-
-
-def end_to_end(columns: Sequence[Column]) -> Iterator[Array]:
-    """The pieces of like columns, which may be windows on one dataset."""
-    ahead = Ahead(columns[:1])
-    for column in columns:
-        yield from column.pieces(ahead)

@@ -2,24 +2,18 @@
 
 import contextlib
 import errno
-import importlib
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Unpack
+from typing import Literal, Unpack
 
 from obsbuf._arguments import whole_number
 from obsbuf._demos.collection import Collection, Fault
-from obsbuf._demos.columns import NotRepeatedError, end_to_end
-from obsbuf._demos.demos import opened
+from obsbuf._demos.columns import pieces
 from obsbuf._demos.errors import DemoError, shown
+from obsbuf._demos.inputs import MINARI_DATA, input_files, input_paths
 from obsbuf._demos.options import FileName, Options, checked, spelled
-
-if TYPE_CHECKING:
-    from obsbuf._demos.writing import Output
-
-_EXPORTS = {"obsbuf": "native", "robomimic": "robomimic", "minari": "minari"}
 
 
 @dataclass(frozen=True)
@@ -56,11 +50,12 @@ def convert(
         ContractError: The data does not fit `obs=` or `action=`.
         FileExistsError: `target` exists, and `force` is not set.
     """
-    from obsbuf._demos.loading import input_files, input_paths
-    from obsbuf._demos.writing import Output
+    from obsbuf._demos.exports import WRITERS, export
+    from obsbuf._demos.exports.writer import Output
+    from obsbuf._demos.loading import load
 
-    if to not in _EXPORTS:
-        raise ValueError(f"to: expected one of {tuple(_EXPORTS)}, found {to!r}.")
+    if to not in WRITERS:
+        raise ValueError(f"to: expected one of {tuple(WRITERS)}, found {to!r}.")
     if whole_number("compression", compression, least=0) > 9:
         raise ValueError(f"compression: expected a gzip level from 0 to 9, found {compression}.")
     paths, path, options = input_paths(source), Path(target).absolute(), checked(options)
@@ -72,45 +67,29 @@ def convert(
 
     check_vacant()
     _check_target(path, to, [file for each in paths for file in input_files(each)])
-    collection, handles = opened(paths, options)
+    collection, handles = load(paths, options)
     with contextlib.closing(handles):
         if not collection.episodes:
-            raise DemoError(" ".join(["There is no episode to write.", *_sentences(collection)]))
+            reasons = (f" {text[0].upper()}{text[1:]}." for text in collection.warnings)
+            raise DemoError(f"There is no episode to write.{''.join(reasons)}")
         output = Output(path, compression, check_vacant, progress or (lambda done, total: None))
         try:
-            written = _write(collection, to, output)
+            written = export(collection, to, output)
         except DemoError:
             if not (options.get("skip_bad") and _drop_unreadable(collection)):
                 raise
-            written = _write(collection, to, output)
+            written = export(collection, to, output)
     return Conversion(len(written.episodes), written.steps, written.skipped, written.warnings)
 
 
-def _sentences(collection: Collection) -> list[str]:
-    return [f"{text[0].upper()}{text[1:]}." for text in collection.warnings]
-
-
 def _check_target(path: Path, to: str, inputs: list[Path]) -> None:
-    file = path / "data" / "main_data.hdf5" if to == "minari" else path
+    file = path / "data" / MINARI_DATA if to == "minari" else path
     if file.exists() and any(each.exists() and each.samefile(file) for each in inputs):
         raise DemoError(f"{shown(path)} is an input. Write to another name.")
     if to != "minari" or not path.exists():
         return
     if not path.is_dir() or ((path / "data").exists() and not file.exists()):
         raise DemoError(f"{shown(path)} is not a Minari dataset, so it is not replaced.")
-
-
-def _write(collection: Collection, to: str, output: "Output") -> Collection:
-    write = importlib.import_module(f"obsbuf._demos.exports.{_EXPORTS[to]}").write
-    if to != "robomimic" and collection.model.of("next_obs"):
-        try:
-            chained = replace(collection, episodes=[each.chained() for each in collection.episodes])
-            write(chained, output)
-            return chained
-        except NotRepeatedError as error:
-            collection.note("next_obs does not repeat obs, so both are kept in full", str(error))
-    write(copy := replace(collection), output)
-    return copy
 
 
 def _drop_unreadable(collection: Collection) -> bool:
@@ -120,7 +99,7 @@ def _drop_unreadable(collection: Collection) -> bool:
         try:
             episode.metadata()
             for column in episode.columns.values():
-                for _ in end_to_end([column]):
+                for _ in pieces([column]):
                     pass
             sound.append(episode)
         except DemoError as error:

@@ -5,7 +5,7 @@ import itertools
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -16,9 +16,11 @@ from obsbuf._buffers.batch import Batch
 from obsbuf._buffers.declarations import fraction, random_state
 from obsbuf._contract.schema import Schema
 from obsbuf._demos.collection import ROLES, Collection
-from obsbuf._demos.episodes import Episode, read_episode, transitions
+from obsbuf._demos.episodes import Episode, Nest, nesting, read_episode, transitions
 from obsbuf._demos.errors import DemoError, listed
+from obsbuf._demos.inputs import input_paths
 from obsbuf._demos.options import FileName, Options, checked
+from obsbuf._demos.registry import READERS, Reader
 from obsbuf._demos.sampling import Reading, Sampler
 from obsbuf._device.names import resolve_device
 from obsbuf._device.transfer import Courier, Staging, staging_for
@@ -27,27 +29,9 @@ from obsbuf._memory.packing import Array
 
 if TYPE_CHECKING:
     from obsbuf._demos.dataset import Steps
-    from obsbuf._demos.files import Handles
 
-Reader = Callable[[Any], Iterable[Mapping[str, Any]] | None]
-READERS: dict[str, Reader] = {}
 _ABSENT: dict[str, Any] = dict.fromkeys((*ROLES, "discount"))
-
-
-def opened(paths: list[Path], options: Options) -> tuple[Collection, "Handles"]:
-    """The episodes, and the files to close afterwards. Imports h5py."""
-    from obsbuf._demos.files import Handles
-    from obsbuf._demos.loading import load, refusal
-
-    handles = Handles()
-    try:
-        collection = load(paths, options, handles)
-        if collection.faults and not options.get("skip_bad"):
-            raise refusal(collection.faults)
-    except BaseException:
-        handles.close()
-        raise
-    return collection, handles
+_COPIES = itertools.count()  # so that no two unpickled copies draw the same stream
 
 
 class Demos:
@@ -59,9 +43,11 @@ class Demos:
     def __init__(
         self, paths: list[Path], options: Options, device: str | None, gamma: float, seed: int
     ) -> None:
+        from obsbuf._demos.loading import load
+
         self._arguments = paths, options, device, gamma, seed
         self._device, self._gamma, self._seed = device, gamma, seed
-        self._collection, self._handles = opened(paths, options)
+        self._collection, self._handles = load(paths, options)
         self._streams = {os.getpid(): np.random.default_rng(seed)}
         self._courier: tuple[object, Courier] | None = None
 
@@ -87,15 +73,12 @@ class Demos:
             DemoError: It cannot be read. The message names the cause.
             ContractError: The data does not fit `obs=` or `action=`.
         """
-        from obsbuf._demos.loading import input_paths
-
         options = checked(options)
         if mapping := options.get("mapping"):
             options["mapping"] = Path(mapping).absolute()
         place = None if device is None else resolve_device(device)
-        demos = cls(
-            input_paths(source), options, place, fraction("gamma", gamma), random_state(seed)
-        )
+        paths, gamma = input_paths(source), fraction("gamma", gamma)
+        demos = cls(paths, options, place, gamma, random_state(seed))
         if faults := demos._collection.faults:
             titles = listed(fault.title for fault in faults)
             warnings.warn(f"Skipped {titles}; `skipped` has the reasons.", stacklevel=2)
@@ -143,7 +126,7 @@ class Demos:
         return len(self._collection.episodes)
 
     def __getitem__(self, index: int) -> Episode:
-        return read_episode(self._open(), self._collection.episodes[operator.index(index)])
+        return read_episode(self._open().episodes[operator.index(index)], self._nest)
 
     def __iter__(self) -> Iterator[Episode]:
         return (self[index] for index in range(len(self)))
@@ -193,30 +176,33 @@ class Demos:
         sampler, pid = self._sampler, os.getpid()
         specs, key = sampler.layout(reading, size), (reading, size, pid)
         if (kept := self._courier) is None or kept[0] != key:
-            require_memory(
-                "The batch", {p: s.nbytes for p, s in specs.items()}, "Draw fewer steps."
-            )
+            sizes = {path: spec.nbytes for path, spec in specs.items()}
+            require_memory("The batch", sizes, "Draw fewer steps.")
             courier = Courier([*specs], [*specs.values()], self._device, self._staging)
             kept = self._courier = key, courier
         if pid not in self._streams:
             self._streams[pid] = np.random.default_rng(random_state(self._seed, pid, next(_COPIES)))
         numbers = self._streams[pid].integers(sampler.count(reading), size=size)
         leaves = kept[1].ship(functools.partial(sampler.fill, reading, numbers, self._gamma))()
-        return Batch(**_ABSENT | sampler.nest(dict(zip(specs, leaves, strict=True))))
+        return Batch(**_ABSENT | self._nest(dict(zip(specs, leaves, strict=True))))
 
     def _items(self, reading: Reading, numbers: Array) -> list[dict[str, Any]]:
         self._open()
         specs = self._sampler.layout(reading, len(numbers))
         arrays = {path: np.empty(*spec) for path, spec in specs.items()}
         self._sampler.fill(reading, numbers, self._gamma, list(arrays.values()))
-        rows = (
-            {path: array[i, ...] for path, array in arrays.items()} for i in range(len(numbers))
-        )
-        return list(map(self._sampler.nest, rows))
+        return [
+            self._nest({path: array[i, ...] for path, array in arrays.items()})
+            for i in range(len(numbers))
+        ]
 
     def _transitions(self) -> Iterator[dict[str, Any]]:
         """For `extend`: every step that has a successor, in order and in bounded pieces."""
         return transitions(self._open())
+
+    @functools.cached_property
+    def _nest(self) -> Nest:
+        return nesting(self._collection)
 
     @functools.cached_property
     def _sampler(self) -> Sampler:
@@ -251,9 +237,6 @@ class Demos:
 
     def __repr__(self) -> str:
         return f"<Demos: {len(self):,} {self.format} episodes of {self.steps:,} steps in all>"
-
-
-_COPIES = itertools.count()
 
 
 def _reopen(kind: type[Demos], arguments: Any, readers: dict[str, Reader], stamps: Any) -> Demos:

@@ -1,19 +1,20 @@
 """Reads episodes in order: one whole, or all of them a piece at a time."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from obsbuf._contract.tree import Node, fields_of, join, nester
-from obsbuf._demos.collection import FLAGS, Collection, Recording, nested
+from obsbuf._contract.tree import fields_of, join, nester
+from obsbuf._demos.collection import SCALARS, Collection, Recording, nested, role_of
 from obsbuf._demos.columns import Ahead, NotRepeatedError, rows_per_piece
 from obsbuf._memory.limits import require_memory
-from obsbuf._memory.packing import Array
 
-_SINGLE = ("reward", *FLAGS)
+_NESTS = ("obs", "next_obs", "action")
+_ABSENT = dict.fromkeys((*SCALARS, *_NESTS))
+Nest = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 @dataclass(slots=True, eq=False)
@@ -35,17 +36,17 @@ class Episode:
     metadata: dict[str, Any]
 
 
-def read_episode(collection: Collection, episode: Recording) -> Episode:
+def read_episode(episode: Recording, nest: Nest) -> Episode:
     sizes = {path: column.rows * column.item.nbytes for path, column in episode.columns.items()}
     require_memory(episode.title, sizes, "Read it in parts, with `sample_sequences` or `dataset`.")
-    arrays = {path: c.whole() for path, c in episode.of("action", *_SINGLE).items()}
+    arrays = {path: c.whole() for path, c in episode.of("action", *SCALARS).items()}
     try:
         arrays |= {path: c.whole() for path, c in episode.chained().of("obs").items()}
     except NotRepeatedError:
         arrays |= {path: c.whole() for path, c in episode.of("obs", "next_obs").items()}
     extras = nested({path: column.whole() for path, column in episode.of("extras").items()})
     return Episode(
-        **_by_role(_trees(collection), arrays),
+        **_ABSENT | nest(arrays),
         extras=extras.get("extras", {}),
         name=episode.name,
         success=episode.succeeded(),
@@ -55,8 +56,7 @@ def read_episode(collection: Collection, episode: Recording) -> Episode:
 
 def transitions(collection: Collection) -> Iterator[dict[str, Any]]:
     """Every step that has a stored successor."""
-    model, trees = collection.model, _trees(collection)
-    roles = ("obs", "next_obs", "action", *_SINGLE)
+    model, nest, roles = collection.model, nesting(collection), (*_NESTS, *SCALARS)
     ahead, size = Ahead(model.of(*roles).values()), rows_per_piece(model.of(*roles).values())
     for episode in collection.episodes:
         steps = episode.steps - (bool(model.of("obs")) and not model.has_successors)
@@ -70,18 +70,22 @@ def transitions(collection: Collection) -> Iterator[dict[str, Any]]:
             for path, column in shifted.items():
                 rows = np.concatenate([last[path], column.read(start + 1, stop + 1, ahead)])
                 arrays[path], arrays[f"next_{path}"], last[path] = rows[:-1], rows[1:], rows[-1:]
-            yield _by_role(trees, arrays) | {"first": np.arange(start, stop) == 0}
+            yield _ABSENT | nest(arrays) | {"first": np.arange(start, stop) == 0}
 
 
-def _trees(collection: Collection) -> dict[str, Node | None]:
-    obs = collection.tree("obs")
-    return {"obs": obs, "next_obs": obs, "action": collection.tree("action")}
+def nesting(collection: Collection) -> Nest:
+    """A function that gives observations and actions, among leaves by path, their structure."""
+    nests = [
+        (role, [join(role, path) for path in fields_of(tree)], nester(tree, itertools.count()))
+        for role in _NESTS
+        if (tree := collection.tree(role.removeprefix("next_")))
+    ]
 
+    def nest(leaves: dict[str, Any]) -> dict[str, Any]:
+        fields = {path: leaf for path, leaf in leaves.items() if role_of(path) not in _NESTS}
+        for role, paths, build in nests:
+            if paths[0] in leaves:
+                fields[role] = build([leaves[path] for path in paths])
+        return fields
 
-def _by_role(trees: dict[str, Node | None], arrays: dict[str, Array]) -> dict[str, Any]:
-    fields: dict[str, Any] = {name: arrays.get(name) for name in _SINGLE}
-    for role, tree in trees.items():
-        leaves = [arrays.get(join(role, path)) for path in (fields_of(tree) if tree else ())]
-        is_present = tree and all(leaf is not None for leaf in leaves)
-        fields[role] = nester(tree, itertools.count())(leaves) if tree and is_present else None
-    return fields
+    return nest

@@ -44,9 +44,8 @@ _CHOICES = {
     "episode_ends": ("either", "terminals", "timeouts"),
     "dones": ("terminated", "truncated"),
     **dict.fromkeys(("allow_external", "skip_bad", "flip", "realign", "drop_last"), (True, False)),
-    **dict.fromkeys(
-        ("terminated", "truncated"), (False, "last")
-    ),  # to `extend`, True is every step
+    # Not True, which to `extend` means every step.
+    **dict.fromkeys(("terminated", "truncated"), (False, "last")),
 }
 _TYPES: dict[str, Any] = {
     "split": str,
@@ -58,18 +57,15 @@ _TYPES: dict[str, Any] = {
 
 def checked(options: Options) -> Options:
     """The options that are not None."""
-    if unknown := options.keys() - Options.__annotations__.keys():
-        raise TypeError(
-            f"Unknown option {min(unknown)!r}; choose from {[*Options.__annotations__]}."
-        )
+    known = Options.__annotations__
+    if unknown := options.keys() - known.keys():
+        raise TypeError(f"Unknown option {min(unknown)!r}; choose from {[*known]}.")
     given: Any = {name: value for name, value in options.items() if value is not None}
     for name, value in given.items():
         if name in _CHOICES and value not in _CHOICES[name]:
             raise ValueError(f"{name}: expected one of {_CHOICES[name]}, found {brief(value)}.")
         if not isinstance(value, _TYPES.get(name, object)):
-            raise TypeError(
-                f"{name}: expected {Options.__annotations__[name]}, found {brief(value)}."
-            )
+            raise TypeError(f"{name}: expected {known[name]}, found {brief(value)}.")
         if name == "reward" and not abs(value) <= float(np.finfo(np.float32).max):
             raise DemoError(f"reward: expected a finite float32, found {brief(value)}.")
         if name in ("max_steps", "limit"):

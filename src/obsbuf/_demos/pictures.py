@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from obsbuf._contract.tree import fields_of, join
-from obsbuf._demos.adjusting import channel_axis
 from obsbuf._demos.collection import Collection, Recording
 from obsbuf._demos.columns import Ahead
 from obsbuf._demos.errors import DemoError, shown
+from obsbuf._demos.frames import channel_axis
 from obsbuf._files.atomic import replacing
 from obsbuf._memory.packing import Array, Spec
 
@@ -100,19 +100,19 @@ def _views(
             frame = np.atleast_3d(episode.columns[path].read(row, row + 1, ahead)[0])
             frame = frame[(-1,) * (frame.ndim - 3)]  # the newest of a stack
             frame = np.moveaxis(frame, axis, -1)
-            count = frame.shape[-1]
-            is_colour = frame.dtype == np.uint8 or (frame.dtype.kind == "f" and count % 3 == 0)
-            width = (
-                3
-                if is_colour and count % 3 == 0
-                else 4
-                if is_colour and (count, axis) == (4, 2)
-                else 1
-            )
+            count, width = frame.shape[-1], _channels_per_view(frame, axis)
             for at in range(0, min(count, width * _MOST_VIEWS), width):
                 name = path if count == width else f"{path}[{at}:{at + width}]"
                 views[name] = _image(frame[..., at : at + min(width, 3)])
         yield dict(list(views.items())[:_MOST_VIEWS])
+
+
+def _channels_per_view(frame: Array, axis: int) -> int:
+    """3 for one or more RGB cameras, 4 for RGBA, and else 1."""
+    count, is_bytes = frame.shape[-1], frame.dtype == np.uint8
+    if count % 3 == 0 and (is_bytes or frame.dtype.kind == "f"):
+        return 3
+    return 4 if is_bytes and (count, axis) == (4, 2) else 1
 
 
 def _image(frame: Array) -> Image.Image:

@@ -1,22 +1,21 @@
 """Gathers steps from disk: finds where each lies, and reads each band of rows once."""
 
 import functools
-import itertools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from obsbuf._contract.tree import fields_of, join, nester
+from obsbuf._contract.tree import fields_of, join
 from obsbuf._demos.collection import FLAGS, Collection, role_of
-from obsbuf._demos.columns import Column, end_to_end, joined, rows_per_piece
+from obsbuf._demos.columns import Column, joined, rows_per_piece
 from obsbuf._demos.errors import DemoError
 from obsbuf._demos.threads import spread
 from obsbuf._memory.packing import Array, Spec
 
 _KEPT_BYTES = 96 << 20
 _SMALL_ROW = 1 << 12
-_NESTS = ("obs", "next_obs", "action")
+_Wish = tuple[Array, Array, Array]  # episodes, rows in them, and the array that they go to
 _Run = dict[int, list[tuple[Array, int]]]  # rows that lie close together, and where each goes
 
 
@@ -40,14 +39,14 @@ class _Table:
 
     @functools.cached_property
     def _whole(self) -> Array:
-        return joined(end_to_end(self.columns), int(self._starts[-1]), self.item)
+        return joined(self.columns)
 
-    def jobs(self, wanted: list[tuple[Array, Array, Array]]) -> Iterator[Any]:
-        """Calls that fill each target with the given rows of the given episodes."""
-        places = [(self._starts[episodes] + rows).ravel() for episodes, rows, _ in wanted]
-        targets = [
-            t.reshape(len(p), *self.item.shape) for p, (*_, t) in zip(places, wanted, strict=True)
-        ]
+    def jobs(self, wanted: list[_Wish]) -> Iterator[Callable[[], None]]:
+        """Calls that fill the targets. Each reads one run."""
+        places, targets = [], []
+        for episodes, rows, target in wanted:
+            places.append((self._starts[episodes] + rows).ravel())
+            targets.append(target.reshape(rows.size, *self.item.shape))
         if self.is_kept:
             for target, rows in zip(targets, places, strict=True):
                 target[...] = self._whole[rows]
@@ -116,16 +115,17 @@ class Sampler:
         lead = (size, reading.length) if reading.length else (size,)
         frames = (size, reading.obs_length) if reading.obs_length else lead
         specs = {}
-        for role in ("obs", "next_obs", "action")[:: 1 if reading.next_obs else 2]:
+        for role in ("obs", "next_obs", "action") if reading.next_obs else ("obs", "action"):
             tree = self._trees[role.removeprefix("next_")]
             for path, field in fields_of(tree).items() if tree else ():
                 batch = lead if role == "action" else frames
                 specs[join(role, path)] = Spec((*batch, *field.shape), field.dtype)
         dtypes = {name: "bool" for name in FLAGS if name in self._tables}
-        dtypes |= {"discount": "float32"} if "terminated" in dtypes else {}
-        dtypes |= {"index": "int64", "weight": "float32"} | (
-            {"first": "bool"} if reading.length else {}
-        )
+        if "terminated" in dtypes:
+            dtypes["discount"] = "float32"
+        dtypes |= {"index": "int64", "weight": "float32"}
+        if reading.length:
+            dtypes["first"] = "bool"
         if "reward" in self._tables:
             specs["reward"] = Spec((*lead, *self._tables["reward"].item.shape), np.dtype("float32"))
         return specs | {name: Spec(lead, np.dtype(dtype)) for name, dtype in dtypes.items()}
@@ -144,7 +144,7 @@ class Sampler:
         targets["index"][...] = self._firsts[episodes] + rows
         frames = rows[:, : reading.obs_length] if reading.length else rows
 
-        wanted: dict[str, list[tuple[Array, Array, Array]]] = {path: [] for path in self._tables}
+        wanted: dict[str, list[_Wish]] = {path: [] for path in self._tables}
         for path, target in targets.items():
             if path in wanted:
                 is_frame = role_of(path) in ("obs", "next_obs")
@@ -157,12 +157,3 @@ class Sampler:
         spread(lambda job: job(), jobs)
         if "discount" in targets:
             targets["discount"][...] = np.where(targets["terminated"], 0, gamma)
-
-    def nest(self, leaves: dict[str, Any]) -> dict[str, Any]:
-        """Leaves by path, as the fields of a batch. What the file lacks is left out."""
-        fields = {path: leaf for path, leaf in leaves.items() if role_of(path) not in _NESTS}
-        for role in _NESTS:
-            parts = [leaf for path, leaf in leaves.items() if role_of(path) == role]
-            if parts and (tree := self._trees[role.removeprefix("next_")]):
-                fields[role] = nester(tree, itertools.count())(parts)
-        return fields

@@ -27,6 +27,7 @@ def pool() -> ThreadPoolExecutor:
 
 def spread(job: Callable[[_Item], object], items: Iterable[_Item]) -> None:
     """Do a job for each item, on this thread and on whichever others are free."""
+    # A cancelled helper stays queued in the pool for a while, so `work` must not hold `job`.
     queue = deque((job, item) for item in items)
     is_nested = getattr(_this_thread, "is_busy", False)
 

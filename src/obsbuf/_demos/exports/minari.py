@@ -14,16 +14,14 @@ import numpy as np
 
 from obsbuf._contract.field import Field
 from obsbuf._contract.tree import Node, join
-from obsbuf._demos.adjusting import require
-from obsbuf._demos.collection import FLAGS, Collection, Columns, role_of
+from obsbuf._demos.collection import FLAGS, Collection, role_of
 from obsbuf._demos.errors import DemoError, shown
-from obsbuf._demos.exports import with_steps
-from obsbuf._demos.exports.native import stored_names
-from obsbuf._demos.formats.common import json_object
-from obsbuf._demos.formats.minari import DATA, METADATA, NAMES, SPACES, subspace
-from obsbuf._demos.formats.robomimic import CONVENTIONS
+from obsbuf._demos.exports.foreign import drop_empty, require, write_group
+from obsbuf._demos.exports.writer import Output, as_json, stored_names, writing
+from obsbuf._demos.formats.groups import CONVENTIONS
+from obsbuf._demos.formats.minari import NAMES, SPACES, subspace
+from obsbuf._demos.inputs import MINARI_DATA, MINARI_METADATA, json_object
 from obsbuf._demos.options import spelled
-from obsbuf._demos.writing import Output, as_json, set_attributes, writing
 from obsbuf._files.atomic import replacing
 
 _VERSION = "0.5.4"  # the first that reads frames that are not JPEGs
@@ -42,21 +40,19 @@ def write(collection: Collection, output: Output) -> None:
             "Minari needs the observation after each episode's last step, which the input lacks."
             f" Pass {spelled('drop_last')} to leave that step out."
         )
-    episodes = with_steps(collection)
-    names = _names(collection, {p: c for e in episodes for p, c in e.columns.items()})
-    metadata = _metadata(collection, output.path.name)
-    every = (column for episode in episodes for column in episode.columns.values())
+    drop_empty(collection)
+    names, metadata = _names(collection), _metadata(collection, output.path.name)
     with _replacing_data(output) as folder:
-        with writing(folder / DATA, output, every) as writer:
-            for number, episode in enumerate(episodes):
-                group = writer.file.create_group(f"episode_{number}")
-                group.create_group("infos")
-                facts = {"id": number, "total_steps": episode.steps, "success": episode.succeeded()}
-                set_attributes(group, episode.metadata() | facts)
-                for path, column in episode.columns.items():
-                    writer.write(f"{group.name}/{names[path]}", [column])
-        metadata["dataset_size"] = round((folder / DATA).stat().st_size / 1e6, 1)
-        with replacing(folder / METADATA) as file, open(file.fileno(), "w", closefd=False) as text:
+        with writing(folder / MINARI_DATA, output, collection) as writer:
+            for number, episode in enumerate(collection.episodes):
+                writer.file.create_group(f"episode_{number}/infos")
+                facts = {"id": number, "total_steps": episode.steps}
+                write_group(writer, f"episode_{number}", episode, names, **facts)
+        metadata["dataset_size"] = round((folder / MINARI_DATA).stat().st_size / 1e6, 1)
+        with (
+            replacing(folder / MINARI_METADATA) as file,
+            open(file.fileno(), "w", closefd=False) as text,
+        ):
             text.write(as_json(metadata))
 
 
@@ -92,14 +88,15 @@ def _replacing_data(output: Output) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _names(collection: Collection, columns: Columns) -> dict[str, str]:
+def _names(collection: Collection) -> dict[str, str]:
     names: dict[str, str] = {}
     for role in SPACES:
         names |= dict(_paths(collection.tree(role), role, NAMES[role]))
-    for path, name in stored_names(collection, columns).items():
+    stored = stored_names(collection)
+    for path, name in stored.items():
         if role_of(path) == "extras":
             key = name.removeprefix("extras/")
-            is_taken = f"extras/infos/{key}" in columns
+            is_taken = f"extras/infos/{key}" in stored
             names[path] = key if key.startswith("infos/") else f"infos/{name if is_taken else key}"
         elif path in NAMES and path not in names:
             names[path] = NAMES[path]
@@ -111,12 +108,8 @@ def _paths(node: Any, path: str, name: str) -> Iterator[tuple[str, str]]:
         yield path, name
         return
     for key, child in node.children.items():
-        if (
-            "/" in key
-            or key == "."
-            or not key.isprintable()
-            or not getattr(child, "children", True)
-        ):
+        is_empty = not isinstance(child, Field) and not child.children
+        if "/" in key or key == "." or not key.isprintable() or is_empty:
             fix = "Rename it with fields= (--field NAME=SOURCE)."
             raise DemoError(f"Minari cannot hold the key {shown(join(path, key))}. {fix}")
         yield from _paths(child, join(path, key), f"{name}/{'_index_' * node.is_tuple}{key}")

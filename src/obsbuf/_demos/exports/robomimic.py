@@ -1,21 +1,22 @@
 """Writes a file that robomimic's `SequenceDataset` loads."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from obsbuf._buffers.declarations import FLAG
 from obsbuf._contract.tree import Branch, fields_of, join
-from obsbuf._demos.adjusting import channel_axis, require
-from obsbuf._demos.collection import Collection, Columns, Recording, role_of
+from obsbuf._demos.collection import Collection, Recording, role_of
 from obsbuf._demos.columns import Derived
 from obsbuf._demos.errors import DemoError, listed, shown
-from obsbuf._demos.exports import with_steps
-from obsbuf._demos.exports.native import stored_names
-from obsbuf._demos.formats.common import json_object
-from obsbuf._demos.formats.robomimic import CONVENTIONS, NAMES
-from obsbuf._demos.writing import Output, set_attributes, writing
+from obsbuf._demos.exports.foreign import drop_empty, require, set_attributes, write_group
+from obsbuf._demos.exports.writer import Output, stored_names, writing
+from obsbuf._demos.formats.groups import CONVENTIONS
+from obsbuf._demos.formats.robomimic import NAMES
+from obsbuf._demos.frames import channel_axis
+from obsbuf._demos.inputs import json_object
 from obsbuf._files.names import dataset_names
 from obsbuf._memory.packing import Spec
 
@@ -25,23 +26,18 @@ _ROBOSUITE, _GYM = 1, 2
 def write(collection: Collection, output: Output) -> None:
     require(collection, "robomimic", "obs", "reward", "terminated")
     _check_fields(collection)
-    episodes = [episode.paired() for episode in with_steps(collection)]
+    drop_empty(collection)
+    collection.episodes = [_with_vector_actions(each.paired()) for each in collection.episodes]
     if not collection.model.has_successors:
         collection.note("there is no next_obs to export, so load it with load_next_obs=False")
-    names = _names(collection, {p: c for e in episodes for p, c in e.columns.items()})
-    masks = defaultdict(list)
-    every = (column for episode in episodes for column in episode.columns.values())
-    with writing(output.path, output, every) as writer:
+    names, masks = _names(collection), defaultdict(list)
+    with writing(output.path, output, collection) as writer:
         facts = {"total": collection.steps, "env_args": _env_args(collection.metadata)}
         facts[CONVENTIONS] = collection.conventions
         set_attributes(writer.file.create_group("data"), collection.metadata | facts)
         set_attributes(writer.file, {"format_version": collection.metadata.get("format_version")})
-        for number, episode in enumerate(episodes):
-            group = writer.file.create_group(f"data/demo_{number}")
-            facts = {"num_samples": episode.steps, "success": episode.succeeded()}
-            set_attributes(group, episode.metadata() | facts)
-            for path, column in _two_dimensional(episode).items():
-                writer.write(f"{group.name}/{names[path]}", [column])
+        for number, episode in enumerate(collection.episodes):
+            write_group(writer, f"data/demo_{number}", episode, names, num_samples=episode.steps)
             for split in episode.splits:
                 masks[split].append(f"demo_{number}")
         for split, members in masks.items():
@@ -66,10 +62,10 @@ def _check_fields(collection: Collection) -> None:
             )
 
 
-def _names(collection: Collection, columns: Columns) -> dict[str, str]:
+def _names(collection: Collection) -> dict[str, str]:
     """Observations lie one level deep, since the loader's cache takes no deeper ones."""
     names: dict[str, str] = {}
-    for path, name in stored_names(collection, columns).items():
+    for path, name in stored_names(collection).items():
         role, _, key = name.partition("/")
         if role in ("obs", "next_obs"):
             name = f"{role}/{key.replace('/', '_') or 'flat'}"
@@ -82,11 +78,11 @@ def _names(collection: Collection, columns: Columns) -> dict[str, str]:
     return names
 
 
-def _two_dimensional(episode: Recording) -> Columns:
+def _with_vector_actions(episode: Recording) -> Recording:
     action = episode.columns["action"]
     if not action.item.shape:
         action = Derived(lambda rows: rows[:, None], Spec((1,), action.item.dtype), action)
-    return episode.columns | {"action": action}
+    return replace(episode, columns=episode.columns | {"action": action})
 
 
 def _env_args(metadata: dict[str, Any]) -> dict[str, Any]:

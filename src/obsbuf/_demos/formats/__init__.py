@@ -15,14 +15,18 @@ from obsbuf._demos.formats import (
     replay,
     robomimic,
 )
-from obsbuf._demos.outline import Group
-from obsbuf._demos.stored import Stored
+from obsbuf._demos.formats.unknown import unknown_layout
+from obsbuf._demos.hdf5.files import File
+from obsbuf._demos.hdf5.tree import Walk
+from obsbuf._demos.options import Options
 
 _READERS = (native, replay, minari, maniskill_learn, maniskill, isaaclab, robomimic, d4rl, aloha)
 
 
-def read_file(root: Group, into: Collection) -> None:
-    if path := into.options.get("mapping"):
+def read_file(file: File, options: Options) -> Collection:
+    walk = Walk(file, allow_external=options.get("allow_external", False))
+    root, into = walk.root, Collection(file=file.path.name, options=options)
+    if path := options.get("mapping"):
         into.format = "mapping"
         mapping.read(root, into, path)
     elif not registered.read(root, into):
@@ -32,17 +36,10 @@ def read_file(root: Group, into: Collection) -> None:
                 reader.read(root, into)
                 break
         else:
-            raise mapping.unknown_layout(root)
+            raise unknown_layout(root)
     into.conventions.setdefault("the original format", into.format)
     if not (into.episodes or into.faults):
         into.note("no episodes; a recorder makes its file before the first", into.file)
-    _note_unwritten(root, into, set())
-
-
-def _note_unwritten(group: Group, into: Collection, seen: set[int]) -> None:
-    seen.add(id(group))
-    for node in group.values():
-        if isinstance(node, Stored) and node.unwritten:
-            into.note("partly never written, which reads as zeros", node.name)
-        elif isinstance(node, Group) and id(node) not in seen:
-            _note_unwritten(node, into, seen)
+    if walk.unwritten:
+        into.note("partly never written, which reads as zeros", *walk.unwritten)
+    return into

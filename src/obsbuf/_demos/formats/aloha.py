@@ -1,9 +1,9 @@
 """ALOHA and ACT: one episode in each file, whose frames may be JPEGs."""
 
 from obsbuf._demos.collection import Collection
-from obsbuf._demos.formats.common import by_role, lazy_attributes
-from obsbuf._demos.jpeg import Jpeg, holds_bytes
-from obsbuf._demos.outline import Group
+from obsbuf._demos.formats.groups import by_role
+from obsbuf._demos.hdf5.jpeg import Jpeg, holds_bytes
+from obsbuf._demos.hdf5.tree import Group
 
 
 def detect(root: Group) -> str | None:
@@ -13,7 +13,7 @@ def detect(root: Group) -> str | None:
 
 
 def read(root: Group, into: Collection) -> None:
-    parts = by_role(root, obs="observations", action="action")
+    parts = by_role(root, {"obs": "observations", "action": "action"})
     parts["extras"].pop("compress_len", None)  # rounded, and in an order that is not stated
     if isinstance(images := root.find("observations/images"), Group):
         # The recorder gives RGB to OpenCV, which takes it for BGR.
@@ -26,4 +26,4 @@ def read(root: Group, into: Collection) -> None:
         if frames and "jpeg_order" not in into.options:
             fix = 'if red and blue are exchanged, pass jpeg_order="rgb" (--jpeg-order rgb)'
             into.note(f"JPEG frames are read as ACT reads them; {fix}")
-    into.add(into.file, parts, metadata=lazy_attributes(root))
+    into.add(into.file, parts, metadata=root.lazy_attributes())

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from obsbuf._demos.collection import FLAG, Collection, per_step
-from obsbuf._demos.columns import Column, Derived
+from obsbuf._demos.collection import Collection, per_step, timeouts
+from obsbuf._demos.columns import Column
 from obsbuf._demos.errors import DemoError, shown
-from obsbuf._demos.formats.common import add_end_to_end, by_role, without
+from obsbuf._demos.formats.flat import add_flagged
+from obsbuf._demos.formats.groups import by_role
+from obsbuf._demos.hdf5.tree import Group, Other
 from obsbuf._demos.options import spelled
-from obsbuf._demos.outline import Group, Other
 
 _NAMES = {"obs": "observations", "next_obs": "next_observations", "action": "actions"}
 _NAMES |= {"reward": "rewards", "terminated": "terminals", "truncated": "timeouts"}
@@ -23,23 +24,23 @@ def detect(root: Group) -> str | None:
 
 
 def read(root: Group, into: Collection) -> None:
-    parts = by_role(root, **_NAMES)
+    parts = by_role(root, _NAMES)
     into.metadata = root.attributes() | _facts(parts["extras"].pop("metadata", None), into)
     stated_ends = parts["extras"].pop("episode_terminals", None)
     columns = into.flatten(parts)
     if "terminated" not in columns:
-        raise DemoError(f"{shown(root.place.path)}: terminals is not an array of numbers.")
+        raise root.file.error("terminals is not an array of numbers.")
     if isinstance(stated_ends, Column):
         ends = [per_step("truncated", stated_ends)]
-        columns["truncated"] = Derived(without, FLAG, ends[0], columns["terminated"])
+        columns["truncated"] = timeouts(stated_ends, columns["terminated"])
     else:
         cut = into.option("episode_ends", "either")
         if not (ends := [columns[role] for role in _CUTS[cut] if role in columns]):
-            raise DemoError(f"episode_ends: {shown(root.place.path)} has no timeouts.")
+            raise DemoError(f"episode_ends: {shown(root.file.path)} has no timeouts.")
         if "truncated" not in columns and "max_steps" not in into.options:
             fix = f"if the env had a step limit, pass it, as in {spelled('max_steps', 1000)}"
             into.note(f"no timeouts, so episodes end only at terminals; {fix}")
-    add_end_to_end(into, columns, ends)
+    add_flagged(into, columns, ends)
 
 
 def _facts(group: Any, into: Collection) -> dict[str, Any]:

@@ -1,10 +1,9 @@
 """Isaac Lab's recorder: robomimic's outline, with an `initial_state` in each episode."""
 
 from obsbuf._demos.collection import Collection
-from obsbuf._demos.errors import DemoError, shown
 from obsbuf._demos.formats import robomimic
-from obsbuf._demos.formats.common import episode_keys
-from obsbuf._demos.outline import Group
+from obsbuf._demos.formats.groups import episode_keys
+from obsbuf._demos.hdf5.tree import Group
 from obsbuf._errors import brief
 
 _QUATERNIONS = {"0": "WXYZ", "1": "XYZW"}
@@ -19,6 +18,6 @@ def read(root: Group, into: Collection) -> None:
     version = root.attributes().get("format_version", 0)
     if str(version) not in _QUATERNIONS:
         found = f"format_version is {brief(version)}, and only 0 and 1 are known"
-        raise DemoError(f"{shown(root.place.path)}: {found}. Read it with a mapping.")
+        raise root.file.error(f"{found}. Read it with a mapping.")
     robomimic.read(root, into)
     into.declare("the quaternion order (format_version)", _QUATERNIONS[str(version)])

@@ -4,9 +4,9 @@ from typing import Any
 
 from obsbuf._demos.collection import Collection
 from obsbuf._demos.errors import DemoError, shown
-from obsbuf._demos.files import read_sidecar
-from obsbuf._demos.formats.common import by_role, check_count, episode_keys, json_object, last_row
-from obsbuf._demos.outline import Group
+from obsbuf._demos.formats.groups import by_role, check_count, episode_keys, first_column
+from obsbuf._demos.hdf5.tree import Group
+from obsbuf._demos.inputs import SIDECAR_ADVICE, json_object, read_sidecar
 
 _NAMES = {"obs": "obs", "action": "actions", "reward": "rewards"}
 _NAMES |= {"terminated": "terminated", "truncated": "truncated"}
@@ -20,11 +20,11 @@ def detect(root: Group) -> str | None:
 
 
 def read(root: Group, into: Collection) -> None:
-    path = root.place.path.with_suffix(".json")
+    path = root.file.path.with_suffix(".json")
     if (sidecar := read_sidecar(path)) is None:
         into.note("no sidecar, so the env and the control mode are unknown", path.name)
     into.metadata = {key: value for key, value in (sidecar or {}).items() if key != "episodes"}
-    entries = {} if sidecar is None else _by_name(sidecar.get("episodes", []), str(path))
+    entries = {} if sidecar is None else _by_name(sidecar.get("episodes", []), shown(path))
     kwargs = json_object(json_object(into.metadata.get("env_info")).get("env_kwargs"))
     for name in root.numbered("traj"):
         if (entry := entries.pop(name, {})) == {} and sidecar is not None:
@@ -33,25 +33,24 @@ def read(root: Group, into: Collection) -> None:
             if mode := entry.get("control_mode") or kwargs.get("control_mode"):
                 into.declare("the control mode", str(mode))
             group = root.find(name)
-            success = last_row(group.get("success")) or _stated_success(entry)
-            episode = into.add(name, by_role(group, **_NAMES), metadata=entry.copy, success=success)
+            success = first_column(group.get("success")) or _stated_success(entry)
+            episode = into.add(name, by_role(group, _NAMES), metadata=entry.copy, success=success)
             check_count(into, "elapsed_steps", entry.get("elapsed_steps"), episode.steps, name)
     if entries:
         into.note("in the sidecar, but not in the file", *entries)
 
 
 def _by_name(episodes: Any, path: str) -> dict[str, dict[str, Any]]:
-    fix = "Repair it, or move it away to read the arrays without it."
     if not isinstance(episodes, list):
-        raise DemoError(f'{shown(path)}: expected a list of "episodes". {fix}')
+        raise DemoError(f'{path}: expected a list of "episodes". {SIDECAR_ADVICE}')
     entries = {}
     for entry in episodes:
         number = entry.get("episode_id") if isinstance(entry, dict) else None
-        name = (
-            f"traj_{int(number) if isinstance(number, float) and number.is_integer() else number}"
-        )
+        if isinstance(number, float) and number.is_integer():
+            number = int(number)
+        name = f"traj_{number}"
         if number is None or name in entries:
-            raise DemoError(f'{shown(path)}: each episode needs its own "episode_id". {fix}')
+            raise DemoError(f'{path}: each episode needs its own "episode_id". {SIDECAR_ADVICE}')
         entries[name] = entry
     return entries
 

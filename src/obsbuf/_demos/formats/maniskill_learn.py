@@ -4,11 +4,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from obsbuf._demos.collection import FLAG, Collection, entry_counter, per_step
-from obsbuf._demos.columns import Column, Derived
+from obsbuf._demos.collection import Collection, entry_counter, timeouts
+from obsbuf._demos.columns import Column
 from obsbuf._demos.errors import DemoError
-from obsbuf._demos.formats.common import by_role, episode_keys, last_row, lazy_attributes, without
-from obsbuf._demos.outline import Group, natural
+from obsbuf._demos.formats.groups import by_role, episode_keys, first_column
+from obsbuf._demos.hdf5.tree import Group
+from obsbuf._demos.inputs import natural
 
 _TYPED = re.compile(
     r"(?:dict|list)_(?:str|int|float|bool)_(.+)|int__(?:pyrl__)?([0-9]+)", re.DOTALL
@@ -29,19 +30,17 @@ def read(root: Group, into: Collection) -> None:
     for name in names:
         with into.attempt(name):
             entries = _untyped(group := root.find(name), entry_counter())
-            parts = by_role(entries, **_NAMES)
+            parts = by_role(entries, _NAMES)
             dones, ends = parts["terminated"], parts["truncated"]
             if isinstance(dones, Column) and isinstance(ends, Column) and dones.rows == ends.rows:
-                flags = per_step("truncated", ends), per_step("terminated", dones)
-                parts["truncated"] = Derived(without, FLAG, *flags)
+                parts["truncated"] = timeouts(ends, dones)
             elif dones is None:  # an end of unknown kind
                 parts["extras"]["episode_dones"] = parts.pop("truncated")
             infos = entries.get("infos")
             stated = infos.get("success") if isinstance(infos, dict) else None
-            success = last_row(
-                stated, *map(entries.get, ("info_eval_info_success", "info_success"))
-            )
-            into.add(name, parts, metadata=lazy_attributes(group), success=success)
+            older = map(entries.get, ("info_eval_info_success", "info_success"))
+            success = first_column(stated, *older)
+            into.add(name, parts, metadata=group.lazy_attributes(), success=success)
 
 
 def _untyped(node: Any, count: Callable[[], None]) -> Any:

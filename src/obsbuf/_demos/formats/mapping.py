@@ -1,12 +1,8 @@
 """Any other layout, named in a TOML file. docs/demo-formats.md describes it."""
 
 import fnmatch
-import glob
 import itertools
-import json
-import re
 import tomllib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,45 +10,53 @@ from obsbuf._contract.tree import MAX_DEPTH, join
 from obsbuf._demos.collection import FLAGS, ROLES, Collection, entry_counter, per_step
 from obsbuf._demos.columns import Column
 from obsbuf._demos.errors import DemoError, listed, shown
-from obsbuf._demos.files import read_text
-from obsbuf._demos.formats.common import MAX_EPISODES, add_end_to_end, lazy_attributes
-from obsbuf._demos.jpeg import Jpeg, holds_bytes
+from obsbuf._demos.formats.flat import MAX_EPISODES, add_flagged
+from obsbuf._demos.formats.unknown import contents
+from obsbuf._demos.hdf5.jpeg import Jpeg, holds_bytes
+from obsbuf._demos.hdf5.tree import Group
+from obsbuf._demos.inputs import natural, read_text
 from obsbuf._demos.options import FileName
-from obsbuf._demos.outline import Group, natural
 from obsbuf._errors import brief
 
 _NESTS = ("obs", "next_obs", "action", "extras")
 _KEYS = ("episodes", *ROLES, "success", "ends", "jpeg")
-_SHOWN = 30
-_GUESSES = {
-    "action": r"act|ctrl|control|command|^u$",
-    "reward": r"rew|^r$",
-    "terminated": r"termina|done",
-    "truncated": r"trunc|timeout",
-}
+_NEVER_OBSERVED = ("episodes", "reward", *FLAGS)
 
 
 def read(root: Group, into: Collection, path: FileName) -> None:
     table = _parse(Path(path))
+    for nest in ("obs", "next_obs", "action"):
+        if keys := _strays(table, nest):
+            into.note(f"read as part of {nest}; if it is not, move it above [{nest}]", *keys)
     into.metadata = root.attributes()
     if "episodes" not in table:
-        parts, success = _parts(root, table, into)
-        ends = [_column(root, table["ends"])] if "ends" in table else []
-        if ends or "max_steps" in into.options or any(flag in table for flag in FLAGS):
-            columns = into.flatten(parts | {"extras": {**parts["extras"], "success": success}})
-            ends = [per_step("truncated", end) for end in ends]
-            add_end_to_end(into, columns, ends or [columns[f] for f in FLAGS if f in columns])
-            for episode in into.episodes:
-                episode.success = episode.columns.get("extras/success")
-        else:
-            into.add(into.file, parts, success=success)
+        _read_flat(root, table, into)
         return
     if not (names := _matches(root, table["episodes"])):
-        raise DemoError(f"episodes: no group matches {brief(table['episodes'])}. {_contents(root)}")
+        raise DemoError(f"episodes: no group matches {brief(table['episodes'])}. {contents(root)}")
     for name in names:
         with into.attempt(name):
             parts, success = _parts(group := root.find(name), table, into)
-            into.add(name, parts, metadata=lazy_attributes(group), success=success)
+            into.add(name, parts, metadata=group.lazy_attributes(), success=success)
+
+
+def _read_flat(root: Group, table: dict[str, Any], into: Collection) -> None:
+    parts, success = _parts(root, table, into)
+    if not (table.keys() & {"ends", *FLAGS} or "max_steps" in into.options):
+        into.add(into.file, parts, success=success)
+        return
+    extras = {**parts["extras"]}
+    extras.setdefault("success", success)
+    columns = into.flatten(parts | {"extras": extras})
+    flags = [columns[flag] for flag in FLAGS if flag in columns]
+    if "ends" in table:
+        flags = [per_step("truncated", _column(root, table["ends"]))]
+    add_flagged(into, columns, flags)
+    if success and success.rows == into.steps:
+        start = 0
+        for episode in into.episodes:
+            episode.success = success.part(start, start + episode.steps)
+            start += episode.steps
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -83,12 +87,15 @@ def _parse(path: Path) -> dict[str, Any]:
     for key, value in table.items():
         for each in value if key == "jpeg" else [value]:
             check(key, each, MAX_DEPTH - 1 if key in _NESTS else 0)
-    inside = table["obs"] if isinstance(table.get("obs"), dict) else ()
-    if misplaced := [
-        key for key in ("episodes", "reward", *FLAGS) if key in inside and key not in table
-    ]:
-        raise refusal(f"{misplaced[0]} is inside [obs]. Move it above that line, or rename it.")
+    if keys := [key for key in _strays(table, "obs") if key in _NEVER_OBSERVED]:
+        raise refusal(f"{keys[0]} is inside [obs]. Move it above that line, or rename it.")
     return table
+
+
+def _strays(table: dict[str, Any], nest: str) -> list[str]:
+    """Keys of a mapping that ended up in a table, as every line below `[obs]` does in TOML."""
+    inside = table[nest] if isinstance(table.get(nest), dict) else ()
+    return [key for key in _KEYS if key in inside and not table.get(key)]
 
 
 def _matches(root: Group, pattern: str) -> list[str]:
@@ -129,61 +136,10 @@ def _entry(group: Group, name: str) -> Column | Group:
     if isinstance(node := group.find(name), Column | Group):
         return node
     found = "is not there" if node is None else f"is {node.kind}"
-    raise DemoError(f"the mapping names {shown(name)}, which {found}. {_contents(group)}")
+    raise DemoError(f"the mapping names {shown(name)}, which {found}. {contents(group)}")
 
 
 def _column(group: Group, name: str) -> Column:
     if isinstance(node := _entry(group, name), Group):
         raise DemoError(f"the mapping names {shown(name)}, which is a group and not a dataset.")
     return node
-
-
-def _leaves(group: Group, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, node in group.items():
-        if isinstance(node, Group) and node:
-            yield from _leaves(node, join(prefix, key))
-        else:
-            yield join(prefix, key), node
-
-
-def _contents(group: Group) -> str:
-    lines = [f"{shown(group.name or group.place.path.name)} holds:"]
-    for name, node in itertools.islice(_leaves(group), _SHOWN + 1):
-        kind = "an empty group" if isinstance(node, Group) else getattr(node, "kind", node)
-        if isinstance(node, Column):
-            kind = f"{(node.rows, *node.item.shape)} {node.item.dtype}"
-        lines.append(f"  {shown(name)}  {kind}" if len(lines) <= _SHOWN else "  ...")
-    return "\n".join(lines) + "\n"
-
-
-def unknown_layout(root: Group) -> DemoError:
-    """Says what the file holds, and drafts a mapping for it."""
-    leaves = list(itertools.islice(_leaves(root), 4096))
-    if faults := [node for _, node in leaves if isinstance(node, DemoError)]:
-        return faults[0]
-    if not root:
-        cause = "A recorder makes its file before the first episode."
-        return DemoError(f"{shown(root.place.path)} is empty: it holds no episodes. {cause}")
-    lines, group = [], root
-    if numbered := next(
-        (m for name, _ in leaves if (m := re.match(r"(.*?)[0-9]+(?=/)", name))), None
-    ):
-        lines.append(f"episodes = {_quoted(glob.escape(numbered[1]) + '[0-9]*')}")
-        group = root.find(numbered[0])
-    names = [n for n, node in itertools.islice(_leaves(group), _SHOWN) if isinstance(node, Column)]
-    for role, pattern in _GUESSES.items():
-        guess = next((n for n in names if re.search(pattern, n.rpartition("/")[2], re.I)), None)
-        names = [name for name in names if name != guess]
-        lines.append(
-            f"{'' if guess or role == 'action' else '# '}{role} = {_quoted(guess or '...')}"
-        )
-    lines += ["[obs]", *(f"{_quoted(n.replace('/', '_'))} = {_quoted(n)}" for n in names)]
-    return DemoError(
-        f"{shown(root.place.path)} has an unknown layout. {_contents(root)}"
-        'Name its datasets in a TOML file, and pass mapping="map.toml" (--mapping map.toml).'
-        " A mapping to start from:\n" + "\n".join(f"  {line}" for line in lines)
-    )
-
-
-def _quoted(name: str) -> str:
-    return json.dumps(name, ensure_ascii=not name.isprintable())

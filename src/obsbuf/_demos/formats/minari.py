@@ -1,40 +1,24 @@
 """Minari: `<id>/data/main_data.hdf5` with `episode_N` groups, and `metadata.json` beside it."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from obsbuf._demos.collection import Collection, entry_counter
-from obsbuf._demos.errors import DemoError, shown
-from obsbuf._demos.files import read_sidecar
-from obsbuf._demos.formats.common import (
+from obsbuf._demos.formats.groups import (
+    add_group,
     by_role,
     check_count,
     episode_keys,
-    json_object,
-    last_row,
-    lazy_attributes,
+    first_column,
+    restore_conventions,
 )
-from obsbuf._demos.formats.robomimic import CONVENTIONS
-from obsbuf._demos.jpeg import Jpeg, holds_bytes
-from obsbuf._demos.outline import Group, attributes
-from obsbuf._errors import brief
+from obsbuf._demos.hdf5.jpeg import Jpeg, holds_bytes
+from obsbuf._demos.hdf5.tree import Group
+from obsbuf._demos.inputs import MINARI_METADATA, json_object, read_sidecar
 
-DATA, METADATA = "main_data.hdf5", "metadata.json"
 NAMES = {"obs": "observations", "action": "actions", "reward": "rewards"}
 NAMES |= {"terminated": "terminations", "truncated": "truncations"}
 SPACES = {"obs": "observation_space", "action": "action_space"}
-
-
-def data_file(folder: Path) -> Path | None:
-    """The HDF5 file of a dataset's folder, or None if it is some other folder."""
-    for data in (folder / "data", folder):
-        if (data / DATA).exists():
-            return data / DATA
-    if kind := (read_sidecar(folder / "data" / METADATA) or {}).get("data_format"):
-        found = f"{DATA} is missing" if kind == "hdf5" else f"its data_format is {brief(kind)}"
-        raise DemoError(f"{shown(folder)}: expected a Minari dataset in HDF5, but {found}.")
-    return None
 
 
 def detect(root: Group) -> str | None:
@@ -43,20 +27,17 @@ def detect(root: Group) -> str | None:
 
 
 def read(root: Group, into: Collection) -> None:
-    into.metadata = root.attributes() | (read_sidecar(root.place.path.with_name(METADATA)) or {})
-    carried = json_object(into.metadata.pop(CONVENTIONS, None))
-    into.conventions = {key: str(value) for key, value in carried.items()}
+    sidecar = read_sidecar(root.file.path.with_name(MINARI_METADATA))
+    into.metadata = root.attributes() | (sidecar or {})
+    restore_conventions(into)
     spaces = {role: json_object(into.metadata.get(key)) for role, key in SPACES.items()}
     for name in (names := root.numbered("episode")):
         with into.attempt(name):
-            parts = by_role(group := root.find(name), **NAMES)
+            parts = by_role(group := root.find(name), NAMES)
             for role, space in spaces.items():
                 parts[role] = _decoded(parts[role], space, into, entry_counter())
-            stated = attributes(group.place, group.name, ("total_steps", "success"))
-            success: Any = last_row(group.find("infos/success"), group.find("infos/is_success"))
-            success = bool(stated["success"]) if stated.get("success") in (0, 1) else success
-            episode = into.add(name, parts, metadata=lazy_attributes(group), success=success)
-            check_count(into, "total_steps", stated.get("total_steps"), episode.steps, name)
+            success = first_column(group.find("infos/success"), group.find("infos/is_success"))
+            add_group(into, name, group, parts, "total_steps", success=success)
     check_count(into, "total_episodes", into.metadata.get("total_episodes"), len(names))
     if not into.faults:
         check_count(into, "total_steps", into.metadata.get("total_steps"), into.steps)

@@ -11,7 +11,7 @@ from obsbuf._contract.tree import fields_of, join
 from obsbuf._demos.collection import Collection, Recording
 from obsbuf._demos.columns import Column
 from obsbuf._demos.errors import DemoError, shown
-from obsbuf._demos.outline import Group
+from obsbuf._demos.hdf5.tree import Group
 from obsbuf._errors import brief
 
 FORMAT, VERSION = "obsbuf-demos", 1
@@ -23,16 +23,16 @@ def detect(root: Group) -> str | None:
 
 
 def read(root: Group, into: Collection) -> None:
-    path = shown(root.place.path)
     if (version := root.attributes().get("version")) != VERSION:
         found = f"expected version {VERSION} of obsbuf's format, found {brief(version)}"
-        raise DemoError(f"{path}: {found}. If a newer obsbuf wrote it, upgrade.")
+        raise root.file.error(f"{found}. If a newer obsbuf wrote it, upgrade.")
     try:
         _read(root, into)
     except DemoError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise DemoError(f"{path} is damaged: its index does not fit its data ({error}).") from None
+        cause = f"its index does not fit its data ({error})"
+        raise DemoError(f"{shown(root.file.path)} is damaged: {cause}.") from None
 
 
 def _read(root: Group, into: Collection) -> None:

@@ -1,7 +1,5 @@
-"""Formats that other packages add, with `Demos.register` or an entry point."""
+"""Formats that other packages add: makes columns of what their readers give."""
 
-import functools
-import importlib.metadata
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,23 +8,18 @@ import numpy as np
 
 from obsbuf._demos.collection import ROLES, Collection
 from obsbuf._demos.columns import Held
-from obsbuf._demos.demos import READERS, Reader
 from obsbuf._demos.errors import DemoError, listed, shown
-from obsbuf._demos.outline import Group
+from obsbuf._demos.hdf5.tree import Group
+from obsbuf._demos.registry import READERS, installed_readers
+from obsbuf._errors import brief
 
 _DETAILS = ("name", "success", "metadata")
 
 
-@functools.cache
-def _installed() -> dict[str, Reader]:
-    points = importlib.metadata.entry_points(group="obsbuf.demo_formats")
-    return {point.name: point.load() for point in points}
-
-
 def read(root: Group, into: Collection) -> bool:
     """Whether one of them knew the file."""
-    file = root.place.handles.file(root.place.path)
-    for name, reader in (_installed() | READERS).items():
+    file = root.file.open()
+    for name, reader in (installed_readers() | READERS).items():
         if (episodes := reader(file)) is None:
             continue
         into.format, into.metadata = name, root.attributes()
@@ -37,9 +30,8 @@ def read(root: Group, into: Collection) -> bool:
             with into.attempt(title := str(given.get("name", f"episode_{number}"))):
                 parts = {role: _lazy(given[role], root, file) for role in ROLES if role in given}
                 success = None if given.get("success") is None else bool(given["success"])
-                into.add(
-                    title, parts, metadata=dict(given.get("metadata", {})).copy, success=success
-                )
+                metadata = dict(given.get("metadata", {}))
+                into.add(title, parts, metadata=metadata.copy, success=success)
         return True
     return False
 
@@ -53,4 +45,8 @@ def _lazy(value: Any, root: Group, file: Any) -> Any:
         return {key: _lazy(child, root, file) for key, child in value.items()}
     if isinstance(value, tuple):
         return tuple(_lazy(child, root, file) for child in value)
-    return None if value is None else Held(np.asarray(value))
+    if value is None:
+        return None
+    if not (array := np.asarray(value)).ndim or array.dtype.kind not in "biufO":
+        raise DemoError(f"its reader gave {brief(value)}, and not rows of numbers.")
+    return Held(array)

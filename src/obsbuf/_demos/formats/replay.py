@@ -11,8 +11,8 @@ from obsbuf._contract.tree import fields_of, join
 from obsbuf._demos.collection import ROLES, Collection
 from obsbuf._demos.columns import Column, Derived
 from obsbuf._demos.errors import DemoError
-from obsbuf._demos.formats.common import add_spans, flagged_rows, spans
-from obsbuf._demos.outline import Group
+from obsbuf._demos.formats.flat import add_spans, flagged_rows, spans
+from obsbuf._demos.hdf5.tree import Group
 from obsbuf._files.names import dataset_names
 from obsbuf._memory.packing import Array, Spec
 
@@ -23,7 +23,7 @@ def detect(root: Group) -> str | None:
 
 def read(root: Group, into: Collection) -> None:
     try:
-        with saved.opened(root.place.path) as file:
+        with saved.opened(root.file.path) as file:
             file.verify()
     except ValueError as error:
         raise DemoError(str(error)) from None
@@ -31,17 +31,16 @@ def read(root: Group, into: Collection) -> None:
     columns = {}
     for role in ROLES:
         tree = file.parts[role]
-        for (path, field), name in zip(
-            fields_of(tree).items(), dataset_names(tree, role), strict=True
-        ):
+        names = dataset_names(tree, role)
+        for (path, field), name in zip(fields_of(tree).items(), names, strict=True):
             column = root.find(name)
             if role in ("obs", "next_obs"):
                 frames = root.find(f"frames{name.removeprefix(role)}")
                 item = Spec(field.shape, field.dtype)
                 column = Derived(functools.partial(_stacks, frames, field), item, column)
             columns[join(role, path or ("value" if role == "extras" else ""))] = column
-    ends = np.union1d(flagged_rows([root.find("first")]), np.cumsum(file.lane_steps)) - 1
-    add_spans(into, columns, spans(ends, file.steps, None))
+    stops = np.union1d(flagged_rows([root.find("first")]), np.cumsum(file.lane_steps))
+    add_spans(into, columns, spans(stops, file.steps))
 
 
 def _stacks(frames: Column, field: Field, starts: Array) -> Array:

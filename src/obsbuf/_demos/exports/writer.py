@@ -3,19 +3,22 @@
 import contextlib
 import json
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from obsbuf._demos.columns import Column, end_to_end
-from obsbuf._demos.deflate import deflate
-from obsbuf._demos.files import LOCK, bound_cache
-from obsbuf._demos.outline import plain
+from obsbuf._contract.tree import fields_of, join
+from obsbuf._demos.collection import Collection, inferred, role_of
+from obsbuf._demos.columns import Column, pieces
+from obsbuf._demos.hdf5.deflate import deflate
+from obsbuf._demos.hdf5.files import LOCK, bound_cache
+from obsbuf._demos.hdf5.tree import plain
 from obsbuf._demos.threads import pool
 from obsbuf._files.atomic import replacing_hdf5
+from obsbuf._files.names import dataset_names
 from obsbuf._memory.packing import Array, Spec
 
 _CHUNK_BYTES = 1 << 14  # a larger row has a chunk to itself
@@ -42,9 +45,9 @@ class Writer:
 
     def write(self, name: str, columns: list[Column]) -> None:
         """One dataset of like columns, end to end."""
-        self.stream(name, columns[0].item, end_to_end(columns), sum(c.rows for c in columns))
+        self.stream(name, columns[0].item, pieces(columns), sum(c.rows for c in columns))
 
-    def stream(self, name: str, item: Spec, pieces: Iterable[Array], rows: int | None) -> None:
+    def stream(self, name: str, item: Spec, parts: Iterable[Array], rows: int | None) -> None:
         """Without `rows`, the dataset grows with what arrives."""
         if rows == 0 or not item.nbytes:
             self.file.create_dataset(name, (rows, *item.shape), item.dtype)
@@ -60,7 +63,7 @@ class Writer:
             compression_opts=None if self._output.level else 0,
         )
         at = 0
-        for block in _regrouped(pieces, band * max(1, _TASK_BYTES // (band * item.nbytes))):
+        for block in _regrouped(parts, band * max(1, _TASK_BYTES // (band * item.nbytes))):
             if rows is None:
                 dataset.resize(at + len(block), axis=0)
             task = pool().submit(_compress, block, band, self._output.level)
@@ -88,8 +91,9 @@ class Writer:
 
 
 @contextlib.contextmanager
-def writing(path: Path, output: Output, columns: Iterable[Column]) -> Iterator[Writer]:
-    """The file appears whole when the block ends, or not at all. `columns` size the progress."""
+def writing(path: Path, output: Output, collection: Collection) -> Iterator[Writer]:
+    """The file appears whole when the block ends, or not at all."""
+    columns = (column for episode in collection.episodes for column in episode.columns.values())
     total = sum(column.rows * column.item.nbytes for column in columns)
     with replacing_hdf5(path) as (file, check):
         bound_cache(file)
@@ -97,11 +101,11 @@ def writing(path: Path, output: Output, columns: Iterable[Column]) -> Iterator[W
         writer.finish()
 
 
-def _regrouped(pieces: Iterable[Array], rows: int) -> Iterator[Array]:
+def _regrouped(parts: Iterable[Array], rows: int) -> Iterator[Array]:
     """The same rows in blocks of one size, but for the last."""
     held: list[Array] = []
     count = 0
-    for piece in pieces:
+    for piece in parts:
         while len(piece):
             held.append(piece[: rows - count])
             piece, count = piece[rows - count :], count + len(held[-1])
@@ -119,25 +123,16 @@ def _compress(block: Array, band: int, level: int) -> list[bytes]:
     return [deflate(chunk, level) for chunk in chunks]
 
 
+def stored_names(collection: Collection) -> dict[str, str]:
+    """For each path, a name that HDF5 does not misread."""
+    names: dict[str, str] = {}
+    for role in dict.fromkeys(map(role_of, columns := collection.examples)):
+        tree = None if role == "extras" else collection.tree(role.removeprefix("next_"))
+        tree = tree or inferred(role, columns)
+        paths = (join(role, path) for path in fields_of(tree))
+        names.update(zip(paths, dataset_names(tree, role), strict=True))
+    return names
+
+
 def as_json(value: Any) -> str:
     return json.dumps(value, default=plain)
-
-
-def set_attributes(target: Any, values: Mapping[str, Any]) -> None:
-    """What HDF5 has no type for goes in as JSON."""
-    for key, value in values.items():
-        if value is not None:
-            target.attrs[_as_text(key) or "_"] = _as_attribute(value)
-
-
-def _as_attribute(value: Any) -> Any:
-    if isinstance(value, str):
-        return _as_text(value)
-    with contextlib.suppress(ValueError):
-        if (array := np.asarray(value)).dtype.kind in "biuf":
-            return array
-    return as_json(value)
-
-
-def _as_text(text: str) -> str:
-    return text.encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")

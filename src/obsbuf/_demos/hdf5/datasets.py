@@ -7,23 +7,24 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
-from obsbuf._demos.columns import PIECE_BYTES, Ahead, Column, assign
-from obsbuf._demos.deflate import inflate
+from obsbuf._contract.tree import join
+from obsbuf._demos.columns import PIECE_BYTES, Ahead, Column
 from obsbuf._demos.errors import DemoError, shown
-from obsbuf._demos.files import LOCK, Handles, decoded, reading
+from obsbuf._demos.frames import assign
+from obsbuf._demos.hdf5.deflate import inflate
+from obsbuf._demos.hdf5.files import LOCK, File, decoded
 from obsbuf._demos.threads import spread
 from obsbuf._memory.limits import in_units
 from obsbuf._memory.packing import Array, Shape, Spec
 
 MAX_ITEM_BYTES = 1 << 26
-MAX_CHUNK_BYTES = 1 << 28
-MAX_UNWRITTEN_BYTES = 1 << 34
+_MAX_CHUNK_BYTES = 1 << 28
+_MAX_UNWRITTEN_BYTES = 1 << 34
 _WORTH_THREADS = 1 << 13  # the size of a chunk
 _LARGE_CHUNK = 1 << 23  # too large to inflate several at once
 _FILTERS = {
@@ -36,13 +37,6 @@ _FILTERS = {
     32015: "Zstandard",
     32026: "Blosc2",
 }
-
-
-class Place(NamedTuple):
-    """A file, and the means to open it."""
-
-    handles: Handles
-    path: Path
 
 
 class _Chunks(NamedTuple):
@@ -61,42 +55,48 @@ _shared = functools.lru_cache(4096, typed=True)(lambda value: value)  # one copy
 
 
 class Stored(Column):
-    """Numbers, or for a dtype of `object` a string of bytes in each row."""
+    """Numbers, or for a dtype of `object` a string of bytes in each row.
 
-    __slots__ = ("_chunks", "_offset", "_place", "name", "unwritten")
+    A file may have millions, so each holds little that is its own.
+    """
 
-    def __init__(
-        self, place: Place, name: str, dataset: Any, layout: Any, *, is_local: bool
-    ) -> None:
-        """Takes the low-level dataset and its creation properties, and checks the limits.
+    __slots__ = ("_chunks", "_file", "_folder", "_key", "_offset")
 
-        `is_local` says that no link can have led to another file.
-        """
+    def __init__(self, file: File, folder: str, key: str, dataset: Any) -> None:
         (rows, *shape), dtype = dataset.shape, dataset.dtype
         item = Spec(tuple(shape), np.dtype(object if dtype.kind == "O" else dtype.str[1:]))
         super().__init__(_shared(rows), _shared(item), cost=_shared(item.nbytes))
-        self._place, self.name = place, name
+        self._file, self._folder, self._key = file, folder, key
         self._chunks: _Chunks | None = None
         self._offset: int | None = None  # of plain rows, which are read without HDF5
         self._limit("an item", item.nbytes, MAX_ITEM_BYTES)
-        self.unwritten = 0
-        if layout.get_layout() == h5py.h5d.CHUNKED:
-            self._plan_chunks(dataset, layout)
-        elif layout.get_layout() == h5py.h5d.CONTIGUOUS and not dataset.get_storage_size():
-            self.unwritten = rows * item.nbytes
-        elif layout.get_layout() == h5py.h5d.VIRTUAL:
-            views = map(layout.get_virtual_vspace, range(layout.get_virtual_count()))
-            mapped = sum(view.get_select_npoints() for view in views) * dtype.itemsize
-            self.unwritten = max(0, rows * item.nbytes - mapped)
-        elif is_local and hasattr(os, "preadv") and dtype.isnative and _is_plain(dataset):
-            is_sound = dataset.get_storage_size() == rows * item.nbytes
-            self._offset = (
-                dataset.get_offset() if is_sound and not layout.get_external_count() else None
-            )
-        empty = self.unwritten if item.nbytes else rows
-        self._limit("a part that was never written", empty, MAX_UNWRITTEN_BYTES)
 
-    def _plan_chunks(self, dataset: Any, layout: Any) -> None:
+    @property
+    def name(self) -> str:
+        return join(self._folder, self._key)
+
+    def plan(self, dataset: Any, layout: Any, *, is_local: bool) -> int:
+        """Choose the fastest way to read it. Returns the bytes that were never written.
+
+        `is_local` says that no link can have led to another file.
+        """
+        kind, size, unwritten = layout.get_layout(), self.rows * self.item.nbytes, 0
+        if kind == h5py.h5d.CHUNKED:
+            unwritten = self._plan_chunks(dataset, layout)
+        elif kind == h5py.h5d.VIRTUAL:
+            views = map(layout.get_virtual_vspace, range(layout.get_virtual_count()))
+            mapped = sum(view.get_select_npoints() for view in views) * self.item.dtype.itemsize
+            unwritten = max(0, size - mapped)
+        elif not (stored := dataset.get_storage_size()) and kind == h5py.h5d.CONTIGUOUS:
+            unwritten = size
+        elif stored == size and is_local and not layout.get_external_count():
+            is_direct = hasattr(os, "preadv") and dataset.dtype.isnative and _is_plain(dataset)
+            self._offset = dataset.get_offset() if is_direct else None
+        empty = unwritten if self.item.nbytes else self.rows
+        self._limit("a part that was never written", empty, _MAX_UNWRITTEN_BYTES)
+        return unwritten
+
+    def _plan_chunks(self, dataset: Any, layout: Any) -> int:
         shape, dtype = layout.get_chunk(), dataset.dtype
         filters = [layout.get_filter(i) for i in range(layout.get_nfilters())]
         for number, _, _, label in filters:
@@ -107,15 +107,16 @@ class Stored(Column):
         size = math.prod(shape) * dtype.itemsize
         if filters:
             self.band = shape[0]
-            self._limit("a compressed chunk", size, MAX_CHUNK_BYTES)
+            self._limit("a compressed chunk", size, _MAX_CHUNK_BYTES)
         count = math.prod(
             -(-whole // part) for whole, part in zip(dataset.shape, shape, strict=True)
         )
-        self.unwritten = min(max(0, count - dataset.get_num_chunks()) * size, self.rows * self.cost)
+        unwritten = min(max(0, count - dataset.get_num_chunks()) * size, self.rows * self.cost)
         is_deflated = [number for number, *_ in filters] == [h5py.h5z.FILTER_DEFLATE]
         is_scattered = not filters and shape[1:] != self.item.shape and size <= _LARGE_CHUNK
-        if (is_deflated or is_scattered) and _is_plain(dataset) and not self.unwritten:
+        if (is_deflated or is_scattered) and _is_plain(dataset) and not unwritten:
             self.band, self._chunks = shape[0], _shared(_Chunks(shape, dtype, size, is_deflated))
+        return int(unwritten)
 
     def _limit(self, what: str, size: int, most: int) -> None:
         if size > most:
@@ -124,15 +125,14 @@ class Stored(Column):
             raise self._error(f"of shape {shape} has {what} of {in_units(size)}, which is {limit}.")
 
     def _error(self, text: str) -> DemoError:
-        return DemoError(f"{shown(self._place.path)}: {shown(self.name)} {text}")
+        return self._file.error(f"{shown(self.name)} {text}")
 
     def read(self, start: int, stop: int, ahead: Ahead | None = None) -> Array:
         if ahead and self.band > 1 and start < stop:
             return ahead.read(self, start, stop)
-        handles, path = self._place
         if start == stop or not self.item.nbytes:
             return np.empty((stop - start, *self.item.shape), self.item.dtype)
-        with reading(path, self.name):
+        with self._file.reading(self.name):
             if self._offset is not None:
                 return self._read_bytes(self._offset + start * self.item.nbytes, stop - start)
             if self._chunks:
@@ -140,7 +140,7 @@ class Stored(Column):
                 firsts = range(start - start % band, stop, band)
                 picks = [(f, max(f - start, 0), slice(max(start - f, 0), stop - f)) for f in firsts]
                 return self._assemble(self._chunks, picks, stop - start)
-            rows: Array = handles.dataset(path, self.name)[start:stop]
+            rows: Array = self._file.dataset(self.name)[start:stop]
             return rows.astype(self.item.dtype, copy=False)
 
     def take(self, rows: Array) -> Array:
@@ -154,14 +154,14 @@ class Stored(Column):
         inside = rows % self._chunks.shape[0]
         firsts, places = np.unique(rows - inside, return_index=True)
         picks = zip(firsts.tolist(), places.tolist(), np.split(inside, places[1:]), strict=True)
-        with reading(self._place.path, self.name):
+        with self._file.reading(self.name):
             return self._assemble(self._chunks, list(picks), len(rows))
 
     def each(self, rows: list[int]) -> Iterable[Array]:
         if not (chunks := self._chunks) or chunks.shape != (1, *self.item.shape):
             return super().each(rows)
-        with reading(self._place.path, self.name):
-            dataset = self._place.handles.dataset(self._place.path, self.name).id
+        with self._file.reading(self.name):
+            dataset = self._file.dataset(self.name).id
             corner = (0,) * len(self.item.shape)
             return [self._chunk(dataset, chunks, (row, *corner))[0] for row in rows]
 
@@ -175,14 +175,14 @@ class Stored(Column):
         return np.ndarray(chunks.shape, chunks.dtype, data)
 
     def _read_bytes(self, offset: int, count: int) -> Array:
-        file = self._place.handles.file(self._place.path)
+        file = self._file.open()
         rows = np.empty((count, *self.item.shape), self.item.dtype)
         if os.preadv(file.id.get_vfd_handle(), [rows.data], offset) != rows.nbytes:
             raise self._error("is truncated. Copy the file again.")
         return rows
 
     def _assemble(self, chunks: _Chunks, picks: Sequence[_Pick], count: int) -> Array:
-        dataset = self._place.handles.dataset(self._place.path, self.name).id
+        dataset = self._file.dataset(self.name).id
 
         def place(job: tuple[_Pick, Shape]) -> None:
             (first, at, rows), corner = job

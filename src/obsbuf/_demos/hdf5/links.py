@@ -7,7 +7,7 @@ from typing import Any
 import h5py
 
 from obsbuf._demos.errors import DemoError, shown
-from obsbuf._demos.files import decoded, open_hdf5
+from obsbuf._demos.hdf5.files import decoded, open_hdf5
 
 _MAX_FILES = 100_000
 

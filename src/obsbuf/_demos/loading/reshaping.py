@@ -12,14 +12,15 @@ from obsbuf._contract.plan import Plan
 from obsbuf._contract.schema import as_schema
 from obsbuf._contract.tree import Branch, Node, fields_of, join, map_fields, walk
 from obsbuf._core import native
-from obsbuf._demos.adjusting import channel_axis
 from obsbuf._demos.collection import JOINING, ROLES, Collection, Columns, Recording, nested
-from obsbuf._demos.columns import Column, Derived, assign
+from obsbuf._demos.columns import Column, Derived
 from obsbuf._demos.errors import DemoError, listed, shown
+from obsbuf._demos.frames import assign, channel_axis
 from obsbuf._errors import ContractError, ShapeError, StructureError, brief, together
 from obsbuf._memory.packing import Array, Shape, Spec
 
 _Sources = dict[str, list[str]]  # for each new path, those that it is made of
+_NAME_IT = "Name its source with fields= (--field NAME=SOURCE)."
 _Maker = Callable[..., Column]
 
 
@@ -49,7 +50,10 @@ def reshape(collection: Collection, role: str, declaration: Any, fields: Any = N
     for episode in collection.episodes:
         rest = episode.of(*{*ROLES} - {role, f"next_{role}"})
         episode.columns = _remade(episode, model, sources, makers) | rest
-    if had_successors and not model.has_successors:
+    if is_ragged := len({e.has_successors for e in collection.episodes if e.steps}) > 1:
+        for episode in collection.episodes:  # an extra has T rows in some, and T + 1 in others
+            episode.columns |= {p: c.part(0, episode.steps) for p, c in episode.of("obs").items()}
+    if is_ragged or (had_successors and not model.has_successors):
         collection.note("each last observation is left out, as an extra in fields has none")
 
     collection.declared.pop(role, None)
@@ -67,9 +71,8 @@ def _named(model: Recording, fields: Mapping[str, str | Sequence[str]]) -> _Sour
         are_text = isinstance(names, Sequence) and all(isinstance(n, str) for n in (key, *names))
         if not (are_text and names) or (key and "" in key.split("/")):
             fix = 'Write fields={"state": "agent/qpos", "rgb": ["hand/rgb", "base/rgb"]}.'
-            raise StructureError(
-                "fields", "a name with one or more sources", brief({key: given}), fix
-            )
+            expected = "a name with one or more sources"
+            raise StructureError("fields", expected, brief({key: given}), fix)
         found = [_below(model, name) for name in names]
         if isinstance(given, str):  # a group keeps its structure
             sources |= {join("obs", join(key, rest)): [path] for rest, path in found[0].items()}
@@ -96,9 +99,7 @@ def _matched(model: Recording, role: str, tree: Node, named: _Sources) -> _Sourc
     """A source for each declared field: the one that was named, or that of the same path."""
     present, wanted = model.of(role), [join(role, path) for path in fields_of(tree)]
     offer = _offer(model.of(role, "extras") if role == "obs" else present)
-    advice = (
-        f"Name its source with fields= (--field NAME=SOURCE). {offer}" if role == "obs" else offer
-    )
+    advice = f"{_NAME_IT} {offer}" if role == "obs" else offer
     errors = [
         StructureError(path, "this field", "none", advice)
         for path in wanted

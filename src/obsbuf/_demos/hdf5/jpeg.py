@@ -9,7 +9,7 @@ from PIL import Image
 
 from obsbuf._demos.columns import Ahead, Column
 from obsbuf._demos.errors import DemoError, shown
-from obsbuf._demos.stored import MAX_ITEM_BYTES, Stored
+from obsbuf._demos.hdf5.datasets import MAX_ITEM_BYTES, Stored
 from obsbuf._demos.threads import spread
 from obsbuf._memory.packing import Array, Shape, Spec
 

@@ -10,13 +10,13 @@ from obsbuf._contract.field import Field
 from obsbuf._demos.collection import ROLES, Collection, Fault, Recording, role_of
 from obsbuf._demos.columns import Column, constant
 from obsbuf._demos.errors import listed, shown
-from obsbuf._demos.reshaping import conformed
+from obsbuf._demos.loading.reshaping import conformed
 from obsbuf._memory.packing import Spec
 
 _MAIN = ROLES[:-1]
 
 
-def settle(collection: Collection) -> None:
+def drop_outliers(collection: Collection) -> None:
     """Move such episodes to `faults`. All others then have the same paths, but for their extras."""
     episodes = collection.episodes
     if not episodes:

@@ -1,13 +1,12 @@
 """What `obsbuf inspect` says about a file. It reads the values, to find what is odd in them."""
 
-import json
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from obsbuf._contract import serial
 from obsbuf._demos.collection import FLAGS, Collection, role_of
-from obsbuf._demos.columns import Column, NotRepeatedError, end_to_end
+from obsbuf._demos.columns import Column, NotRepeatedError, pieces
 from obsbuf._demos.errors import shown
 from obsbuf._memory.limits import in_units
 
@@ -15,37 +14,31 @@ _SCANNED_BYTES = 1 << 28  # of each field
 _SLOW_BAND = 1 << 24
 
 
-def survey(collection: Collection, *, scan_all: bool) -> dict[str, Any]:
+def report(collection: Collection, *, scan_all: bool) -> dict[str, Any]:
     episodes, model = collection.episodes, collection.model
-    paths = {path: column for episode in episodes for path, column in episode.columns.items()}
     fields = {}
-    for path, example in paths.items():
+    for path, example in collection.examples.items():
+        item = example.item
         columns = [episode.columns[path] for episode in episodes if path in episode.columns]
-        size = sum(column.rows for column in columns) * example.item.nbytes
-        fields[path] = {
-            "shape": example.item.shape,
-            "dtype": example.item.dtype.name,
-            "bytes": size,
-        }
+        size = sum(column.rows for column in columns) * item.nbytes
+        fields[path] = {"shape": item.shape, "dtype": item.dtype.name, "bytes": size}
         if role_of(path) not in ("extras", "next_obs") and size:
             _scan(collection, path, size if scan_all else _SCANNED_BYTES)
     _check_flags(collection)
-    trees = {role: collection.tree(role) for role in ("obs", "action")}
-    schemas = {role: tree and json.loads(serial.dumps(tree)) for role, tree in trees.items()}
+    schemas = collection.schemas_as_json()
     verdicts = [episode.succeeded() for episode in episodes]
-    splits = [split for episode in episodes for split in episode.splits]
     skipped = collection.skipped
     return {
         "format": collection.format,
         "episodes": len(episodes),
         "steps": collection.steps,
-        "schema": schemas["obs"],
-        "action_schema": schemas["action"],
+        "schema": schemas.get("obs"),
+        "action_schema": schemas.get("action"),
         "fields": fields,
         "bytes": sum(field["bytes"] for field in fields.values()),
         "has_last_obs": model.has_successors,
         "successful": verdicts.count(True) if {*verdicts} - {None} else None,
-        "splits": {split: splits.count(split) for split in dict.fromkeys(splits)},
+        "splits": Counter(split for episode in episodes for split in episode.splits),
         "conventions": collection.conventions,
         "skipped": skipped,
         "warnings": [*collection.warnings, *(f"not counted: {line}" for line in skipped)],
@@ -65,7 +58,7 @@ def _scan(collection: Collection, path: str, most: int) -> None:
 
 def _scan_values(collection: Collection, path: str, columns: list[Column], most: int) -> None:
     first, varies, rows, seen, nans, infinities = None, False, 0, 0, 0, 0
-    for piece in end_to_end(columns):
+    for piece in pieces(columns):
         if seen >= most:
             text = f"only the first {in_units(most)} was checked, without --all"
             collection.note(text, path)
@@ -86,11 +79,11 @@ def _scan_values(collection: Collection, path: str, columns: list[Column], most:
 def _check_flags(collection: Collection) -> None:
     for flag in collection.model.of(*FLAGS):
         episodes = [episode for episode in collection.episodes if episode.steps]
-        pieces = end_to_end([episode.columns[flag] for episode in episodes])
+        parts = pieces([episode.columns[flag] for episode in episodes])
         for episode in episodes:
             at = 0
             while at < episode.steps:
-                piece = next(pieces)
+                piece = next(parts)
                 if piece[: episode.steps - 1 - at].any():
                     collection.note(f"{flag} is set before the last step", episode.name)
                 at += len(piece)

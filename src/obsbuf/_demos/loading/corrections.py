@@ -1,19 +1,33 @@
-"""The options that say what the steps mean, and fill in what a file lacks."""
+"""Applies the options that correct what the steps mean, and fill in what a file lacks."""
+
+from functools import partial
 
 import numpy as np
 
-from obsbuf._demos.collection import FLAG, FLAGS, Collection, Recording, role_of
-from obsbuf._demos.columns import Column, Derived, Held, constant
+from obsbuf._demos.collection import (
+    AFTER_ACTION,
+    BEFORE_ACTION,
+    FLAG,
+    FLAGS,
+    FRAMES,
+    SCALARS,
+    TIMING,
+    UPRIGHT,
+    UPSIDE_DOWN,
+    Collection,
+    Recording,
+    role_of,
+)
+from obsbuf._demos.columns import Derived, Held, constant
 from obsbuf._demos.errors import DemoError
+from obsbuf._demos.frames import channel_axis
 from obsbuf._demos.options import Options, spelled
 from obsbuf._memory.packing import Spec
 
-FRAMES, TIMING = "the way up of frames", "the timing of observations"
-UPSIDE_DOWN, AFTER_ACTION = "upside down", "after the action"
-_PER_STEP = ("action", "reward", *FLAGS)
+_FLIP_CHANNELS_LAST, _FLIP_CHANNELS_FIRST = (partial(np.flip, axis=axis) for axis in (1, 2))
 
 
-def adjust(collection: Collection, options: Options) -> None:
+def correct(collection: Collection, options: Options) -> None:
     if options.get("flip", collection.conventions.get(FRAMES) == UPSIDE_DOWN):
         _flip(collection, is_asked="flip" in options)
     elif collection.conventions.get(FRAMES) == UPSIDE_DOWN:
@@ -36,36 +50,17 @@ def _flip(collection: Collection, *, is_asked: bool) -> None:
     flipped = []
     for episode in collection.episodes:
         for path, column in episode.of("obs", "next_obs").items():
-            if (axis := _height_axis(column.item)) is not None:
-                episode.columns[path] = Derived(_FLIPS[axis], column.item, column)
+            if (channels := channel_axis(column.item)) is not None:
+                flip = _FLIP_CHANNELS_FIRST if channels == 0 else _FLIP_CHANNELS_LAST
+                episode.columns[path] = Derived(flip, column.item, column)
                 flipped += [path] if role_of(path) == "obs" else []
     if flipped:
         collection.note("flipped top to bottom, which flip=False (--no-flip) prevents", *flipped)
     elif is_asked:
         raise DemoError("flip: the observations hold no frames.")
-    collection.conventions[FRAMES] = "upright"
+    collection.conventions[FRAMES] = UPRIGHT
     if "macros_image_convention" in collection.metadata:
         collection.metadata["macros_image_convention"] = "opencv"
-
-
-_FLIPS = (lambda rows: rows[:, ::-1], lambda rows: rows[:, :, ::-1])
-_LEAST_SIDE = 8
-
-
-def _height_axis(item: Spec) -> int | None:
-    return None if (channels := channel_axis(item)) is None else int(channels == 0)
-
-
-def channel_axis(item: Spec) -> int | None:
-    """For what looks like a frame: 0 or 2, which is past the end for a frame without channels."""
-    shape = item.shape
-    if len(shape) == 2:
-        return 2 if min(shape) >= (_LEAST_SIDE if item.dtype == np.uint8 else 32) else None
-    if len(shape) != 3:
-        return None
-    axis = 0 if shape[0] < shape[2] else 2
-    least = 2 if item.dtype == np.uint8 and shape[axis] in (1, 3, 4) else _LEAST_SIDE
-    return axis if min(shape[:axis] + shape[axis + 1 :]) >= least else None
 
 
 def _realign(collection: Collection) -> None:
@@ -76,14 +71,14 @@ def _realign(collection: Collection) -> None:
         for path, column in episode.of("extras").items():
             episode.columns[path] = column.part(1, steps) if column.rows == steps > 0 else column
         _keep_steps(episode, min(1, steps), steps)
-    collection.conventions[TIMING] = "before the action"
+    collection.conventions[TIMING] = BEFORE_ACTION
     collection.note(
         "realigned: the first action of each episode has no observation, and is left out"
     )
 
 
 def _keep_steps(episode: Recording, start: int, stop: int) -> None:
-    for path, column in episode.of(*_PER_STEP).items():
+    for path, column in episode.of("action", *SCALARS).items():
         episode.columns[path] = column.part(start, stop)
 
 
@@ -102,28 +97,6 @@ def _fill(episode: Recording, options: Options) -> None:
         columns["reward"] = constant(steps, Spec((), np.dtype(np.float32)), options["reward"])
     for name in FLAGS:
         if name in options and name not in columns:
-            columns[name] = _at_end(steps) if options.get(name) else constant(steps, FLAG)
-
-
-def _at_end(steps: int) -> Column:
-    flags = np.zeros(steps, bool)
-    flags[-1:] = True
-    return Held(flags)
-
-
-def require(collection: Collection, target: str, *roles: str) -> None:
-    """Refuse to go on without these, and name the options that fill them in."""
-    fixes = {
-        "reward": spelled("reward", 0.0),
-        "obs": 'fields={"state": "extras/states"} (--field state=extras/states), or the like',
-        **{name: spelled(name, False) for name in FLAGS},
-    }
-    if not collection.steps:
-        raise DemoError(f"{target} needs actions, and there are none. A mapping can name them.")
-    if missing := [role for role in roles if not collection.model.of(role)]:
-        raise DemoError(
-            f"{target} needs {', '.join(missing)}, which the input lacks. Nothing is invented"
-            f" unless you ask: pass {' and '.join(fixes[role] for role in missing)}."
-            + ' A flag can also be "last", which sets it on each last step.'
-            * (missing[-1] in FLAGS)
-        )
+            flags = np.zeros(steps, bool)
+            flags[-1:] = options.get(name) == "last"
+            columns[name] = Held(flags)

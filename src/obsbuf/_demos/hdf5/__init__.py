@@ -1,0 +1,1 @@
+"""Reads an HDF5 file that nobody vouches for, as a tree of lazy columns."""

@@ -1,0 +1,96 @@
+"""From names of files and options to one collection of episodes that agree."""
+
+from pathlib import Path
+
+from obsbuf._demos.collection import Collection, Fault
+from obsbuf._demos.errors import DemoError, shown
+from obsbuf._demos.formats import read_file
+from obsbuf._demos.hdf5.files import File, Handles
+from obsbuf._demos.inputs import input_files
+from obsbuf._demos.loading.corrections import correct
+from obsbuf._demos.loading.merging import merged
+from obsbuf._demos.loading.outliers import drop_outliers
+from obsbuf._demos.loading.reshaping import reshape
+from obsbuf._demos.loading.selection import keep_split, keep_successful
+from obsbuf._demos.options import Options, spelled
+
+_FOR_SOME_FILES = {
+    "jpeg_order": "JPEG frames",
+    "episode_ends": "D4RL files",
+    "max_steps": "D4RL files and flat mappings",
+}
+
+
+def load(
+    paths: list[Path], options: Options, *, skip_odd_lengths: bool = False
+) -> tuple[Collection, Handles]:
+    """The episodes, and the files to close afterwards. Those that were skipped are in `faults`."""
+    handles = Handles()
+    try:
+        inputs = [_read(path, options, handles, is_alone=len(paths) == 1) for path in paths]
+        whole = _apply(options, inputs)
+        if whole.faults and not (skip_odd_lengths or options.get("skip_bad")):
+            raise _refusal(whole.faults)
+    except BaseException:
+        handles.close()
+        raise
+    return whole, handles
+
+
+def _read(path: Path, options: Options, handles: Handles, *, is_alone: bool) -> Collection:
+    parts = []
+    for file in (files := input_files(path)):
+        try:
+            parts.append(read_file(File(handles, file), options))
+        except DemoError as error:
+            if is_alone and len(files) == 1:
+                raise
+            parts.append(Collection(faults=[Fault(shown(file.name), str(error))]))
+    return merged(parts)
+
+
+def _apply(options: Options, inputs: list[Collection]) -> Collection:
+    """In the order of the table in docs/demos.md."""
+    for name, users in _FOR_SOME_FILES.items():
+        if name in options and not any(name in each.used or each.faults for each in inputs):
+            raise DemoError(f"{name} has no effect on this input: it is for {users}.")
+    for each in inputs:
+        if (split := options.get("split")) is not None:
+            keep_split(each, split)
+        drop_outliers(each)
+    _refuse_faults(inputs, options)
+    for each in inputs:
+        if each.episodes and (by := options.get("successful")):
+            keep_successful(each, by)
+        if not each.episodes:
+            continue
+        correct(each, options)
+        if "obs" in options or options.get("fields"):
+            reshape(each, "obs", options.get("obs"), options.get("fields"))
+        if "action" in options:
+            reshape(each, "action", options["action"])
+    whole = merged(inputs)
+    if len(inputs) > 1:
+        drop_outliers(whole)
+        _refuse_faults([whole], options)
+    whole.episodes = whole.episodes[: options.get("limit")]
+    return whole
+
+
+def _refuse_faults(parts: list[Collection], options: Options) -> None:
+    """But for mismatched lengths, which are left to `load`."""
+    faults = [fault for part in parts for fault in part.faults]
+    if faults and not any(part.episodes for part in parts):
+        raise _refusal(faults, can_skip=False)
+    if not options.get("skip_bad") and not all(fault.is_of_length for fault in faults):
+        raise _refusal(faults)
+
+
+def _refusal(faults: list[Fault], *, can_skip: bool = True) -> DemoError:
+    text = f"{faults[0].title}: {faults[0].reason}"
+    if len(faults) > 1:
+        text = f"{len(faults):,} episodes cannot be used. The first, {text}"
+    if can_skip:
+        text += "" if text.endswith("\n") else " "
+        text += f"Pass {spelled('skip_bad')} to go on with the others."
+    return DemoError(text.strip())
