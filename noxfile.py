@@ -118,8 +118,17 @@ def gpu(session):
 
 @nox.session(default=False)
 def bench(session):
-    """The speed and memory goals, beside the peers. Name jobs after `--` to run only those."""
+    """Speed, memory and corruption, beside the peers. Name jobs after `--` to run only those."""
     install(session, "test", "peers", "bench")
+    # PufferLib pins old NumPy and Gymnasium. NO_OCEAN leaves out its games, whose build downloads
+    # libraries, but its setup.py then reads a name that it never set.
+    folder = Path(session.create_tmp()).resolve()
+    (folder / "sitecustomize.py").write_text("import builtins\nbuiltins.c_extension_paths = []\n")
+    switches = {"NO_OCEAN": "1", "NO_TRAIN": "1", "PYTHONPATH": str(folder)}
+    pufferlib = nox.project.dependency_groups(PROJECT, "bench-pufferlib")
+    optional = {"success_codes": [0, 1]}  # the table names a peer that did not install
+    session.install("--no-deps", "--no-build-isolation", *pufferlib, env=switches, **optional)
+    session.install("--only-binary=:all:", "envpool", **optional)
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 

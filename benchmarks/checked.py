@@ -10,7 +10,8 @@ import torch
 from beartype import beartype
 from jaxtyping import Float32, UInt8, jaxtyped
 
-from benchmarks.timing import Figure, faster, race, row
+from benchmarks.results import Figure, Row, faster
+from benchmarks.timing import race
 from obsbuf import shape_checked
 
 _CALLS = 100  # in each timed job, so that the loop around it does not count
@@ -32,9 +33,10 @@ def _overheads(step, calls):
 
         return run
 
-    figures = race({name: job(f, itertools.cycle(calls)) for name, f in contenders.items()})
+    jobs = {name: job(f, itertools.cycle(calls)) for name, f in contenders.items()}
+    figures = race(jobs, per=_CALLS)
     bare = figures.pop("bare").median
-    return {name: Figure((f.median - bare) / _CALLS, f.spread) for name, f in figures.items()}
+    return {name: Figure(f.median - bare, f.spread) for name, f in figures.items()}
 
 
 def _fixed(array, convert):
@@ -64,12 +66,8 @@ def _batched(sizes):
 
 
 def checked():
-    for name, figures in {
-        "NumPy": _fixed(np.ndarray, np.asarray),
-        "tensors": _fixed(torch.Tensor, torch.from_numpy),
-        "100 batch sizes in turn": _batched(100),
-    }.items():
-        yield row(f"`shape_checked` overhead, {name}", figures, faster(figures, ["jaxtyped"], 10))
-    figures = _batched(100_000)
-    ratio = figures["jaxtyped"].median / figures["obsbuf"].median
-    yield row("`shape_checked` overhead, a new shape each call", figures, f"{ratio:.1f}× jaxtyped")
+    label, goals = "`shape_checked` overhead", [faster(10)]
+    yield Row(f"{label}, NumPy", _fixed(np.ndarray, np.asarray), goals, headline="overhead")
+    yield Row(f"{label}, tensors", _fixed(torch.Tensor, torch.from_numpy), goals)
+    yield Row(f"{label}, 100 batch sizes in turn", _batched(100), goals)
+    yield Row(f"{label}, a new shape each call", _batched(100_000))

@@ -1,7 +1,8 @@
-"""Converting and sampling demonstrations. `python -m benchmarks.demos GB` measures memory alone."""
+"""Converting and sampling demonstrations."""
 
 import functools
 import itertools
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,8 @@ import h5py
 import numpy as np
 
 import obsbuf
-from benchmarks.timing import faster, race, row
+from benchmarks.results import CannotRun, Figure, Row, faster, under
+from benchmarks.timing import race, sized
 
 CAMERAS = ("hand", "base")
 FRAME = (128, 128, 3)
@@ -52,9 +54,8 @@ def _fill(dataset, frames):
     band, *sides = dataset.chunks
     rows = np.arange(band) % len(frames)
     for corner in itertools.product(*map(range, (0, 0, 0), FRAME, sides)):
-        part = frames[(..., *(slice(at, at + n) for at, n in zip(corner, sides, strict=True)))][
-            rows
-        ]
+        window = (slice(at, at + n) for at, n in zip(corner, sides, strict=True))
+        part = frames[(..., *window)][rows]
         chunk = np.pad(part, [(0, n - m) for n, m in zip(dataset.chunks, part.shape, strict=True)])
         data = zlib.compress(np.ascontiguousarray(chunk), 5)
         for start in range(0, len(dataset), band):
@@ -85,16 +86,17 @@ def demos():
     with tempfile.TemporaryDirectory() as folder:
         source, ours, plain = (Path(folder, name) for name in ("in.h5", "ours.h5", "plain.h5"))
         options = {"obs": SCHEMA, "fields": FIELDS, "compression": LEVEL, "force": True}
-        _record(source, episodes=10, steps=100)
+        _record(source, episodes=sized(10, 1), steps=100)
         convert = functools.partial(obsbuf.convert, source, ours, **options)
-        figures = race({"obsbuf": convert, "h5py": lambda: _plain_convert(source, plain)}, rounds=5)
-        yield row("`convert`, 100 MB of frames", figures, faster(figures, ["h5py"], 1.5))
+        figures = race({"obsbuf": convert, "h5py": lambda: _plain_convert(source, plain)}, 3)
+        yield Row("`convert`, 100 MB of frames", figures, [faster(1.5)], headline="convert")
 
-        _record(source, episodes=100, steps=100)  # more than h5py's chunk caches hold by default
+        episodes = sized(100, 1)  # more than h5py's chunk caches hold by default
+        _record(source, episodes, steps=100)
         convert()
         yield _sampling(f"{BATCH} of 1 GB", source, ours)
 
-        _record(source, episodes=100, steps=100, chunks=(1, *FRAME))
+        _record(source, episodes, steps=100, chunks=(1, *FRAME))
         for level in (LEVEL, 0):
             convert(compression=level)
             yield _sampling(f"a frame per chunk in the original, level {level}", source, ours)
@@ -108,40 +110,46 @@ def _sampling(label, source, target):
             "obsbuf": functools.partial(converted.sample, BATCH),
             "h5py": functools.partial(_plain_sample, groups, np.random.default_rng(0)),
         }
-        figures = race(jobs, rounds=7)
-    return row(f"`Demos.sample`, {label}", figures, faster(figures, ["h5py"], 3))
+        figures = race(jobs, 5)
+    return Row(f"`Demos.sample`, {label}", figures, [faster(3)])
 
 
 _MEASURE = """
-import re, sys, time, obsbuf
+import re, sys, obsbuf
 from benchmarks.demos import FIELDS, SCHEMA
 
-def megabytes(name):
-    return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024 / 1e6
+def status(name):
+    return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 
-before, start = megabytes("VmRSS"), time.perf_counter()
+before = status("VmRSS")
 if sys.argv[1] == "convert":
     obsbuf.convert(sys.argv[2], sys.argv[3], obs=SCHEMA, fields=FIELDS)
 else:
     demos = obsbuf.Demos.open(sys.argv[3], device=None)
-    for _ in range(50):
+    for _ in range(int(sys.argv[4])):
         batch = demos.sample(256)
-print(megabytes("VmHWM") - before, time.perf_counter() - start)
+print(status("VmHWM") - before)
 """
 
 
-def demos_memory(gigabytes=1):
+def _memory(gigabytes):
     """The peak above the import, in a process of its own, when all of the input is one episode."""
+    size, batches = sized(gigabytes * 1e9, 1e7), sized(50, 1)
     with tempfile.TemporaryDirectory() as folder:
+        if shutil.disk_usage(folder).free < size:
+            raise CannotRun(f"needs {gigabytes} GB of temporary disk")
         source, target = Path(folder, "in.h5"), Path(folder, "out.h5")
-        _record(source, episodes=1, steps=round(gigabytes * 1e9 / len(CAMERAS) / np.prod(FRAME)))
-        for job, label in {"convert": "`convert`", "sample": "50 × `Demos.sample(256)`"}.items():
-            command = [sys.executable, "-c", _MEASURE, job, source, target]
-            peak, seconds = map(float, subprocess.check_output(command, text=True).split())
-            verdict = f"**{peak:.0f} MB** (goal ≤ 300{'' if peak <= 300 else ', MISSED'})"
-            yield f"| {label}, one episode of {gigabytes:g} GB | {seconds:.0f} s | | {verdict} |"
+        _record(source, episodes=1, steps=round(size / len(CAMERAS) / np.prod(FRAME)))
+        for job, call in {"convert": "`convert`", "sample": "50 × `Demos.sample(256)`"}.items():
+            command = [sys.executable, "-c", _MEASURE, job, source, target, str(batches)]
+            figures = {"obsbuf": Figure(int(subprocess.check_output(command)))}
+            label = f"peak memory of {call}, one episode of {gigabytes} GB"
+            yield Row(label, figures, [under(300e6)], "B")
 
 
-if __name__ == "__main__":
-    for line in demos_memory(float(sys.argv[1])):
-        print(line, flush=True)
+def demos_1gb():
+    return _memory(1)
+
+
+def demos_10gb():
+    return _memory(10)

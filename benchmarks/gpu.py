@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from benchmarks.contenders import with_obsbuf, with_sb3
-from benchmarks.timing import faster, hidden, race, race_overlap, row, share
+from benchmarks.results import CannotRun, Row, faster
+from benchmarks.timing import overlap, race
 from benchmarks.workloads import RGBD
 from obsbuf._device.transfer import Courier, staging_for
 from obsbuf._memory.packing import Spec
@@ -26,16 +27,10 @@ def _bandwidth():
         "obsbuf": lambda: courier.ship(lambda arrays: None)(),  # the transfer, without the gather
         "bare pinned copy": lambda: target.copy_(pinned, non_blocking=True),
     }
-    figures = race(
-        {name: synchronized(lambda f=f: [f() for _ in range(COPIES)]) for name, f in copies.items()}
-    )
-    ratio = figures["bare pinned copy"].median / figures["obsbuf"].median
-    return row(
-        "transfer of an `rgbd` batch",
-        figures,
-        share("of its bandwidth", ratio, 0.9),
-        show=lambda figure: f"{COPIES * size / figure.median / 1e9:.1f} GB/s ±{figure.spread:.0%}",
-    )
+    jobs = {n: synchronized(lambda f=f: [f() for _ in range(COPIES)]) for n, f in copies.items()}
+    label = f"transfer of an `rgbd` batch to {torch.cuda.get_device_name(DEVICE)}"
+    figures, limit = race(jobs, per=COPIES * size / 1e9), "bare pinned copy"
+    return Row(label, figures, [faster(0.9, limit)], "GB/s", references=[limit])
 
 
 def _cnn_step():
@@ -57,13 +52,10 @@ def _cnn_step():
 
 def gpu():
     if not torch.cuda.device_count():
-        yield "| transfer to a GPU | not run | | torch sees no GPU |"
-        return
-    yield f"| GPU | {torch.cuda.get_device_name(DEVICE)} | torch {torch.__version__} | |"
+        raise CannotRun("torch sees no GPU")
     yield _bandwidth()
     ours = with_obsbuf(RGBD, DEVICE)
-    figures = race_overlap(ours, _cnn_step())
-    yield row("`prefetch`, `rgbd`, behind a CNN step", figures, hidden(figures, 0.9))
+    yield overlap("`prefetch`, `rgbd`, behind a CNN step", ours, _cnn_step(), 0.9)
     buffers = {"obsbuf": ours, "SB3": with_sb3(RGBD, DEVICE)}
     figures = race({name: synchronized(buffer.sample) for name, buffer in buffers.items()})
-    yield row("`sample` to the GPU, `rgbd`", figures, faster(figures, ["SB3"], 3))
+    yield Row("`sample` to the GPU, `rgbd`", figures, [faster(3)])

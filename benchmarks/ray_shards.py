@@ -1,8 +1,7 @@
-"""The sharded buffer beside RLlib's buffers in an actor: `python -m benchmarks.ray_shards`."""
+"""The sharded buffer beside RLlib's buffers in an actor."""
 
 import collections
 import functools
-import itertools
 import time
 
 import numpy as np
@@ -11,13 +10,14 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, ReplayBuffer
 
-from benchmarks.timing import Figure, _figure, faster, race, row, seconds, within
+from benchmarks.results import CannotRun, Figure, Row, faster, within
+from benchmarks.timing import race, sized
 from benchmarks.workloads import ACTION, ATARI, EPISODE_STEPS
 from examples import loopback
 from obsbuf import Prioritized
 from obsbuf.integrations.ray import ShardedReplayBuffer
 
-CAPACITY, ROUNDS, EPISODES, LARGE_BATCH = 8_000, 7, 3, 512
+CAPACITY, ROUNDS, EPISODES, LARGE_BATCH = 8_000, 7, sized(3, 1), 512
 STEPS = EPISODES * EPISODE_STEPS * ATARI.envs  # in one call of an ingest job
 
 
@@ -127,49 +127,55 @@ def in_actor(actor, function):
     return ray.get(actor.__ray_call__.remote(function))
 
 
-def clocked(jobs):
-    """As `race`, for long jobs. Each is (function, clock, units of work in a call)."""
-    times = {name: [] for name in jobs}
-    for _, (name, (job, clock, units)) in itertools.product(range(ROUNDS + 1), jobs.items()):
-        start = clock()
-        job()
-        times[name].append((clock() - start) / units)
-    return {name: _figure(values[1:]) for name, values in times.items()}
+def ray_shards():
+    if not loopback.is_inside():
+        raise CannotRun("Ray starts only inside the loopback namespace")
+    quiet = {"include_dashboard": False, "log_to_driver": False}
+    ray.init("local", num_cpus=4, object_store_memory=10**9, **quiet)
+    try:
+        ours = Ours(1)
+        yield from _beside_rllib(ours)
+        yield from _shards(ours)
+        yield from _shard_costs()
+    finally:
+        ray.shutdown()
 
 
-def rows():
-    ours = Ours(1)
+def _beside_rllib(ours):
     peers = {
-        "ReplayBuffer": Timesteps(),
-        "EpisodeReplayBuffer": Episodes(frames=False),
-        "EpisodeReplayBuffer of single frames": Episodes(frames=True),
+        "RLlib `ReplayBuffer`": Timesteps(),
+        "RLlib `EpisodeReplayBuffer`": Episodes(frames=False),
+        "RLlib, single frames": Episodes(frames=True),
     }
-    sides = {"obsbuf": ours} | peers
-    figures = clocked({name: (s.ingest, time.perf_counter, STEPS) for name, s in sides.items()})
-    yield row("a step into one shard, `atari`", figures, *(faster(figures, [p], 3) for p in peers))
+    sides, goals = {"obsbuf": ours} | peers, [faster(3, "RLlib `ReplayBuffer`"), faster(3)]
+    figures = race({name: side.ingest for name, side in sides.items()}, ROUNDS, per=STEPS)
+    yield Row("a step into one shard", figures, goals, headline="ingest")
     ready = Ready.remote()
     for size in (ATARI.batch, LARGE_BATCH):
         jobs = {name: functools.partial(side.sample, size) for name, side in sides.items()}
-        jobs["Ray alone"] = lambda n=int(2 * size * ATARI.obs_bytes): ray.get(ready.get.remote(n))
-        figures = race(jobs, ROUNDS)
-        verdicts = (faster(figures, [peer], 3) for peer in peers)
-        yield row(f"a batch of {size} from one shard, `atari`", figures, *verdicts)
+        jobs["Ray alone"] = lambda n=2 * size * ATARI.obs_bytes: ray.get(ready.get.remote(n))
+        label, headline = f"a batch of {size} from one shard", "sample" * (size == ATARI.batch)
+        yield Row(label, race(jobs, ROUNDS), goals, references=["Ray alone"], headline=headline)
     for peer in peers.values():
         ray.kill(peer.actor)
 
-    figures = {"obsbuf": Figure(ours.wire_bytes()), "one frame": Figure(84 * 84)}
-    verdict = within(figures, "one frame", 1.2)
-    yield row("a step on the wire, `atari`", figures, verdict, show=lambda f: f"{f.median:,.0f} B")
 
-    sides = {"obsbuf": Ours(8), "one shard": ours}
+def _shards(one):
+    figures = {"obsbuf": Figure(one.wire_bytes()), "one frame": Figure(84 * 84)}
+    yield Row("a step on the wire", figures, [within(1.2, "one frame")], "B", ["one frame"])
+
+    sides, references = {"obsbuf": Ours(8), "one shard": one}, ["one shard"]
     runs = {name: functools.partial(side.ingest, 5) for name, side in sides.items()}
-    figures = clocked({name: (run, time.process_time, 5 * STEPS) for name, run in runs.items()})
-    yield row("a collector's CPU for a step, 8 shards", figures, within(figures, "one shard", 1.1))
+    figures = race(runs, ROUNDS, per=5 * STEPS, clock=time.process_time)
+    label = "a collector's CPU for a step, 8 shards"
+    yield Row(label, figures, [within(1.1, "one shard")], references=references)
     figures = race({name: side.sample for name, side in sides.items()}, ROUNDS)
-    yield row("a batch from 8 shards, `atari`", figures)
+    yield Row(f"a batch of {ATARI.batch} from 8 shards", figures, references=references)
     for side in sides.values():
         side.buffer.close()
 
+
+def _shard_costs():
     ours = Ours(1, sampler=Prioritized())
 
     def learn():
@@ -177,19 +183,10 @@ def rows():
             batch = ours.buffer.sample(LARGE_BATCH)
             ours.buffer.update_priorities(batch.index, batch.reward)
 
-    jobs = {
-        "a step": (ours.ingest, ours.shard_seconds, STEPS),
-        "a row drawn and updated": (learn, ours.shard_seconds, 5 * LARGE_BATCH),
-        "a call": (lambda: [len(ours.buffer) for _ in range(200)], ours.shard_seconds, 200),
-    }
-    for name, figure in clocked(jobs).items():
-        yield f"| a prioritized shard's CPU for {name}, `atari` | {seconds(figure)} | | |"
-
-
-if __name__ == "__main__":
-    loopback.enter()
-    quiet = {"include_dashboard": False, "log_to_driver": False}
-    ray.init("local", num_cpus=4, object_store_memory=10**9, **quiet)
-    print("| Job | obsbuf | Others | Result |\n|---|---|---|---|")
-    for line in rows():
-        print(line, flush=True)
+    for name, job, count in [
+        ("a step", ours.ingest, STEPS),
+        (f"a row drawn and updated, in batches of {LARGE_BATCH}", learn, 5 * LARGE_BATCH),
+        ("a call that does nothing", lambda: [len(ours.buffer) for _ in range(200)], 200),
+    ]:
+        figures = race({"obsbuf": job}, ROUNDS, per=count, clock=ours.shard_seconds)
+        yield Row(f"a prioritized shard's CPU for {name}", figures)

@@ -11,7 +11,8 @@ import io
 import numpy as np
 import torch
 
-from benchmarks.timing import faster, race, row, within
+from benchmarks.results import Row, faster
+from benchmarks.timing import bytes_per_step, race, sized
 from obsbuf.integrations.garage import PathBuffer
 from obsbuf.integrations.isaac import batch_cameras
 from obsbuf.integrations.maniskill_learn import ReplayMemory
@@ -45,9 +46,8 @@ def rsl_rl():
         pair = {key: kind("rl", envs, 24, step.observations, [12]) for key, kind in kinds.items()}
         for job, work in (("filling", functools.partial(fill, step=step)), ("5 epochs", read)):
             figures = race({key: functools.partial(work, s) for key, s in pair.items()}, ROUNDS)
-            yield row(
-                f"rsl_rl: {job}, {name}, 24×{envs:,}", figures, faster(figures, ["rsl_rl"], 1)
-            )
+            headline = f"rsl_rl: {job}" * (name == "state")
+            yield Row(f"rsl_rl: {job}, {name}, 24×{envs:,}", figures, headline=headline)
 
     made = functools.partial(runner, steps=24, hidden=(128, 128))
     runners = {
@@ -57,7 +57,9 @@ def rsl_rl():
     }
     with contextlib.redirect_stdout(io.StringIO()):
         figures = race({key: functools.partial(r.learn, 1) for key, r in runners.items()}, ROUNDS)
-    yield row("rsl_rl: a PPO iteration, 24×512", figures, within(figures, "rsl_rl", 1))
+    yield Row(
+        "rsl_rl: a PPO iteration, 24×512", figures, [faster(1)], references=["with CheckedEnv"]
+    )
 
 
 def isaac():
@@ -71,7 +73,7 @@ def isaac():
     ours = functools.partial(batch_cameras, rgb=rgba, depth=depth, device="cpu")
     torch.testing.assert_close(ours(), by_hand())
     figures = race({"obsbuf": ours, "torch": by_hand}, ROUNDS)
-    yield row("Isaac: 16 RGBA and depth images", figures, faster(figures, ["torch"], 1))
+    yield Row("Isaac: 16 RGBA and depth images", figures)
 
 
 def _sampled(columns, size, take):
@@ -83,33 +85,46 @@ def _race_sampling(job, sample, columns, size):
     takes = {"indexing": lambda column, rows: column[rows], "take": lambda c, r: c.take(r, 0)}
     peers = {name: functools.partial(_sampled, columns, size, take) for name, take in takes.items()}
     figures = race({"obsbuf": functools.partial(sample, size), **peers}, ROUNDS)
-    return row(job, figures, faster(figures, peers, 1))
+    return Row(job, figures)
 
 
 def garage():
     rng = np.random.default_rng(0)
     for name, steps, width, dtype in (
-        ("state", 200_000, 17, "f8"),
-        ("pixels", 10_000, 28224, "u1"),
+        ("state", sized(200_000, 10_000), 17, "f8"),
+        ("pixels", sized(10_000, 500), 28224, "u1"),
     ):
         obs = rng.integers(0, 255, (501, width)).astype(dtype)
         path = {"observations": obs[:-1], "next_observations": obs[1:]}
         path |= {"actions": rng.random((500, 6)), "rewards": rng.random((500, 1))}
         path["terminals"] = np.zeros((500, 1), bool)
-        buffer = PathBuffer(steps)
-        for _ in range(steps // 500):
-            buffer.add_path(path)
-        columns = {key: np.tile(part, (steps // 500, 1)) for key, part in path.items()}
-        ratio = buffer._steps._buffer.nbytes / sum(part.nbytes for part in columns.values())
-        job = f"garage: sampling 256, {name}, in {ratio:.0%} of the memory"
+        makers = {
+            "obsbuf": functools.partial(_path_buffer, path, steps),
+            "an array for each key": functools.partial(_path_columns, path, steps),
+        }
+        figures = {side: bytes_per_step(make, steps) for side, make in makers.items()}
+        yield Row(f"garage: memory per step, {name}", figures, unit="B")
+        buffer, columns = (make() for make in makers.values())
+        job = f"garage: sampling 256, {name}"
         yield _race_sampling(job, buffer.sample_transitions, columns, 256)
+
+
+def _path_buffer(path, steps):
+    buffer = PathBuffer(steps)
+    for _ in range(steps // 500):
+        buffer.add_path(path)
+    return buffer
+
+
+def _path_columns(path, steps):
+    return {key: np.tile(part, (steps // 500, 1)) for key, part in path.items()}
 
 
 def maniskill_learn():
     shapes = {"rgb": ((6, 128, 128), "u1"), "depth": ((2, 128, 128), "f2"), "state": ((38,), "f4")}
     obs = {key: np.ones((100, *shape), dtype) for key, (shape, dtype) in shapes.items()}
-    memory = ReplayMemory(2000)
-    for _ in range(20):
+    memory = ReplayMemory(sized(2000, 300))
+    for _ in range(sized(20, 3)):
         memory.push_batch({"obs": obs, "next_obs": obs, "actions": np.ones((100, 7), "f4")})
     paths = ["actions", *(f"{name}/{key}" for name in ("obs", "next_obs") for key in obs)]
     columns = {path: memory[path] for path in paths}

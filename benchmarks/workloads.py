@@ -1,18 +1,21 @@
 """The data that every contender is given."""
 
+import dataclasses
 import functools
-from dataclasses import dataclass
+import math
 
 import gymnasium
 import numpy as np
 
+from benchmarks.timing import sized
 from obsbuf import Field, Schema
 
 EPISODE_STEPS = 100
 ACTION = Field("7", "float32")
+ACTION_SPACE = gymnasium.spaces.Box(-1, 1, ACTION.shape)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Workload:
     name: str
     schema: Schema
@@ -22,7 +25,10 @@ class Workload:
 
     @property
     def obs_bytes(self):
-        return sum(np.prod(f.shape) * f.dtype.itemsize for f in self.schema.fields.values())
+        return sum(math.prod(f.shape) * f.dtype.itemsize for f in self.schema.fields.values())
+
+    def holding(self, capacity):
+        return dataclasses.replace(self, capacity=sized(capacity, self.capacity))
 
     def space(self, channels_last=False):
         boxes = {
@@ -70,7 +76,9 @@ def _box(shape, dtype):
     return gymnasium.spaces.Box(0, 255, shape, dtype.type)
 
 
-STATE = Workload("state", Schema(Field("17", "float32")), envs=1, batch=256, capacity=1_000_000)
+STATE = Workload(
+    "state", Schema(Field("17", "float32")), envs=1, batch=256, capacity=sized(1_000_000, 1_000)
+)
 RGBD = Workload(
     "rgbd",
     Schema(
@@ -82,15 +90,17 @@ RGBD = Workload(
     ),
     envs=12,
     batch=256,
-    capacity=6_000,
+    capacity=sized(6_000, 240),
 )
-ATARI = Stacked("atari", Schema(Field("T=4 H=84 W=84", "uint8", history="T")), 8, 32, 40_000)
+ATARI = Stacked(
+    "atari", Schema(Field("T=4 H=84 W=84", "uint8", history="T")), 8, 32, sized(40_000, 800)
+)
 
 
 class CameraEnv(gymnasium.Env):
     """Returns a ready `rgbd` observation, so that only its transport is timed."""
 
-    action_space = gymnasium.spaces.Box(-1, 1, ACTION.shape)
+    action_space = ACTION_SPACE
 
     def __init__(self):
         self.observation_space = RGBD.space(channels_last=True)

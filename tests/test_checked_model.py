@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from jaxtyping import Float32
 
 from obsbuf import ContractError, Field, On, shape_checked
-from obsbuf._checked import guides, verdicts as remembered
+from obsbuf._checked import guides
+from obsbuf._checked import verdicts as remembered
 from obsbuf._core import native
 from tests.test_checked import SCHEMA, Row, batch, f32, item, refusal, returning, taking
 
