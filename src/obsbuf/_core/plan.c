@@ -147,6 +147,7 @@ static bool read_layout(Layout *layout, const Leaf *leaf, PyObject *description)
     for (int i = 0; inside && i < ndim; i++) {
         ptrdiff_t axis = layout->order[i];
         inside = axis < 0 ? leaf->shape[i] == 1 : axis < layout->ndim && leaf->shape[i] <= layout->shape[axis];
+        for (int j = 0; axis >= 0 && j < i; j++) inside &= layout->order[j] != axis; /* their strides would add up */
     }
     return ndim >= 0 && require(inside, "a layout reads outside the arriving item");
 }

@@ -19,11 +19,6 @@ struct Tree {
     Span spans[]; /* what level 0 holds */
 };
 
-typedef union {
-    uint32_t bits;
-    float mass;
-} Mass;
-
 float mass_at(const Store *store, ptrdiff_t place) {
     Mass found = {(uint32_t)atomic_load_explicit(&store->masses[place], memory_order_relaxed)};
     return found.mass;

@@ -96,6 +96,8 @@ static bool lay_out_block(Store *store, PyObject *allocate) {
         return false;
     char *start = store->block.buf;
     store->common = (Common *)start;
+    /* A step with no mass would send draws to slots that hold none. */
+    atomic_compare_exchange_strong(&store->common->top, &(uint32_t){0}, (Mass){.mass = 1}.bits);
     store->lanes = start + lanes;
     store->log = (_Atomic uint64_t *)(start + words);
     store->masses = store->log + store->log_size;
@@ -205,7 +207,7 @@ static PyObject *store_lend(PyObject *self, PyObject *lends) {
 }
 
 static PyObject *get_top(PyObject *self, void *unused) {
-    return PyFloat_FromDouble((union { uint32_t bits; float mass; }){atomic_load(&((Store *)self)->common->top)}.mass);
+    return PyFloat_FromDouble((Mass){atomic_load(&((Store *)self)->common->top)}.mass);
 }
 
 static int set_top(PyObject *self, PyObject *value, void *unused) {
@@ -213,7 +215,7 @@ static int set_top(PyObject *self, PyObject *value, void *unused) {
     if (!require(value, "expected a mass") || !PyArg_Parse(value, "f", &mass) ||
         !require(mass >= FLT_MIN && mass <= FLT_MAX, "expected a mass"))
         return -1;
-    atomic_store(&((Store *)self)->common->top, (union { float mass; uint32_t bits; }){mass}.bits);
+    atomic_store(&((Store *)self)->common->top, (Mass){.mass = mass}.bits);
     return 0;
 }
 

@@ -177,6 +177,11 @@ INLINE void walk_back(const Store *store, const Track *track, Walk *walk) {
     else if (walk->link != REPEATS) *walk = walk_from(store, track, walk->lane, walk->slot, walk->link);
 }
 
+typedef union {
+    uint32_t bits;
+    float mass;
+} Mass;
+
 /* A step's mass is its weight in prioritized draws. It shares a word with the low half of the step's
    number, so that an update cannot land on the step that took its slot. */
 INLINE uint64_t mass_word(uint64_t step, uint32_t bits) { return step << 32 | bits; }
