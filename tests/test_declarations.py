@@ -95,6 +95,7 @@ def test_schemas_past_the_limits_are_refused_without_being_expanded():
         (cycle, "32 levels"),
         ({str(i): field for i in range(4097)}, "4,096 fields"),
         (doubling, "4,096 fields"),  # a billion paths
+        ({"k" * 10**6: (field,) * 4000}, "characters in all paths"),  # 4 GB of them
     ]:
         for build in (Schema, Schema.of):
             with pytest.raises(StructureError, match=limit):

@@ -10,6 +10,7 @@ from obsbuf._errors import ContractError, StructureError, brief
 
 MAX_DEPTH = 32
 MAX_FIELDS = 4096
+_MAX_PATH_CHARACTERS = 1 << 25  # in all paths, each of which repeats the keys above it
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,13 @@ def join(path: str, key: str) -> str:
 def grow(declaration: object, expand: Callable[[Any], object]) -> Node:
     """Build a tree within the limits. `expand` turns a part into a node, a dict or a tuple."""
     paths: set[str] = set()
-    fields = 0
+    fields = characters = 0
 
     def build(part: object, path: str, depth: int) -> Node:
-        nonlocal fields
+        nonlocal fields, characters
+        if (characters := characters + len(path)) > _MAX_PATH_CHARACTERS:
+            expected = f"at most {_MAX_PATH_CHARACTERS:,} characters in all paths together"
+            raise StructureError("", expected, "more", "Shorten the keys.")
         try:
             part = part if isinstance(part, Node) else expand(part)
         except ContractError as error:
