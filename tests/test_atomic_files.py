@@ -32,6 +32,15 @@ def test_the_new_file_keeps_the_mode_and_the_links_of_the_old(old):
     assert sorted(old.parent.iterdir()) == [old, link]
 
 
+def test_the_draft_of_a_living_writer_is_left_alone(old):
+    with atomic.replacing(old) as first:
+        first.write(b"first")
+        with atomic.replacing(old) as second:
+            second.write(b"second")
+        assert old.read_bytes() == b"second"
+    assert (old.read_bytes(), list(old.parent.iterdir())) == (b"first", [old])
+
+
 def test_an_interrupt_is_kept_from_hdf5_and_leaves_the_old_file(old):
     reached = []
     with pytest.raises(KeyboardInterrupt), atomic.replacing_hdf5(old) as (file, check):  # noqa: PT012

@@ -3,13 +3,14 @@
 import contextlib
 import errno
 import os
-import secrets
 import signal
 import stat
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from obsbuf._files.drafts import draft_for
 
 
 @contextlib.contextmanager
@@ -18,25 +19,29 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target = Path(path).resolve()  # a link keeps pointing at the file
     if target.exists() and not target.is_file():
         raise OSError(errno.EINVAL, "Expected the name of a regular file", os.fspath(path))
-    draft = target.with_name(f".obsbuf-{secrets.token_hex(8)}.part")
-    try:
-        nameless = _open_nameless(target.parent)
-        file = nameless or draft.open("xb+", buffering=0)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    try:
+    with contextlib.ExitStack() as stack:
+        try:
+            if not (file := (nameless := _open_nameless(target.parent))):
+                draft = stack.enter_context(draft_for(target))
+                file = draft.open("xb+", buffering=0)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         with file:
             yield file
             os.fsync(file.fileno())
             if nameless:  # with a `dir_fd`, which an absolute path ignores, links are followed
+                draft = stack.enter_context(draft_for(target))
                 os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
         if target.exists():
             draft.chmod(stat.S_IMODE(target.stat().st_mode))
         draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    sync_folder(target.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Make a rename in it last through a power cut."""
     if os.name == "posix":
-        folder = os.open(target.parent, os.O_RDONLY)
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:

@@ -1,0 +1,51 @@
+"""Hidden names for work in progress, which the next attempt clears away after a kill."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import sys
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def draft_for(target: Path) -> Iterator[Path]:
+    """An unused name beside `target`. A file or folder of that name is removed afterwards.
+
+    Beside it lies a lock that the kernel drops when its holder dies, which is how earlier drafts of
+    this target are known to be abandoned. Where locks do not work, they stay.
+    """
+    prefix = f".obsbuf-{zlib.crc32(os.fsencode(target.name)):08x}-"
+    for earlier in list(target.parent.glob(f"{prefix}*.lock")):
+        with contextlib.suppress(OSError), earlier.open("rb+") as file:
+            if _take(file.fileno(), wait=False):
+                _remove(earlier)
+    lock = target.with_name(f"{prefix}{secrets.token_hex(8)}.lock")
+    with lock.open("xb") as file:
+        try:
+            _take(file.fileno(), wait=True)  # another process may be taking it for abandoned
+            yield lock.with_suffix(".part")
+        finally:
+            if sys.platform == "win32":  # which removes no open file
+                file.close()
+            _remove(lock)
+
+
+def _take(fd: int, *, wait: bool) -> bool:
+    if sys.platform != "win32":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            return True
+    return False
+
+
+def _remove(lock: Path) -> None:
+    if (draft := lock.with_suffix(".part")).is_dir():
+        shutil.rmtree(draft, ignore_errors=True)
+    else:
+        draft.unlink(missing_ok=True)
+    lock.unlink(missing_ok=True)
