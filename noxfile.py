@@ -46,9 +46,8 @@ def tests(session):
     pytest_on_each_kernel(session, env={})
 
 
-@nox.session
-def sanitize(session):
-    """The tests again, with the C core under AddressSanitizer and UndefinedBehaviorSanitizer."""
+def install_sanitized(session):
+    """Returns the variables that a process needs to load that build."""
     if sys.platform != "linux" or not shutil.which("gcc"):
         session.skip("needs gcc on Linux")
     checks = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
@@ -59,14 +58,33 @@ def sanitize(session):
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    env = {
+    return {
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
         "PYTHONMALLOC": "malloc",  # or small overruns stay inside Python's own arenas
     }
+
+
+@nox.session
+def sanitize(session):
+    """The tests again, with the C core under AddressSanitizer and UndefinedBehaviorSanitizer."""
+    env = install_sanitized(session)
     ignored = [f"--ignore=tests/{name}" for name in MOSTLY_OTHER_CODE]
     # Without capturing descriptors, a sanitizer's report gets through.
     pytest_on_each_kernel(session, "--capture=sys", *ignored, env=env)
+
+
+@nox.session(default=False)
+def stress(session):
+    """The fault campaign in full, then its C fuzzers under the sanitizers. Takes `-- --seed N`."""
+    install(session, "test")
+    session.run("pytest", "tests/stress", "--full", *session.posargs)
+    env = install_sanitized(session)
+    for kernel in ("", "portable"):
+        fuzzers = "tests/stress/test_native.py::test_no_call_leaves_its_arrays"
+        session.run(
+            "pytest", fuzzers, "--full", *session.posargs, env=env | {"OBSBUF_KERNEL": kernel}
+        )
 
 
 @nox.session

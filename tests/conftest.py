@@ -23,6 +23,8 @@ def no_leaks():
 
 def pytest_addoption(parser):
     parser.addoption("--simulate", action="store_true", help="run tests/gpu on simulated GPUs")
+    parser.addoption("--full", action="store_true", help="run tests/stress at full size")
+    parser.addoption("--seed", type=int, default=0, help="the seed of tests/stress")
 
 
 @pytest.fixture(scope="session")

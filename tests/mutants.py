@@ -1,7 +1,7 @@
 """A build of the C core that can switch a protection off, or kill its process at a point.
 
-The switch is the variable in `SWITCH`, read at each use. The product has no such hooks: they are
-written into a copy of its source.
+The switch is the variable in `SWITCH`, read at each use. It holds a name from the lists below, or
+the message of a `require`. The product has no such hooks: they go into a copy of its source.
 """
 
 import shutil
@@ -29,6 +29,12 @@ _CONTROLS = [
      'while (ON("slot as index") && step < span->oldest) step += capacity_of(store, lane);'),
     ("priorities.c", "tree->levels[level][node] = ",
      'if (ON("keep old sums") && tree->levels[level][node] > 1e20) return;'),
+    ("store.c", "store->all_slots = ", 'store->slots -= ON("no spare slot");'),
+    ("store.h", "return store->rings + ", 'if (ON("32 bits")) return store->rings + '
+     "(uint32_t)(place_of(store, lane, slot) * store->record_bytes);"),
+    ("store.h", "return store->overflow + ", 'if (ON("no clamp")) entry = link - FIRST_ENTRY;'),
+    ("module.c", "Py_REFCNT(PyList_GetItem(shelf, j)) == 1", 'ON("lease held") ||'),
+    ("module.c", "if (!condition) PyErr_SetString(", "if (ON(message)) return true;"),
 ]  # fmt: skip
 KILL_POINTS = {
     "among the frames": ("add.c", "memcpy(pending->following + track->frame, next +"),
@@ -52,7 +58,7 @@ def build(folder):
     for name, place, code in _CONTROLS + points:
         assert sources[name].count(place) == 1, f"{name} no longer has {place!r}"
         sources[name] = sources[name].replace(place, f"{code} {place}")
-    sources["store.h"] += _PRELUDE
+    sources["kernels.h"] += _PRELUDE
     for name, text in sources.items():
         (folder / name).write_text(text)
     include = sysconfig.get_paths()["include"]

@@ -14,8 +14,9 @@ import time
 import warnings
 
 import numpy as np
+import pytest
 
-from obsbuf import Field, Prioritized, ReplayBuffer
+from obsbuf import DTypeError, Field, Prioritized, ReplayBuffer
 from tests.mutants import KILL_POINTS, LOG_POINTS, SWITCH
 from tests.support import wait_until
 
@@ -108,20 +109,56 @@ def check_lane(buffer, run, progress):
     assert steps.tolist() == list(range(max(0, newest - 2), newest + 1)), "a step is lost"
 
 
-def kill_writers(kills):
-    """Returns how many of the kills came inside `add`."""
-    buffer, delays, inside, bystander = new_buffer(6, num_envs=2), random.Random(0), 0, counters()
+def kill_writers(kills, seed=0, **options):
+    """Goes on until one in twenty of `kills` has come inside `add`. Returns both counts."""
+    buffer = new_buffer(6, num_envs=2, **options)
+    delays, inside, bystander = random.Random(seed), 0, counters()
     with running(write, buffer.writer([1]), 0, bystander):
-        for run in range(1, kills + 1):
+        for run in range(1, 5 * kills):
             with running(write, buffer.writer([0]), run, progress := counters()):
                 while progress[1] < 1:
                     time.sleep(1e-4)
                 time.sleep(delays.random() * 1e-3)
             inside += progress[0] > progress[1]
             check_lane(buffer, run, progress)
+            if run >= kills and inside >= kills / 20:
+                break
         wait_until(lambda steps=bystander[1]: bystander[1] > steps, "the other writer to go on")
     assert buffer.nbytes <= 2 * 7 * 6 * (8 * WIDTH + 200)  # as if nothing were shared
-    return inside
+    return run, int(inside)
+
+
+def _read_until_told(buffer, progress):
+    while not progress[0]:
+        verify(buffer.sample(200))
+        progress[1] += 1
+
+
+def stop_a_reader():
+    buffer, progress = new_buffer(4), counters()
+    write(buffer.writer(), 0, steps=4)
+    with running(_read_until_told, buffer, progress) as reader:
+        wait_until(lambda: progress[1] or reader.exitcode, "the first batch")
+        for run in range(1, 200):
+            os.kill(reader.pid, signal.SIGSTOP)
+            write(buffer.writer(), run, steps=9)
+            os.kill(reader.pid, signal.SIGCONT)
+            time.sleep(1e-3)
+        progress[0] = 1
+        reader.join(30)
+        assert reader.exitcode == 0
+
+
+def refuse_a_step():
+    """The fault is in the last field that is written, so the frames have been by then."""
+    number = Field((), "int8")
+    buffer = ReplayBuffer(3, obs=number, action=number, device=None, seed=0)
+    for t in range(9):
+        buffer.add([t], [t], [0], [t + 1], [False], [False])
+    with pytest.raises(DTypeError):
+        buffer.add([9], [300], [0], [10], [False], [False])
+    batch = buffer.sample(100)
+    assert {*zip(batch.obs, batch.action, strict=True)} == {(6, 6), (7, 7), (8, 8)}, "a torn row"
 
 
 def _write_until_killed(writer, run, progress, steps, point):

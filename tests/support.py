@@ -4,10 +4,12 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import textwrap
 import time
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -72,6 +74,20 @@ def leak_counts():
     )
 
 
+def in_fork(function, *arguments, seconds=60):
+    """Call a function in a child, and return its exit status: the result, or 1 if it raised."""
+    if not (pid := os.fork()):
+        status = 1
+        try:
+            signal.alarm(seconds)
+            status = function(*arguments) or 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
 def start_script(folder, source, *arguments, env=None, prefix=(), **options):
     """Run Python source as a user's script would be run."""
     script = folder / "script.py"
@@ -87,12 +103,16 @@ def start_script(folder, source, *arguments, env=None, prefix=(), **options):
     )
 
 
-def run_script(folder, source, *arguments, status=0, **options):
+def run_script(folder, source, *arguments, status=0, seconds=150, **options):
     """Returns the script's stdout and stderr, once it has exited with `status`."""
-    with start_script(folder, source, *arguments, **options) as process:
+    with start_script(folder, source, *arguments, start_new_session=True, **options) as process:
         try:
-            out, err = process.communicate(timeout=150)
-        finally:
+            out, err = process.communicate(timeout=seconds)
+        except BaseException:
+            if os.name == "posix":  # or its children would run on
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
             process.kill()
+            raise
     assert process.returncode == status, err
     return out, err

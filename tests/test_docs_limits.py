@@ -40,6 +40,7 @@ TRIED = {
     "Levels of a schema": lambda n: Schema(functools.reduce(lambda f, _: {"a": f}, range(n), BYTE)),
     "Fields of a schema": lambda n: Schema({f"f{i}": BYTE for i in range(n)}),
     "Characters of a schema's JSON": lambda n: Schema.from_json(BYTE.to_json().ljust(n)),
+    "Characters of all a schema's paths together": lambda n: Schema({"k" * n: BYTE}),
     "Axes of an item": lambda n: Field((1,) * n, "uint8"),
     "Axes of a batch": lambda n: BYTE.check(np.zeros((1,) * n, "uint8"), batch=(1,) * n),
     "Bytes of an item": lambda n: Field((n,), "uint8"),

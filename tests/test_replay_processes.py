@@ -233,30 +233,12 @@ def test_no_reader_sees_part_of_a_step(prioritized):
     races.lap_a_tiny_ring(prioritized)
 
 
-def test_killed_writers_lose_only_the_step_in_progress_and_block_no_one(tmp_path):
-    source = "from tests import races; print(races.kill_writers(1000))"  # small, so it forks fast
-    assert int(run_script(tmp_path, source)[0]) >= 50
-
-
-def _read_until_told(buffer, progress):
-    while not progress[0]:
-        verify(buffer.sample(200))
-        progress[1] += 1
-
-
 def test_a_reader_that_is_stopped_while_the_ring_turns_gets_whole_rows():
-    buffer, progress = new_buffer(4), counters()
-    write(buffer.writer(), 0, steps=4)
-    with running(_read_until_told, buffer, progress) as reader:
-        wait_until(lambda: progress[1], "the first batch")
-        for run in range(1, 200):
-            os.kill(reader.pid, signal.SIGSTOP)
-            write(buffer.writer(), run, steps=9)
-            os.kill(reader.pid, signal.SIGCONT)
-            time.sleep(1e-3)
-        progress[0] = 1
-        reader.join(30)
-        assert reader.exitcode == 0
+    races.stop_a_reader()
+
+
+def test_a_refused_step_overwrites_no_live_one():
+    races.refuse_a_step()
 
 
 def test_saving_beside_writers_keeps_only_whole_steps(tmp_path, monkeypatch):
@@ -281,6 +263,8 @@ def test_a_kill_at_each_point_of_the_protocol(scenario, mutant):
     ("mutation", "call"),
     [
         ("no second look", "lap_a_tiny_ring()"),
+        ("no second look", "stop_a_reader()"),
+        ("no spare slot", "refuse_a_step()"),
         ("publish before copying", "kill_writers(500)"),
         ("share unseen", "follow_a_stream()"),
         ("no repair", "kill_at_each_point()"),

@@ -1,8 +1,6 @@
-import errno
 import json
 import os
 import shutil
-import signal
 import tracemalloc
 
 import h5py
@@ -11,8 +9,9 @@ import pytest
 
 from obsbuf import DeviceError, Field, Prioritized, ReplayBuffer
 from obsbuf._buffers import records
+from obsbuf._buffers.saved import SavedSteps
 from obsbuf._memory import limits
-from tests.support import ROOT, assert_same, linux_only, run_script
+from tests.support import ROOT, assert_same, linux_only
 from tests.test_replay import NO, SERIAL, as_dict, counting
 
 KEPT = ROOT / "tests/data/replay-1.h5"
@@ -154,6 +153,23 @@ def test_damage_is_reported_or_harmless(tmp_path):
         ReplayBuffer.load(tmp_path / "absent.h5")
 
 
+def test_without_checksums_damage_is_read_as_data(tmp_path, monkeypatch):
+    def create_unchecked(*arguments, create=h5py.Group.create_dataset, **options):
+        return create(*arguments, **options | {"fletcher32": False, "shuffle": True})
+
+    monkeypatch.setattr(h5py.Group, "create_dataset", create_unchecked)
+    monkeypatch.setattr(h5py.Dataset, "fletcher32", True)
+    small_buffer().save(path := tmp_path / "saved.h5")
+    with h5py.File(path) as file:
+        at = file["action"].id.get_chunk_info(0).byte_offset
+    (data := bytearray(path.read_bytes()))[at] ^= 64
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="checksum of action"):  # the header has a second one
+        ReplayBuffer.load(path)
+    monkeypatch.setattr(SavedSteps, "verify", lambda _: None)
+    assert 3 ^ 64 in ReplayBuffer.load(path).sample(500).action
+
+
 def test_saving_and_loading_hold_no_second_copy(tmp_path):
     frames = np.random.default_rng(0).integers(0, 256, (2001, 100_000), np.uint8)
     buffer = counting(2000, obs=Field("100000", "uint8"), device=None)
@@ -167,57 +183,6 @@ def test_saving_and_loading_hold_no_second_copy(tmp_path):
         peak < 30e6 < frames.nbytes < (tmp_path / "saved.h5").stat().st_size < 1.01 * frames.nbytes
     )
     assert np.array_equal(batch.next_obs, frames[batch.action + 1])
-
-
-@linux_only
-def test_a_failure_or_a_kill_at_any_write_leaves_the_old_file(tmp_path):
-    source = """
-        import errno, itertools, os, pathlib, resource, signal, sys
-        from obsbuf import ReplayBuffer
-        from obsbuf._files import atomic
-
-        buffer, path = ReplayBuffer.load(sys.argv[1]), pathlib.Path("out", "saved.h5")
-        path.parent.mkdir()
-
-        def at_write(number, action):
-            write, calls = atomic._Sink.write, itertools.count()
-
-            def counted(sink, data):
-                if next(calls) == number:
-                    with sink._noting():
-                        action()
-                return write(sink, data)
-
-            atomic._Sink.write = counted
-
-        def fail():
-            raise OSError(errno.EIO, "")
-
-        def attempt(prepare):
-            path.write_bytes(b"old")
-            if not (pid := os.fork()):
-                prepare()
-                try:
-                    buffer.save(path)
-                except OSError as error:
-                    os._exit(error.errno)
-                os._exit(0)
-            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            assert list(path.parent.iterdir()) == [path]
-            assert path.read_bytes() == b"old" if status else len(ReplayBuffer.load(path)) == 10
-            return status
-
-        for prepare in (
-            lambda n: at_write(n, fail),
-            lambda n: at_write(n, lambda: os.kill(os.getpid(), signal.SIGKILL)),
-            lambda n: resource.setrlimit(resource.RLIMIT_FSIZE, (n * 1500, n * 1500)),
-        ):
-            attempts = (attempt(lambda: prepare(n)) for n in range(999))
-            statuses = list(itertools.takewhile(bool, attempts))
-            print(*set(statuses), 10 < len(statuses) < 999)
-    """
-    out, _ = run_script(tmp_path, source, KEPT)
-    assert out.splitlines() == [f"{n} True" for n in (errno.EIO, -signal.SIGKILL, errno.EFBIG)]
 
 
 @linux_only

@@ -1,0 +1,429 @@
+"""Fuzzes every entry point of the C core.
+
+A sound call must give NumPy's result. One with a spoiled argument may raise or return, but must
+stay inside its arrays, and let go of them.
+"""
+
+import contextlib
+import gc
+import math
+import os
+import random
+import signal
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from obsbuf import Field
+from obsbuf._buffers.storage import stack_of
+from obsbuf._checked.guides import Kind
+from obsbuf._contract.values import quick_array
+from obsbuf._core import native
+from tests import mutants
+from tests.stress.arguments import MAPPINGS, fenced, fenced_bytes, spoiled, strided
+from tests.support import DTYPES, assert_same, in_fork, random_values
+
+pytestmark = pytest.mark.core
+REFUSALS = (ValueError, TypeError, OverflowError, BufferError, MemoryError, SystemError)
+SIZES = (0, 1, 1, 2, 3, 3, 4, 5, 16, 17, 31, 32, 33, 65, 257, 4097)
+
+
+class Fuzzer(random.Random):
+    """One round."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.numpy = np.random.default_rng(self.getrandbits(64))
+        self.calls = Counter()
+        self.risk = self.choice((0, 0.1, 0.5, 0.5))  # a spoiled store is compared no further
+
+    def call(self, function, *arguments, keep=(), **keywords):
+        """Afterwards `sound` says whether the arguments went in as given. None if it raised."""
+        self.sound = self.random() >= self.risk or len(arguments) + len(keywords) == len(keep)
+        self.calls[function.__qualname__] += 1
+        if self.sound:
+            return function(*arguments, **keywords)
+        self.calls["spoiled"] += 1
+        given = dict(enumerate(arguments)) | keywords
+        key = self.choice([key for key in given if key not in keep])
+        given[key] = spoiled(self, given[key])
+        arguments = [given.pop(i) for i in range(len(arguments))]
+        try:
+            return function(*arguments, **given)
+        except REFUSALS as error:
+            if isinstance(error, SystemError) and "bad argument" not in str(error):
+                raise  # not Python's complaint about a wrong container, but a stray exception
+            return None
+
+    def shape(self, most=20_000):
+        while math.prod(shape := self.choices(SIZES, k=self.randrange(5))) > most:
+            pass
+        return tuple(shape)
+
+    def values(self, shape, *dtypes):
+        """In the first of these types, and fit for all."""
+        return self.numpy.integers(0, 2 if "bool" in dtypes else 128, shape).astype(dtypes[0])
+
+    def field(self, most=20_000, *, stacks=False):
+        shape, dtype = self.shape(most), self.choice(DTYPES)
+        names = self.sample("CHWT", len(shape))
+        source = self.sample(names, len(names))
+        if "C" in names and shape[names.index("C")] == 3 and self.random() < 0.5:
+            source[source.index("C")] = "C=4"
+        history = None
+        if stacks and shape and (size := shape[axis := self.randrange(len(shape))]) < 40:
+            history = names[axis], self.choice([n for n in range(1, 40) if size % n == 0])
+        text = " ".join(f"{name}={size}" for name, size in zip(names, shape, strict=True))
+        return Field(text, dtype, source=" ".join(source), lossy=True, history=history)
+
+    def arriving(self, field, values):
+        """Conformed `values` as they might have arrived."""
+        layout, batch = self.choice(field._layouts), values.shape[: values.ndim - len(field.shape)]
+        dtype = self.choice(DTYPES[1:]) if self.random() < 0.4 else field.dtype
+        array, lead = np.zeros((*batch, *layout.shape), dtype), len(batch)
+        declared = array.transpose(*range(lead), *(lead + axis for axis in layout.order))
+        declared[(..., *map(slice, field.shape))] = values
+        return strided(self, array)
+
+
+def plan_arguments(fields):
+    nodes = ((tuple(map(str, range(len(fields)))), True, False), *[None] * len(fields))
+    leaves = tuple((DTYPES.index(f.dtype.name), f.lossy, f.shape, f._layouts) for f in fields)
+    return nodes, leaves, np.ndarray, quick_array
+
+
+def copies(rng):
+    shape, source, target = rng.shape(), rng.choice(DTYPES), rng.choice(DTYPES)
+    out = strided(rng, np.zeros(shape, target), may_swap=False)
+    values = rng.values(shape, source, target)
+    done = rng.call(native.copy, out, strided(rng, values), True)
+    if rng.sound:
+        assert done
+        assert_same(out, values.astype(target))
+    rng.call(native.copy, out, strided(rng, random_values(rng.numpy, shape, source)), False)
+    rng.call(native.cast_rule, DTYPES.index(source), DTYPES.index(target), False)
+
+
+def plans(rng):
+    fields = [rng.field(5000) for _ in range(rng.choice((1, 1, 1, 2, 3, 14)))]
+    if (plan := rng.call(native.Plan, *plan_arguments(fields))) is None:
+        return
+    is_sound, batch = rng.sound, tuple(rng.choices(range(4), k=rng.randrange(3)))
+    row = rng.randrange(-1, batch[0]) if batch else -1
+    values = [rng.values((*batch[row >= 0 :], *f.shape), f.dtype) for f in fields]
+    targets = [fenced(rng, np.zeros((*batch, *f.shape), f.dtype)) for f in fields]
+    value = tuple(map(rng.arriving, fields, values))
+    done = rng.call(plan.write, value, targets, row, rng.random() < 0.5)
+    if is_sound and rng.sound:
+        assert done
+        for target, expected in zip(targets, values, strict=True):
+            assert_same(target[row, ...] if row >= 0 else target, expected)
+
+
+def layouts(rng):
+    """Plans are built from any numbers, and then get a value of just the shape that they ask."""
+    shape, arriving = (tuple(rng.choices(range(4), k=rng.randrange(4))) for _ in range(2))
+    order = tuple(rng.choices(range(-1, len(arriving) + 1), k=len(shape)))
+    with contextlib.suppress(ValueError):
+        leaf = (DTYPES.index("int64"), False, shape, ((arriving, order),))
+        plan = native.Plan((None,), (leaf,), np.ndarray, quick_array)
+        value, target = (fenced(rng, np.zeros(each, np.int64)) for each in (arriving, shape))
+        assert rng.call(plan.write, value, [target], -1, False) or not rng.sound
+
+
+class Stores:
+    """Random calls on a store of random geometry, beside a dict of its steps by index."""
+
+    def __init__(self, rng):
+        self.rng, self.envs, self.capacity = rng, rng.randint(1, 3), rng.randint(1, 5)
+        self.obs = [rng.field(rng.choice((99, 9000)), stacks=True) for _ in range(rng.randrange(3))]
+        flag, reward = (
+            Field((), "bool", lossy=True),
+            Field((rng.randrange(3),), "float32", lossy=True),
+        )
+        self.fields = [*self.obs, *self.obs, flag, flag, reward, rng.field(99)]
+        self.n_step, self.prioritized = rng.choice((1, 1, 2, 99)), rng.random() < 0.5
+        self.store = store = rng.call(
+            native.Store,
+            plan=native.Plan(*plan_arguments(self.fields)),
+            stacks=tuple(map(stack_of, self.obs)),
+            reward_leaves=1,
+            envs=self.envs,
+            capacity=self.capacity,
+            n_step=self.n_step,
+            gamma=0.5,
+            drops_reset_rows=rng.random() < 0.3,
+            prioritized=self.prioritized,
+            threads=2,
+            allocate=self.allocate,
+        )
+        if store is None or len(store.spans()) != 16 * (self.envs + 1):
+            return
+        self.is_sound, self.steps, self.last = rng.sound, {}, {}
+        store.allowance, store.random = rng.choice((0, 9999, 2**40, 2**40)), rng.getrandbits(64)
+        if rng.random() < 0.9:
+            rng.call(setattr, store, "top", 1.0, keep=(0, 1))
+        for lane in rng.sample(range(self.envs + 1), 2):
+            rng.call(store.set_lane, lane, rng.choice((0, 2**31 - 2, 2**32 - 2)), False, True)
+        calls = [self.add] * 4 + [self.extend, self.sample, self.gather, self.find, self.others]
+        for _ in range(rng.randrange(30)):
+            rng.choice(calls)()
+        self.follow_any_links()
+
+    def allocate(self, record, last_ring, overflow, size):
+        if size > 1 << 26:
+            raise MemoryError
+        block = fenced_bytes(self.rng, -(-size // 64) * 64)
+        self.records = block[last_ring - self.envs * (self.capacity + 2) * record :]
+        return block, -1
+
+    def row(self, lane):
+        """Its obs mostly goes on from the last, and its stacks mostly move on by a frame."""
+        rng, n = self.rng, len(self.obs)
+        row = [rng.values(field.shape, field.dtype.name) for field in self.fields]
+        for i, field in enumerate(self.obs):
+            if lane in self.last and rng.random() < 0.8:
+                row[i] = self.last[lane][n + i] * np.array(rng.random() < 0.9)
+            if (depth := stack_of(field)[1]) > 1 and rng.random() < 0.8:
+                axis = stack_of(field)[0]
+                frames = [*np.split(row[i], depth, axis)[1:], np.split(row[n + i], depth, axis)[0]]
+                row[n + i] = np.concatenate(frames, axis)
+        row[2 * n : 2 * n + 2] = (np.array(rng.random() < 0.1) for _ in range(2))
+        self.last[lane] = row
+        return row
+
+    def write(self, function, lanes, *arguments):
+        rows, before = list(map(self.row, lanes)), self.counts()
+        step = tuple(map(self.rng.arriving, self.fields, map(np.stack, zip(*rows, strict=True))))
+        self.rng.call(function, step, *arguments)
+        was_sound, after = self.rng.sound, self.counts()
+        self.is_sound &= was_sound or before == after
+        for lane, row in zip(lanes, rows, strict=True):
+            if before[lane] < after[lane]:
+                self.steps[before[lane] * (self.envs + 1) + lane] = row
+                before[lane] += 1
+
+    def counts(self):
+        return np.frombuffer(self.rng.call(self.store.spans), np.int64)[1::2].tolist()
+
+    def add(self):
+        lanes = self.rng.sample(range(self.envs), self.rng.randint(1, self.envs))
+        self.write(self.store.add, lanes, None if lanes == [*range(self.envs)] else lanes)
+
+    def extend(self):
+        lane, rows = self.rng.randint(0, self.envs), self.rng.randint(1, 7)
+        firsts = fenced(self.rng, self.rng.values(rows, "bool"))
+        self.write(self.store.extend, [lane] * rows, firsts, lane, 0)
+
+    def sizes(self):
+        length = self.rng.choice((0, 0, 1, 2, 3))
+        return self.rng.choice((1, 2, 5, 33)) * (length or 1), length
+
+    def targets(self, rows, length):
+        specs = [(field.shape, field.dtype) for field in self.fields]
+        specs += [((), dtype) for dtype in ("f4", "i8", "f4", "bool")[: 3 + bool(length)]]
+        return [fenced(self.rng, np.zeros((rows, *shape), dtype)) for shape, dtype in specs]
+
+    def fill(self, function, *arguments, length, is_sound=True):
+        done, targets, n = self.rng.call(function, *arguments), arguments[-1], len(self.obs)
+        if done and is_sound and self.is_sound and self.rng.sound:
+            rows = [self.steps[index] for index in targets[len(self.fields) + 1].tolist()]
+            whole = length or self.n_step == 1
+            for leaf in range(len(self.fields)) if whole else (*range(n), len(self.fields) - 1):
+                assert targets[leaf].tobytes() == np.stack([row[leaf] for row in rows]).tobytes()
+            self.rng.calls["rows compared"] += len(rows)
+
+    def sample(self):
+        rows, length = self.sizes()
+        self.fill(self.store.sample, length, 0.5, self.targets(rows, length), length=length)
+
+    def gather(self):
+        rows, length = self.sizes()
+        self.rng.call(self.store.draw, self.rng.choice((0, 6)), length, keep=(0,))
+        if drawn := self.store.draw(rows, length):
+            arguments = drawn[0], length, -1.0, True, False, self.targets(rows, length)
+            self.fill(self.store.gather, *arguments, length=length)
+
+    def find(self):
+        rng = self.rng
+        if self.steps:
+            indices = fenced(rng, np.array(rng.choices(list(self.steps), k=3), np.int64))
+            if picks := rng.call(self.store.find, indices, False):
+                arguments = picks, 0, 0.0, False, False, self.targets(len(picks) // 32, 0)
+                self.fill(self.store.gather, *arguments, length=0, is_sound=rng.sound)
+            if self.prioritized and self.is_sound:
+                priorities = fenced(rng, 10 ** rng.numpy.uniform(-50, 38, 3))
+                assert (
+                    rng.call(self.store.prioritize, indices, priorities, 0.6, 0.0) or not rng.sound
+                )
+
+    def others(self):
+        rng, store = self.rng, self.store
+        rng.call(store.lane, rng.randint(0, self.envs))
+        rng.call(store.lend, False)
+        rng.call(store.enlist)
+        if rng.random() < 0.3:
+            rng.call(store.clear)
+            assert len(store) == 0
+
+    def follow_any_links(self):
+        """As a reader may find them in the middle of an overwrite."""
+        rng, (rows, length) = self.rng, self.sizes()
+        if drawn := self.store.draw(rows, length):
+            links = np.array(rng.choices((0, 1, 2, 3, 4, 9, 40, 2**31, 2**32 - 1), k=61), np.uint32)
+            self.records[:] = np.resize(links.view(np.uint8), len(self.records))
+            self.store.gather(drawn[0], length, 0.0, False, False, self.targets(rows, length))
+
+
+def rollouts(rng):
+    shape = steps, lanes = rng.randint(1, 5), rng.randint(1, 9)
+    reward, value, final = (rng.values(shape, "float32") for _ in range(3))
+    ended, cut, mask = (rng.values(shape, "bool") for _ in range(3))
+    last, outputs = rng.values(lanes, "float32"), [fenced(rng, 0 * reward) for _ in range(2)]
+    inputs = [fenced(rng, each) for each in (reward, value, final, ended, cut, mask, last)]
+    rng.call(native.gae, outputs, inputs, 0.5, 0.25)
+    later = 0
+    for t in reversed(range(steps)) if rng.sound else ():
+        following = np.where(cut[t], final[t], value[t + 1] if t + 1 < steps else last) * ~ended[t]
+        later = mask[t] * (reward[t] + following / 2 - value[t] + later / 4 * ~(ended | cut)[t])
+        assert (outputs[0][t] == later).all()
+        assert (outputs[1][t] == later + value[t]).all()
+
+    height, count = rng.randint(1, 9), rng.choice((1, 2, 7, 7, 7, 7, 7, 300))
+    widths = rng.choices((*SIZES, 30_000), k=rng.randint(1, 3))
+    columns = [fenced(rng, rng.values((height, width), "uint8")) for width in widths]
+    targets = [fenced(rng, np.zeros((count, width), np.uint8)) for width in widths]
+    rows = fenced(rng, rng.numpy.integers(0, height, count))
+    rng.call(native.take_rows, targets, columns, rows, 2)
+    for target, column in zip(targets, columns, strict=True) if rng.sound else ():
+        assert target.tobytes() == column[rows].tobytes()
+
+
+def system(rng):
+    counter, value = fenced_bytes(rng, 8), rng.getrandbits(32)
+    rng.call(native.post, counter, value)
+    expected = value if rng.sound else native.load(counter)
+    assert rng.call(native.load, counter) == expected or not rng.sound
+    seen = rng.call(native.wait, counter, value, 0.0, rng.choice((0.0, -1.0)), keep=(2, 3))
+    assert seen == expected or not rng.sound
+    untouched = rng.call(native.untouched_bytes, fenced_bytes(rng, size := rng.randrange(4) << 16))
+    assert untouched == size or not rng.sound
+
+    shelves = tuple([[at] for at in range(rng.randrange(4))] for _ in range(3))
+    held = [shelf[:1] for shelf in shelves]
+    restock = rng.choice(((), (str,)))
+    free = [[1] if shelf[1:] else str(i) if restock else None for i, shelf in enumerate(shelves)]
+    assert rng.call(native.lease, shelves, *restock) == free or not rng.sound, held
+
+    def watch(reader):
+        with pytest.raises(TypeError):
+            native.exit_when_ready(None)
+        native.exit_when_ready(reader)
+        signal.pause()
+
+    if rng.random() < 0.02:
+        reader, writer = os.pipe()
+        os.close(writer)
+        assert in_fork(watch, reader) == 1
+        os.close(reader)
+        rng.calls["exit_when_ready"] += 1
+
+
+def guides(rng):
+    array = fenced(rng, np.zeros(2))
+    operands = (None, 0, 1, "a", "shape", list, dict, (tuple, str), len, lambda *_, **__: array)
+
+    def step(depth):
+        kind = rng.choice(list(Kind))
+        count = 2 if kind == Kind.IF else rng.randrange(3) if depth < 4 else 0
+        position = rng.randrange(-1, count if kind == Kind.AXES else 3)
+        return int(kind), rng.choice(operands), position, tuple(map(step, [depth + 1] * count))
+
+    def value(depth):
+        if depth > 2 or rng.random() < 0.3:
+            return rng.choice((0, 2**70, "a", None, array, range(200), (1, 2)))
+        items = [value(depth + 1) for _ in range(rng.randrange(4))]
+        return rng.choice((items, tuple(items), dict(zip(("a", 0, 1), items, strict=False))))
+
+    if guide := rng.call(native.Guide, step(0)):
+        call = (value(1), value(1)), {"a": value(1)}, value(0)
+        named = [part for _ in range(rng.choice((0, 1, 32))) for part in (rng.choice(operands), 2)]
+        place = (known := {}, *named) if named else (known := {})
+        if (trace := rng.call(guide.trace, place, *call)) and rng.sound:
+            known[trace[0]] = "found"
+        for _ in range(2):
+            found = rng.call(guide.find, place, *call)
+            assert not rng.sound or (found[0] if type(found) is tuple else found) in (None, "found")
+
+
+FUZZERS = {
+    each.__name__: each for each in (copies, plans, layouts, Stores, rollouts, system, guides)
+}
+
+
+def fuzz(name, seed, rounds):
+    calls = Counter()
+    for number in range(rounds):
+        try:
+            FUZZERS[name](rng := Fuzzer(f"{seed} {number}"))
+        except BaseException as error:
+            error.add_note(f"In round {number} of {name}, with seed {seed}.")
+            raise
+        calls += rng.calls
+    gc.collect()
+    assert not MAPPINGS, "an array was never let go"
+    return calls
+
+
+def fuzz_all(seed, rounds):
+    calls = Counter()
+    for name in FUZZERS:
+        calls += fuzz(name, seed, rounds // 4 if name == "Stores" else rounds)
+    return calls
+
+
+def entry_points():
+    for name, value in vars(native).items():
+        if callable(value) and not name.startswith("_"):
+            yield name
+            members = vars(value).items() if isinstance(value, type) else ()
+            yield from (f"{name}.{m}" for m, each in members if callable(each) and m[0] != "_")
+
+
+def test_no_call_leaves_its_arrays(campaign):
+    calls = campaign.run(fuzz_all, campaign.seed, campaign.size(600, 12_000))
+    assert {*entry_points(), "rows compared"} <= calls.keys()
+    campaign.counts["calls of the C core"] += sum(calls[name] for name in entry_points())
+    campaign.counts["... with a spoiled argument"] += calls["spoiled"]
+
+
+CONTROLS = {
+    "expected two separate numeric arrays of one shape": "copies",
+    "no such row": "plans",
+    "a layout reads outside the arriving item": "layouts",
+    "no such lane": "Stores",
+    "the picks are not those of this batch": "Stores",
+    "the targets do not hold one batch": "Stores",
+    "no clamp": "Stores",
+    "the arrays do not hold one rollout": "rollouts",
+    "a row lies outside its column": "rollouts",
+    "a counter takes 8 aligned bytes": "system",
+}
+
+
+def fuzz_without_each_check():
+    import resource
+
+    def fuzz_without(check):
+        os.environ[mutants.SWITCH] = check
+        signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # in place of a sanitizer's report
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        fuzz(CONTROLS[check], 0, 2000)
+
+    for check in CONTROLS:
+        assert in_fork(fuzz_without, check) == -signal.SIGSEGV, check
+
+
+def test_without_each_bounds_check_the_fuzzer_crashes(campaign, mutant):
+    mutants.run(mutant, f"{__name__}.fuzz_without_each_check()")
