@@ -1,1 +1,1 @@
-"""HDF5 files: written whole or not at all, with names that any key can have."""
+"""Files and folders that are written whole or not at all, and names inside HDF5 files."""

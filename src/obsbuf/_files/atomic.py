@@ -20,12 +20,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     if target.exists() and not target.is_file():
         raise OSError(errno.EINVAL, "Expected the name of a regular file", os.fspath(path))
     with contextlib.ExitStack() as stack:
-        try:
+        with reported_as(path):
             if not (file := (nameless := _open_nameless(target.parent))):
                 draft = stack.enter_context(draft_for(target))
                 file = draft.open("xb+", buffering=0)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         with file:
             yield file
             os.fsync(file.fileno())
@@ -36,6 +34,15 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             draft.chmod(stat.S_IMODE(target.stat().st_mode))
         draft.replace(target)
     sync_folder(target.parent)
+
+
+@contextlib.contextmanager
+def reported_as(path: str | os.PathLike[str]) -> Iterator[None]:
+    """An `OSError` names the path that the user gave, in place of a draft's."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
 def sync_folder(path: Path) -> None:

@@ -21,7 +21,7 @@ def draft_for(target: Path) -> Iterator[Path]:
     for earlier in list(target.parent.glob(f"{prefix}*.lock")):
         with contextlib.suppress(OSError), earlier.open("rb+") as file:
             if _take(file.fileno(), wait=False):
-                _remove(earlier)
+                _clear(earlier)
     lock = target.with_name(f"{prefix}{secrets.token_hex(8)}.lock")
     with lock.open("xb") as file:
         try:
@@ -30,7 +30,7 @@ def draft_for(target: Path) -> Iterator[Path]:
         finally:
             if sys.platform == "win32":  # which removes no open file
                 file.close()
-            _remove(lock)
+            _clear(lock)
 
 
 def _take(fd: int, *, wait: bool) -> bool:
@@ -43,9 +43,14 @@ def _take(fd: int, *, wait: bool) -> bool:
     return False
 
 
-def _remove(lock: Path) -> None:
-    if (draft := lock.with_suffix(".part")).is_dir():
-        shutil.rmtree(draft, ignore_errors=True)
-    else:
-        draft.unlink(missing_ok=True)
+def _clear(lock: Path) -> None:
+    remove(lock.with_suffix(".part"))
     lock.unlink(missing_ok=True)
+
+
+def remove(path: Path) -> None:
+    """Remove a file, a link or a whole folder, if there is one."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

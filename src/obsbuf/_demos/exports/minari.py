@@ -1,13 +1,8 @@
 """Writes a dataset folder that Minari's `load_dataset` opens."""
 
-import contextlib
 import math
-import os
 import re
-import secrets
-import shutil
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +18,7 @@ from obsbuf._demos.formats.minari import NAMES, SPACES, subspace
 from obsbuf._demos.inputs import MINARI_DATA, MINARI_METADATA, json_object
 from obsbuf._demos.options import spelled
 from obsbuf._files.atomic import replacing
+from obsbuf._files.folders import replacing_subfolder
 
 _VERSION = "0.5.4"  # the first that reads frames that are not JPEGs
 _NOT_CARRIED = ("dataset_size", "total")
@@ -42,7 +38,7 @@ def write(collection: Collection, output: Output) -> None:
         )
     drop_empty(collection)
     names, metadata = _names(collection), _metadata(collection, output.path.name)
-    with _replacing_data(output) as folder:
+    with replacing_subfolder(output.path, "data") as folder:
         with writing(folder / MINARI_DATA, output, collection) as writer:
             for number, episode in enumerate(collection.episodes):
                 writer.file.create_group(f"episode_{number}/infos")
@@ -54,38 +50,7 @@ def write(collection: Collection, output: Output) -> None:
             open(file.fileno(), "w", closefd=False) as text,
         ):
             text.write(as_json(metadata))
-
-
-@contextlib.contextmanager
-def _replacing_data(output: Output) -> Iterator[Path]:
-    """The folder `data`, which appears with both its files or not at all."""
-    dataset = output.path.resolve()
-    draft = dataset.with_name(f".obsbuf-{secrets.token_hex(8)}.part")
-    try:
-        draft.mkdir()
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(output.path)) from None
-    try:
-        (draft / "data").mkdir()
-        yield draft / "data"
         output.check_vacant()
-        if not dataset.exists():
-            draft.rename(dataset)
-        else:  # a folder cannot replace another in one step
-            with contextlib.suppress(FileNotFoundError):
-                (dataset / "data").rename(draft / "old")
-            try:
-                (draft / "data").rename(dataset / "data")
-            except BaseException:
-                with contextlib.suppress(FileNotFoundError):
-                    (draft / "old").rename(dataset / "data")
-                raise
-        for changed in (dataset, dataset.parent) if os.name == "posix" else ():
-            handle = os.open(changed, os.O_RDONLY)
-            os.fsync(handle)
-            os.close(handle)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _names(collection: Collection) -> dict[str, str]:
