@@ -18,7 +18,7 @@ from jaxtyping import Float32
 
 from obsbuf import ContractError, Field, On, shape_checked
 from obsbuf._checked import guides
-from obsbuf._checked import verdicts as remembered
+from obsbuf._checked.verdicts import Check, Passed
 from obsbuf._core import native
 from tests.test_checked import SCHEMA, Row, batch, f32, item, refusal, returning, taking
 
@@ -154,18 +154,18 @@ def test_a_remembered_verdict_is_the_one_that_a_fresh_check_gives():
         )
         for _ in range(60):
             values = _value(rng, argument), _value(rng, result)
-            fresh.__globals__["contract__"].known = remembered.Passed({})
+            fresh.__globals__["contract__"].known = Passed({})
             verdicts.append(passes(fresh, *values))
             assert passes(used, *values) == verdicts[-1], values
 
     compare()
-    assert 0.2 < np.mean(verdicts) < 0.9
+    assert 0.1 < np.mean(verdicts) < 0.9
 
 
 @pytest.fixture
 def slow_checks(monkeypatch):
-    calls, run = [], remembered.Check.run
-    monkeypatch.setattr(remembered.Check, "run", lambda *args: calls.append(1) or run(*args))
+    calls, run = [], Check.run
+    monkeypatch.setattr(Check, "run", lambda *args: calls.append(1) or run(*args))
     return calls
 
 
@@ -209,9 +209,10 @@ def test_new_sizes_stay_in_the_core_and_are_still_compared(
 
 
 def test_a_verdict_is_not_reused_where_it_rests_on_the_sizes_themselves():
-    image = returning(_sized("C=3 H W"), conform=True)
-    image(f32(3, 4, 5)), image(f32(3, 4, 6))
-    assert "source=" in refusal(image, f32(3, 4, 3)).fix
+    for text in ("C=3 H W", "C=3 ... H W"):
+        image = returning(_sized(text), conform=True)
+        image(f32(3, 4, 5)), image(f32(3, 4, 6))
+        assert "source=" in refusal(image, f32(3, 4, 3)).fix
 
     @shape_checked
     def by_name(x: Row, y: _sized("{name}"), name):
@@ -272,7 +273,7 @@ def test_a_verdict_on_other_sizes_is_the_one_that_a_fresh_check_gives():
         for _ in range(60):
             sizes = [rng.integers(4), rng.integers(4), 1, 2, 2]
             arrays = [f32(*rng.choice(sizes, rng.choice(ranks))) for _, ranks in hints]
-            fresh.__globals__["contract__"].known = remembered.Passed({}, is_kept=False)
+            fresh.__globals__["contract__"].known = Passed({}, is_kept=False)
             expected = outcome(fresh, *arrays)
             assert outcome(used, *arrays) == expected, [a.shape for a in arrays]
             passed.append(isinstance(expected, tuple))

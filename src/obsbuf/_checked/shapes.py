@@ -22,6 +22,7 @@ _WORD = re.compile(
 )
 _NAME = re.compile(r"[^\W\d]\w*")
 _SHIFTED = re.compile(r"(?P<name>[a-zA-Z]\w*)(?P<plus>[-+][1-9][0-9]{0,8})", re.ASCII)  # as T+1
+_IMAGE = frozenset("CHW")
 
 
 class Axis(NamedTuple):
@@ -86,10 +87,10 @@ class Pattern:
         if all(isinstance(axis.size, int) for axis in self.axes):
             return guides.NOTE
         # Whether an image would fit transposed as well depends on its very sizes.
-        is_image = scope.conform and other_channel_order(tuple(a.label for a in self.axes))
+        is_image = scope.conform and _IMAGE.issubset(axis.label for axis in self.axes)
         steps = [
             guides.every(axis.guide(), axis.exact_guide())
-            if is_image and axis.label in ("C", "H", "W")
+            if is_image and axis.label in _IMAGE
             else axis.guide()
             for axis in self.axes
         ]
