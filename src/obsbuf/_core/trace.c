@@ -51,11 +51,20 @@ INLINE bool note(Trace *trace, PyObject *fact) {
     return true;
 }
 
-/* As a negative number, which no other fact is. */
+/* As a negative number, which no other fact is. Recent ones are kept, so that most are neither
+   allocated nor compared. */
 static bool flush_flags(Trace *trace) {
-    uint64_t flags = trace->flags;
+    static struct { uint64_t flags; PyObject *number; } recent[251];
+    uint64_t flags = trace->flags, at = flags % (sizeof recent / sizeof *recent);
     trace->flags = 1;
-    return flags == 1 || note(trace, PyLong_FromLongLong(-(long long)flags));
+    if (flags == 1) return true;
+    if (recent[at].flags != flags) {
+        PyObject *number = PyLong_FromLongLong(-(long long)flags);
+        if (!number) return false;
+        Py_XDECREF(recent[at].number);
+        recent[at].flags = flags, recent[at].number = number;
+    }
+    return note(trace, Py_NewRef(recent[at].number));
 }
 
 INLINE bool note_flag(Trace *trace, bool flag) {
