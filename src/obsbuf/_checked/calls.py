@@ -9,12 +9,13 @@ from obsbuf._checked import guides
 from obsbuf._checked.containers import Entries, Items
 from obsbuf._checked.devices import device_name
 from obsbuf._checked.finite import Finite
+from obsbuf._checked.generics import type_parameters
 from obsbuf._checked.guides import Kind, Step
 from obsbuf._checked.hints import Reader
 from obsbuf._checked.plain import InTurn, Named
+from obsbuf._checked.stand_in import Contract
 from obsbuf._checked.verdicts import Check, Known, Passed, bound_by
 from obsbuf._checked.walk import Args, Bound, Kwargs, Rule, Scope, Walk
-from obsbuf._checked.wrapping import Contract
 from obsbuf._errors import ContractError, ShapeError, with_origin
 
 _P = inspect.Parameter
@@ -118,7 +119,7 @@ class Annotations(Contract):
 
     def _compile(self, args: Args) -> tuple[Check, Check]:
         arguments, result = self.rules(args)
-        name = name_of(self._function)
+        name = _name_of(self._function)
         probe = functools.cache(functools.partial(_probe, inspect.signature(self._function), name))
         self._checks = checks = (
             Check(arguments, f"{name} got a bad argument", Scope(probe)),
@@ -129,7 +130,7 @@ class Annotations(Contract):
 
     def _read(self, local: dict[str, Any]) -> Rules:
         signature, inner = inspect.signature(self._function), inspect.unwrap(self._function)
-        local = local | {each.__name__: each for each in getattr(inner, "__type_params__", ())}
+        local = local | type_parameters(inner)
         reader = Reader(signature.parameters, _module_of(inner), local)
 
         def read(name: str, annotation: Any, kind: Any = None) -> Rule:
@@ -137,7 +138,7 @@ class Annotations(Contract):
                 rule = _gathered(reader, annotation, kind)
             except ContractError as error:
                 fault = type(error)(name, error.expected, error.found, error.fix)
-                raise with_origin(fault, name_of(self._function)) from None
+                raise with_origin(fault, _name_of(self._function)) from None
             return InTurn(rule, Finite()) if self._finite and name not in ("self", "cls") else rule
 
         arguments = []
@@ -148,7 +149,7 @@ class Annotations(Contract):
         return Arguments(arguments), Named("result", result)
 
 
-def name_of(function: Any) -> str:
+def _name_of(function: Any) -> str:
     name: str = getattr(function, "__qualname__", type(function).__name__)
     return name.rpartition("<locals>.")[2]
 

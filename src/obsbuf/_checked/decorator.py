@@ -10,7 +10,8 @@ import gymnasium
 
 from obsbuf._checked.calls import Annotations
 from obsbuf._checked.envs import EnvMethod
-from obsbuf._checked.wrapping import wrapped
+from obsbuf._checked.generics import type_parameters
+from obsbuf._checked.stand_in import wrapped
 from obsbuf._errors import brief
 
 _T = TypeVar("_T")
@@ -52,7 +53,7 @@ def require_flags(**flags: object) -> None:
             raise TypeError(f"{name}: expected True or False, found {brief(flag)}.")
 
 
-def _checked(target: Any, conform: bool, finite: bool) -> Any:
+def _checked(target: Any, conform: bool, finite: bool, owner: type | None = None) -> Any:
     if isinstance(target, classmethod | staticmethod):
         return type(target)(_checked(target.__func__, conform, finite))
     if isinstance(target, property):
@@ -60,7 +61,7 @@ def _checked(target: Any, conform: bool, finite: bool) -> Any:
         return property(*parts, target.fdel, target.__doc__)  # type: ignore[call-arg]
     if not callable(target):
         raise TypeError(f"shape_checked: expected a function or a class, found {brief(target)}.")
-    return wrapped(target, Annotations(target, _local_names(target), conform, finite))
+    return wrapped(target, Annotations(target, _local_names(target, owner), conform, finite))
 
 
 def _checked_class(kind: type, conform: bool, finite: bool) -> type:
@@ -76,24 +77,26 @@ def _checked_class(kind: type, conform: bool, finite: bool) -> type:
         # Gymnasium's own `reset` only seeds, and returns nothing to whoever calls it by `super`.
         if method is None or any(method is vars(base)[name] for base in _ENVS):
             continue
+        owner = next(base for base in kind.__mro__ if name in vars(base))
         if inspect.isfunction(method) and has_spaces:
-            annotations = Annotations(method, _local_names(method), conform, False)
+            annotations = Annotations(method, _local_names(method, owner), conform, False)
             spaces = EnvMethod(kind, name, annotations, conform, finite)
             checked = wrapped(wrapped(method, annotations), spaces)
         else:
-            checked = _checked(method, conform, finite)
+            checked = _checked(method, conform, finite, owner)
         setattr(kind, name, checked)
     return kind
 
 
-def _local_names(function: Any) -> dict[str, Any]:
+def _local_names(function: Any, owner: type | None) -> dict[str, Any]:
     """The names in the functions and classes around a definition, for annotations that are text."""
-    names: dict[str, Any] = {}
+    names = type_parameters(owner)
     function, frame = inspect.unwrap(function), inspect.currentframe()
     while frame:
         if frame.f_globals is getattr(function, "__globals__", None) and (
             function.__qualname__.startswith(f"{frame.f_code.co_qualname}.")
         ):
-            names = {**frame.f_locals, **names}
+            generics = {each.__name__: each for each in frame.f_locals.get("__type_params__", ())}
+            names = {**generics, **frame.f_locals, **names}
         frame = frame.f_back
     return names

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from obsbuf._checked import guides
-from obsbuf._checked.containers import MAX_FAULTS, leaves_of, map_leaves
+from obsbuf._checked.containers import MAX_FAULTS
 from obsbuf._checked.guides import Kind, Step
+from obsbuf._checked.leaves import leaves_of, map_leaves
 from obsbuf._checked.walk import Binding, Rule, Scope, Walk
 from obsbuf._device.names import describe_devices, device_of, parse_device, resolve_device
 from obsbuf._device.tensors import is_tensor

@@ -8,11 +8,11 @@ import gymnasium
 from obsbuf._checked.calls import Annotations
 from obsbuf._checked.containers import OLD_STEP, Fixed, Keyed, Record
 from obsbuf._checked.finite import Finite
-from obsbuf._checked.plain import AnyOf, Instance, InTurn, Named, kind_fault
+from obsbuf._checked.plain import AnyOf, Instance, InTurn, Named, described
 from obsbuf._checked.spaces import Numbers, space_rule
+from obsbuf._checked.stand_in import Contract
 from obsbuf._checked.verdicts import Check, Known, Passed
 from obsbuf._checked.walk import Args, Kwargs, Rule, Scope
-from obsbuf._checked.wrapping import Contract
 from obsbuf._errors import ContractError, StructureError, with_origin
 
 _OLD_RESET = "Return (obs, info); it was old Gym whose reset returned only the observation."
@@ -24,7 +24,7 @@ class Outcome(Fixed):
 
     def _refusal(self, value: Any, path: str) -> ContractError:
         is_tuple = isinstance(value, tuple)
-        found = f"{len(value)} values" if is_tuple else kind_fault("", "", value).found
+        found = f"{len(value)} values" if is_tuple else described(value)
         names = _PARTS["reset" if len(self.rules) == 2 else "step"]
         fix = OLD_STEP if is_tuple and len(value) == 4 else "Return those, as a tuple."
         fix = _OLD_RESET if len(names) == 2 else fix
@@ -78,8 +78,7 @@ class SpaceChecks:
                 return named(part, Rule())
             if not hasattr(space, "contains"):
                 fix = "Set it before the call, or annotate `reset` and `step` with shapes."
-                found = kind_fault("", "", space).found
-                raise with_origin(StructureError(attribute, "a space", found, fix), name)
+                raise with_origin(StructureError(attribute, "a space", described(space), fix), name)
             return named(part, space_rule(space, attribute, batch))
 
         def per_env(dtype: str) -> Rule:

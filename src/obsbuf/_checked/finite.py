@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from obsbuf._checked import guides
-from obsbuf._checked.containers import MAX_FAULTS, holds_objects, leaves_of
+from obsbuf._checked.containers import MAX_FAULTS
 from obsbuf._checked.guides import Step
+from obsbuf._checked.leaves import holds_objects, leaves_of
 from obsbuf._checked.verdicts import is_compiling
 from obsbuf._checked.walk import Rule, Scope, Walk
 from obsbuf._device.tensors import is_tensor, to_host

@@ -1,12 +1,14 @@
 """Reads annotations into rules."""
 
+import abc
 import collections.abc
+import contextlib
 import dataclasses
 import sys
 import types
 import typing
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, get_args, get_origin
 
 import numpy as np
@@ -15,7 +17,8 @@ from numpy.typing import NDArray
 from obsbuf._checked.arrays import ArrayRule, SchemaRule, is_tensor_class
 from obsbuf._checked.containers import Again, Entries, Fixed, Items, Keyed, Record
 from obsbuf._checked.devices import On, Placed
-from obsbuf._checked.plain import NUMBERS, AnyOf, Bearable, Instance, InTurn, Number, is_plain_class
+from obsbuf._checked.generics import ancestors, class_of, filled, type_parameters, variables_of
+from obsbuf._checked.plain import NUMBERS, AnyOf, Bearable, Instance, InTurn, Number
 from obsbuf._checked.walk import Rule
 from obsbuf._contract.field import DTYPES, Field
 from obsbuf._contract.inference import is_space
@@ -25,12 +28,14 @@ from obsbuf._errors import StructureError, brief, printable
 
 _ANYTHING = (Any, object, typing.Self, typing.NoReturn, typing.Never)
 _QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
+_PREDICATES = ("TypeGuard", "TypeIs")
 _COLLECTIONS = (
     *(list, set, frozenset, collections.deque),
     *(collections.abc.Iterable, Collection, collections.abc.Sequence),
     *(collections.abc.MutableSequence, collections.abc.Set, collections.abc.MutableSet),
+    *(collections.abc.Reversible, collections.UserList),
 )
-Variables = Mapping[Any, Rule]  # what the parameters of a generic class stand for
+_MAX_NESTING = 16  # of a generic in itself, past which its arguments are taken to grow without end
 
 
 class Reader:
@@ -40,10 +45,10 @@ class Reader:
         self, parameters: Collection[str], module: dict[str, Any], local: dict[str, Any]
     ) -> None:
         self._parameters, self._module, self._local = parameters, module, local
-        self._open: dict[Any, Again] = {}
+        self._open: list[tuple[Any, Again]] = []  # the classes and aliases being read
 
     def read(self, annotation: Any) -> Rule:
-        return self._rule(_resolved(annotation, self._module, self._local), {})
+        return self._rule(_resolved(annotation, self._module, self._local))
 
     def read_gathered(self, annotation: Any) -> tuple[Rule, bool]:
         """For `*args` and `**kwargs`: a rule, and whether it is for all of them at once."""
@@ -52,32 +57,30 @@ class Reader:
             return Rule(), True
         if getattr(get_origin(hint), "_name", None) == "Unpack":
             (hint,) = get_args(hint)
-            return Rule() if isinstance(hint, typing.TypeVarTuple) else self._rule(hint, {}), True
-        return self._rule(hint, {}), False
+            return Rule() if isinstance(hint, typing.TypeVarTuple) else self._rule(hint), True
+        return self._rule(hint), False
 
-    def _rule(self, hint: Any, variables: Variables) -> Rule:
-        origin, parts = get_origin(hint) or hint, get_args(hint)
-
-        def rules(hints: Any) -> list[Rule]:
-            return [self._rule(part, variables) for part in hints]
-
+    def _rule(self, hint: Any) -> Rule:
+        origin, parts = class_of(hint), get_args(hint)
+        rules = map(self._rule, parts)  # read only where they are needed
         if any(hint is anything for anything in _ANYTHING):
             return Rule()
         if hint is None:
             return Instance(type(None))
         if origin is typing.Annotated:
-            return self._annotated(self._rule(parts[0], variables), parts[1:])
+            return self._annotated(next(rules), parts[1:])
         if getattr(origin, "_name", None) in _QUALIFIERS:
-            return rules(parts)[0] if parts else Rule()
+            return next(rules, Rule())
+        if getattr(origin, "_name", None) in _PREDICATES:
+            return Number(bool)
         if origin in (typing.Union, types.UnionType):
-            return AnyOf(rules(parts), _hint_name(hint))
+            return AnyOf([*rules], _hint_name(hint))
         if isinstance(hint, typing.TypeVar):
-            if hint in variables:
-                return variables[hint]
-            limit = hint.__bound__ or typing.Union[hint.__constraints__ or Any]  # noqa: UP007
-            return self._rule(_resolved(limit, _names_of(hint), self._local), {})
+            with _resolving():
+                limit = hint.__bound__ or typing.Union[hint.__constraints__ or Any]  # noqa: UP007
+            return self._rule(_resolved(limit, _names_of(hint), self._local))
         if isinstance(hint, typing.NewType):
-            return self._rule(hint.__supertype__, variables)
+            return self._rule(hint.__supertype__)
         if isinstance(hint, type) and hasattr(hint, "dim_str"):
             return _array_rule(hint)
         if hint is np.ndarray or is_tensor_class(hint):
@@ -91,17 +94,17 @@ class Reader:
         if any(hint is number for number in NUMBERS):
             return Number(hint)
         if _is_alias(origin) or _is_record(origin):
-            return self._named(origin, rules(parts))
+            return self._named(hint)
         if origin is tuple and any(map(_is_unpacked, parts)):
             fix = "Give each place an annotation, or all of them one: tuple[X, ...]."
             raise StructureError("", "a tuple with nothing unpacked", brief(hint), fix)
         if origin is tuple and hasattr(hint, "__args__"):
-            return Items(tuple, *rules(parts[:1])) if ... in parts else Fixed(rules(parts))
-        if origin in _COLLECTIONS and parts:
-            return Items(origin, *rules(parts))
-        if isinstance(origin, type) and issubclass(origin, Mapping) and len(parts) == 2:
-            return Entries(origin, *rules(parts))
-        return Instance(hint) if is_plain_class(hint) else _bearable(hint)
+            return Items(tuple, next(rules)) if ... in parts else Fixed([*rules])
+        if container := _container(hint):
+            return container(origin, *rules)
+        if parts and isinstance(origin, type) and issubclass(origin, collections.abc.Iterable):
+            return self._named(hint)
+        return Instance(hint) if _is_plain_class(hint) else _bearable(hint)
 
     def _annotated(self, rule: Rule, extras: tuple[Any, ...]) -> Rule:
         has_axes = rule.gives_shapes or Conformed in getattr(rule.kinds, "__mro__", ())
@@ -116,50 +119,85 @@ class Reader:
         ]
         return InTurn(*schemas, rule, *places, *validators)
 
-    def _named(self, kind: Any, arguments: list[Rule]) -> Rule:
+    def _named(self, hint: Any) -> Rule:
         """A class or an alias, either of which may refer to itself."""
-        if kind in self._open:
-            return self._open[kind]
-        again = self._open[kind] = Again()
-        variables = dict(zip(_variables(kind), arguments, strict=False))
+        kind = class_of(hint)
+        if again := next((again for other, again in self._open if other == hint), None):
+            return again
+        if sum(get_origin(other) is kind for other, _ in self._open) > _MAX_NESTING:
+            fix = "Have it refer to itself with the same arguments, or with Any."
+            raise StructureError("", "a generic that stops growing", kind.__name__, fix)
+        self._open.append((hint, again := Again()))
         if _is_alias(kind):
-            value = _resolved(kind.__value__, _names_of(kind), self._local)
-            again.rule = self._rule(value, variables)
+            with _resolving():
+                local = self._local | type_parameters(kind)
+                value = _resolved(kind.__value__, _names_of(kind), local)
+                value = filled(value, variables_of(hint))
+            again.rule = self._rule(value)
+        elif _is_record(kind):
+            again.rule = self._record(kind, self._fields(hint))
         else:
-            again.rule = self._record(kind, variables)
-        del self._open[kind]
+            again.rule = self._collection(hint)
+        self._open.pop()
         return again.rule
 
-    def _record(self, kind: Any, variables: Variables) -> Rule:
-        names = getattr(kind, "_fields", None) or getattr(kind, "__annotations__", ())
-        if dataclasses.is_dataclass(kind):
-            names = [field.name for field in dataclasses.fields(kind)]
-        hints: dict[str, Any] = {}
-        unread: list[str] = []
-        variables = dict(variables)
-        for base in kind.__mro__:
-            for parent in vars(base).get("__orig_bases__", ()):  # as in class Obs(Pair[Image])
-                for each in zip(_variables(get_origin(parent)), get_args(parent), strict=False):
-                    variables[each[0]] = self._rule(each[1], variables)
-        for base in reversed(kind.__mro__):
-            generics = {each.__name__: each for each in getattr(base, "__type_params__", ())}
+    def _collection(self, hint: Any) -> Rule:
+        """A class such as `Frames[Image]` holds what its base, such as `list[T]`, says."""
+
+        def resolve(base: Any, heir: Any) -> Any:
+            local = self._local | type_parameters(heir) | {heir.__name__: heir}
+            return _resolved(base, _names_of(heir), local)
+
+        kind, parts = class_of(hint), get_args(hint)
+        container: Callable[..., Rule] = Entries if issubclass(kind, Mapping) else Items
+        said = parts if container is Entries and len(parts) == 2 else ()
+        with contextlib.suppress(StructureError), _resolving():  # its names may be a package's
+            bases = (base for base in ancestors(hint, resolve) if _container(base) is container)
+            said = next(map(get_args, bases), said)
+        return container(kind, *map(self._rule, said)) if said else _bearable(hint)
+
+    def _fields(self, hint: Any) -> dict[str, Any]:
+        """The annotations of a record, each read as in the class that declares it."""
+        kind = class_of(hint)
+        with _resolving():
+            bases = {class_of(base): variables_of(base) for base in ancestors(hint)}
+        if hasattr(kind, "__optional_keys__"):  # it has copies of its bases' annotations
+            owners = {
+                name: base
+                for base in bases
+                for name, annotation in getattr(base, "__annotations__", {}).items()
+                if annotation == kind.__annotations__.get(name)
+            }
+        else:
+            names = getattr(kind, "_fields", None)
+            names = [f.name for f in dataclasses.fields(kind)] if names is None else names
+            owners = {
+                name: base
+                for base in reversed(kind.__mro__)
+                for name in getattr(base, "__annotations__", ())
+                if name in names
+            }
+        hints, unread = {}, []
+        for name, base in owners.items():
             near = self._local if "<locals>" in base.__qualname__ else {}
             # The function's own globals, which `exec` may have kept out of sys.modules.
             own = self._module if base.__module__ == self._module.get("__name__") else {}
-            local = {**own, **near, **generics, base.__name__: base}
-            for name, annotation in getattr(base, "__annotations__", {}).items():
-                try:
-                    if name in names:
-                        hints[name] = _resolved(annotation, _names_of(base), local)
-                except StructureError:
-                    if _package(base.__module__) == _package(self._module.get("__name__", "")):
-                        raise
-                    hints[name] = Any  # its user cannot mend it
-                    unread.append(name)
+            local = {**own, **near, **type_parameters(base), base.__name__: base}
+            try:
+                field = _resolved(base.__annotations__[name], _names_of(base), local)
+                hints[name] = filled(field, bases.get(base, {}))
+            except StructureError:
+                if _package(base.__module__) == _package(self._module.get("__name__", "")):
+                    raise
+                hints[name] = Any  # its user cannot mend it
+                unread.append(name)
         if unread and _package(kind.__module__) != "obsbuf":
             text = f"obsbuf: {kind.__name__} has annotations that do not resolve"
             warnings.warn(f"{text}, so these fields are not checked: {unread}", stacklevel=1)
-        rules = {name: self._rule(hint, variables) for name, hint in hints.items()}
+        return hints
+
+    def _record(self, kind: Any, hints: dict[str, Any]) -> Rule:
+        rules = {name: self._rule(hint) for name, hint in hints.items()}
         if not hasattr(kind, "__optional_keys__"):
             return Record(kind, rules)
         # With annotations that are text, the class itself has missed Required and NotRequired.
@@ -171,16 +209,19 @@ class Reader:
 
 def _resolved(annotation: Any, module: dict[str, Any], local: dict[str, Any]) -> Any:
     holder = type("holder", (), {"__annotations__": {"hint": annotation}})
-    try:
+    with _resolving():
         # With a dict of its own for the local names, a ForwardRef does not answer from its cache.
         return typing.get_type_hints(holder, module, dict(local), include_extras=True)["hint"]
+
+
+@contextlib.contextmanager
+def _resolving() -> Iterator[None]:
+    """Around text, and what Python evaluates late: an alias, a variable's bound and default."""
+    try:
+        yield
     except (NameError, AttributeError, SyntaxError, TypeError) as error:
         fix = "Import or define that name outside `if TYPE_CHECKING`, or annotate with Any."
         raise StructureError("", "an annotation that resolves", brief(error), fix) from None
-
-
-def _variables(kind: Any) -> tuple[Any, ...]:
-    return getattr(kind, "__parameters__", ())
 
 
 def _package(module: str) -> str:
@@ -214,6 +255,19 @@ def _bearable(hint: Any) -> Rule:
         fix = "Change it, or annotate with Any."
         raise StructureError("", "an annotation that can be checked", brief(hint), fix) from None
     return Bearable(hint)
+
+
+def _container(hint: Any) -> Callable[..., Rule] | None:
+    """The class of rule for `list[X]`, `dict[K, X]` and their like, or None."""
+    origin, count = get_origin(hint), len(get_args(hint))
+    if origin in _COLLECTIONS and count == 1:
+        return Items
+    is_mapping = isinstance(origin, type) and issubclass(origin, Mapping)
+    return Entries if is_mapping and count == 2 and not variables_of(hint) else None
+
+
+def _is_plain_class(hint: object) -> bool:
+    return type(hint) in (type, abc.ABCMeta) and not getattr(hint, "_is_protocol", False)
 
 
 def _is_alias(hint: object) -> bool:

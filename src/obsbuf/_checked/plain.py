@@ -1,6 +1,5 @@
 """The rules for what is not an array, and for several rules on one value."""
 
-import abc
 import functools
 import typing
 from collections.abc import Sequence
@@ -58,7 +57,7 @@ class Number(Rule):
         elif not (is_alike and isinstance(value, self.kinds)):
             name = self._kind.__name__
             fix = f"Convert it with {name}(...), or change the annotation."
-            walk.faults.append(DTypeError(path, name, _described(value), fix))
+            walk.faults.append(DTypeError(path, name, described(value), fix))
         return value
 
     def guide(self, scope: Scope) -> Step:
@@ -89,7 +88,7 @@ class Bearable(Rule):
 
         if not is_bearable(value, self._hint):
             fix = "Send such a value, or change the annotation."
-            walk.faults.append(StructureError(path, brief(self._hint), _described(value), fix))
+            walk.faults.append(StructureError(path, brief(self._hint), described(value), fix))
         return value
 
     def guide(self, scope: Scope) -> Step:
@@ -164,14 +163,10 @@ class AnyOf(Rule):
         return rest
 
 
-def is_plain_class(hint: object) -> bool:
-    return type(hint) in (type, abc.ABCMeta) and not getattr(hint, "_is_protocol", False)
-
-
 def kind_fault(path: str, expected: Any, value: object) -> ContractError:
     expected = expected[0] if isinstance(expected, tuple) else expected
     name = _class_name(expected) if isinstance(expected, type) else expected
-    return StructureError(path, name, _described(value), "Send that, or change the annotation.")
+    return StructureError(path, name, described(value), "Send that, or change the annotation.")
 
 
 def _distance(faults: list[ContractError]) -> tuple[int, int]:
@@ -184,7 +179,7 @@ def _class_name(kind: type) -> str:
     return "None" if kind is type(None) else printable(name)
 
 
-def _described(value: object) -> str:
+def described(value: object) -> str:
     if isinstance(value, np.ndarray) or is_tensor(value):
         return f"{_class_name(type(value))} of {dtype_name(value)}"
     is_short = isinstance(value, str | int | float)

@@ -14,8 +14,8 @@ from gymnasium import wrappers
 from rich.console import Console
 from rich.progress import track
 
-from obsbuf._checked.containers import leaves_of
 from obsbuf._checked.envs import SpaceChecks
+from obsbuf._checked.leaves import leaves_of
 from obsbuf._cli.collect import _make_env
 from obsbuf._cli.mistakes import reported
 from obsbuf._contract.schema import Schema
