@@ -185,6 +185,26 @@ def test_an_extra_that_only_sometimes_has_a_last_row_gives_no_false_successor(tm
     assert "last observation is left out" in demos.warnings[-1]
 
 
+@pytest.mark.parametrize(("successful", "reads"), [(False, 1), (True, 3)])
+def test_episodes_that_adjoin_are_read_at_once(tmp_path, successful, reads):
+    verdicts = [1, 1, 0, 1, 0, 0, 1, 1]
+    episodes = (demo(i, 2, **{"@success": verdict}) for i, verdict in enumerate(verdicts))
+    convert(robomimic(tmp_path / "a.h5", *episodes), tmp_path / "b.h5")
+    with Demos.open(tmp_path / "b.h5", successful=successful) as demos:
+        actions = [episode.columns["action"] for episode in demos._collection.episodes]
+        found = list(columns.pieces(actions))
+    kept = [i for i, verdict in enumerate(verdicts) if verdict or not successful]
+    assert np.concatenate(found, None).tolist() == [1000 * i + t for i in kept for t in (0, 1)]
+    assert len(found) == reads
+
+
+def test_most_episodes_decide_what_is_usual_and_not_most_lengths(tmp_path):
+    odd = [demo(0, steps, obs={"pos": np.ones((steps, 5))}) for steps in (1, 2, 3)]
+    path = robomimic(tmp_path / "a.h5", *odd, odd[0], *[demo(1, 2)] * 5)
+    result = convert(path, tmp_path / "b.h5", skip_bad=True)
+    assert [line.split(":")[1] for line in result.skipped] == [f"demo_{i}" for i in range(4)]
+
+
 def test_a_converted_file_merges_with_an_original(tmp_path, out):
     path = real("robomimic/reach_low_dim.hdf5")
     convert(path, tmp_path / "a.h5", limit=2)

@@ -75,3 +75,10 @@ def test_a_picture_that_cannot_be_drawn_is_explained(tmp_path, monkeypatch, opti
     result = run("inspect", maniskill(tmp_path / "a.h5"), *options)
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+def test_a_flag_in_mid_episode_is_found_where_episodes_lie_end_to_end(tmp_path):
+    dones = [[0, 1], [], [1, 0, 1], [1], [0, 0], [0, 1, 0]]
+    episodes = (demo(i, len(each), dones=np.array(each, bool)) for i, each in enumerate(dones))
+    convert(robomimic(tmp_path / "a.h5", *episodes), tmp_path / "b.h5")
+    assert "before the last step: demo_2, demo_5\n" in run("inspect", tmp_path / "b.h5").stdout

@@ -37,6 +37,7 @@ JOINING = "the order of the parts of"  # starts the name of one
 Columns = dict[str, Column]
 
 
+@functools.lru_cache(MAX_FIELDS)  # it is asked for each column of each episode
 def role_of(path: str) -> str:
     return path.partition("/")[0]
 
@@ -67,7 +68,10 @@ class Recording:
         return self.rows("obs") > self.steps or self.rows("next_obs") > 0
 
     def rows(self, role: str) -> int:
-        return next((c.rows for path, c in self.columns.items() if role_of(path) == role), 0)
+        for path, column in self.columns.items():
+            if role_of(path) == role:
+                return column.rows
+        return 0
 
     def of(self, *roles: str) -> Columns:
         return {path: column for path, column in self.columns.items() if role_of(path) in roles}

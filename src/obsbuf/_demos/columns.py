@@ -48,10 +48,24 @@ def rows_per_piece(columns: Iterable[Column]) -> int:
 def pieces(columns: Sequence[Column]) -> Iterator[Array]:
     """Like columns end to end, a few megabytes at a time. They may be windows on one dataset."""
     ahead = Ahead(columns[:1])
+    for whole, first, stop in _stretches(columns):
+        size = rows_per_piece([whole])
+        for start in range(first, stop, size):
+            yield whole.read(start, min(start + size, stop), ahead)
+
+
+def _stretches(columns: Sequence[Column]) -> Iterator[tuple[Column, int, int]]:
+    """Windows that adjoin are read as one, since a read costs as much as many short episodes."""
+    whole, first, stop = None, 0, 0
     for column in columns:
-        size = rows_per_piece([column])
-        for start in range(0, column.rows, size):
-            yield column.read(start, min(start + size, column.rows), ahead)
+        source, start = (column.source, column.start) if type(column) is _Window else (column, 0)
+        if source is not whole or start != stop:
+            if whole:
+                yield whole, first, stop
+            whole, first = source, start
+        stop = start + column.rows
+    if whole:
+        yield whole, first, stop
 
 
 def joined(columns: Sequence[Column]) -> Array:
@@ -115,20 +129,20 @@ def constant(rows: int, item: Spec, value: object = 0) -> Column:
 
 
 class _Window(Column):
-    __slots__ = ("_start", "_whole")
+    __slots__ = ("source", "start")
 
-    def __init__(self, whole: Column, start: int, stop: int) -> None:
-        super().__init__(stop - start, whole.item, whole.band, whole.cost)
-        self._whole, self._start = whole, start
+    def __init__(self, source: Column, start: int, stop: int) -> None:
+        super().__init__(stop - start, source.item, source.band, source.cost)
+        self.source, self.start = source, start
 
     def read(self, start: int, stop: int, ahead: Ahead | None = None) -> Array:
-        return self._whole.read(self._start + start, self._start + stop, ahead)
+        return self.source.read(self.start + start, self.start + stop, ahead)
 
     def take(self, rows: Array) -> Array:
-        return self._whole.take(self._start + rows)
+        return self.source.take(self.start + rows)
 
     def each(self, rows: list[int]) -> Iterable[Array]:
-        return self._whole.each([self._start + row for row in rows])
+        return self.source.each([self.start + row for row in rows])
 
 
 class Derived(Column):

@@ -77,13 +77,12 @@ def _scan_values(collection: Collection, path: str, columns: list[Column], most:
 
 
 def _check_flags(collection: Collection) -> None:
+    episodes = collection.episodes
+    stops = np.cumsum([episode.steps for episode in episodes])
     for flag in collection.model.of(*FLAGS):
-        episodes = [episode for episode in collection.episodes if episode.steps]
-        parts = pieces([episode.columns[flag] for episode in episodes])
-        for episode in episodes:
-            at = 0
-            while at < episode.steps:
-                piece = next(parts)
-                if piece[: episode.steps - 1 - at].any():
-                    collection.note(f"{flag} is set before the last step", episode.name)
-                at += len(piece)
+        at = 0
+        for piece in pieces([episode.columns[flag] for episode in episodes if episode.steps]):
+            rows, at = at + np.flatnonzero(piece), at + len(piece)
+            owners = np.searchsorted(stops, rows, "right")
+            for owner in np.unique(owners[rows < stops[owners] - 1]):
+                collection.note(f"{flag} is set before the last step", episodes[owner].name)

@@ -23,28 +23,53 @@ def drop_outliers(collection: Collection) -> None:
         return
     if any(episode.rows("next_obs") for episode in episodes):
         episodes = [episode.paired() if episode.steps else episode for episode in episodes]
-    voters = [episode for episode in episodes if episode.steps]
-    voters = voters or [episode for episode in episodes if episode.of(*_MAIN)] or episodes
-    voters = [episode for episode in voters if not _odd_length(episode)] or voters
-    usual = Counter(map(_signature, voters)).most_common(1)[0][0]
-    model = next(episode for episode in voters if _signature(episode) == usual)
+    firsts: dict[object, Recording] = {}  # only the first episode of each layout is examined
+    kinds = [firsts.setdefault(_layout(episode), episode) for episode in episodes]
+    model = _usual(Counter(kinds))
+    blanks = {kind for kind in firsts.values() if _is_blank(kind, model)}
+    faults = {kind: _fault(kind, model) for kind in firsts.values() if kind not in blanks}
 
     collection.episodes = []
-    for episode in episodes:
-        if not episode.steps and episode.rows("obs") <= 1 and _signature(episode) != usual:
+    for episode, kind in zip(episodes, kinds, strict=True):
+        if fault := faults.get(kind):
+            collection.faults.append(fault._replace(title=episode.title))
+            continue
+        if kind in blanks:
             blank = {path: constant(0, column.item) for path, column in model.of(*_MAIN).items()}
             episode.columns = blank | episode.of("extras")
-        elif difference := _difference(episode, model):
-            collection.faults.append(Fault(episode.title, difference))
-            continue
-        elif oddity := _odd_length(episode) or _odd_end(episode, model):
-            collection.faults.append(Fault(episode.title, oddity, is_of_length=True))
-            continue
         collection.episodes.append(episode)
         if not episode.steps:
             collection.note("episodes with no actions", episode.name)
     _unify_dtypes(collection)
     _drop_ragged_extras(collection)
+
+
+def _layout(episode: Recording) -> object:
+    return tuple([(path, column.rows, column.item) for path, column in episode.columns.items()])
+
+
+def _usual(counts: Counter[Recording]) -> Recording:
+    """The first episode that has the paths and items of most."""
+    voters = [episode for episode in counts if episode.steps]
+    voters = voters or [episode for episode in counts if episode.of(*_MAIN)] or [*counts]
+    voters = [episode for episode in voters if not _odd_length(episode)] or voters
+    votes: Counter[object] = Counter()
+    for episode in voters:
+        votes[_signature(episode)] += counts[episode]
+    return max(voters, key=lambda episode: votes[_signature(episode)])
+
+
+def _is_blank(episode: Recording, model: Recording) -> bool:
+    """Whether it is empty, and so may lack what the others have."""
+    is_empty = not episode.steps and episode.rows("obs") <= 1
+    return is_empty and _signature(episode) != _signature(model)
+
+
+def _fault(episode: Recording, model: Recording) -> Fault | None:
+    if difference := _difference(episode, model):
+        return Fault(episode.title, difference)
+    oddity = _odd_length(episode) or _odd_end(episode, model)
+    return Fault(episode.title, oddity, is_of_length=True) if oddity else None
 
 
 def _items(episode: Recording) -> dict[str, Any]:
@@ -107,11 +132,12 @@ def _odd_end(episode: Recording, model: Recording) -> str | None:
 
 def _unify_dtypes(collection: Collection) -> None:
     rewards = {e.columns["reward"].item.dtype for e in collection.episodes if "reward" in e.columns}
+    widest = np.result_type(bool, *rewards)
     cast = functools.cache(lambda path, item: conformed(path, Field(item.shape, item.dtype)))
     for episode in collection.episodes:
         for path, column in episode.of("reward", "next_obs").items():
             like = episode.columns.get(path.removeprefix("next_"), column).item
-            item = Spec(like.shape, np.result_type(*rewards)) if path == "reward" else like
+            item = Spec(like.shape, widest) if path == "reward" else like
             if column.item != item:
                 episode.columns[path] = cast(path, item)(column)
 
