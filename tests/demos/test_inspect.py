@@ -1,6 +1,9 @@
 """`obsbuf inspect`: its figures, warnings and pictures."""
 
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -33,6 +36,13 @@ def test_odd_values_and_lengths_are_warnings(tmp_path):
         "demo_1: mismatched lengths: terminated has 2 rows for 3 actions",
     ):
         assert warning in text
+
+
+def test_a_name_that_the_locale_lacks_is_escaped(tmp_path):
+    path = robomimic(tmp_path / "a.h5", demo(0, 2, obs={"température": np.arange(2.0)}))
+    command = [sys.executable, "-m", "obsbuf", "inspect", path]
+    text = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert rb"obs/temp\xe9rature" in text
 
 
 def test_a_file_without_episodes_is_described_but_not_converted(tmp_path):

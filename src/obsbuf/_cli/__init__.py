@@ -1,5 +1,8 @@
 """The `obsbuf` command. Progress goes to stderr and results to stdout."""
 
+import io
+import sys
+
 import typer
 
 from obsbuf._cli.check import check
@@ -22,4 +25,6 @@ def _describe() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a field's name may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="obsbuf")

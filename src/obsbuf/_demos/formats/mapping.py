@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -76,7 +77,10 @@ def _parse(path: Path) -> dict[str, Any]:
     try:
         table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise refusal(f"not valid TOML ({error}).") from None
+        place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else ""
+        found = f" That line is {brief(line)}." if line else ""  # which shows invisible signs
+        raise refusal(f"not valid TOML ({error}).{found}") from None
     if unknown := [key for key in table if key not in _KEYS]:
         raise refusal(f"unknown key {listed(unknown)}. Choose from: {', '.join(_KEYS)}.")
     if "action" not in table:
