@@ -81,6 +81,8 @@ def _rows(workload, progress):
     }
     for label, cost in costs.items():
         figures = {name: summary([cost(*w) for w in each]) for name, each in windows.items()}
+        if min(figure.median for figure in figures.values()) <= 0:
+            raise CannotRun("other work on the machine hides what a sample costs the others")
         goals = [aim(within(1, "one thread"))]
         yield Row(f"{label}, `{workload.name}`", figures, goals, references=["one thread"])
 
