@@ -16,7 +16,7 @@ from rich.progress import track
 
 from obsbuf._checked.envs import SpaceChecks
 from obsbuf._checked.leaves import leaves_of
-from obsbuf._cli.collect import _make_env
+from obsbuf._cli.env_ids import make_env
 from obsbuf._cli.mistakes import reported
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import map_fields
@@ -77,7 +77,7 @@ def check(
 
 def _made(env_id: str) -> Any:
     try:
-        return _make_env(env_id)
+        return make_env(env_id)
     except (gymnasium.error.Error, ImportError, ValueError):
         raise
     except Exception as error:  # the env's own

@@ -1,19 +1,18 @@
 """`obsbuf collect`: the whole path, from envs in workers to batches on a device."""
 
 import functools
-import importlib.util
 import json
 import os
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import gymnasium
 import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from obsbuf._buffers.replay import ReplayBuffer
+from obsbuf._cli.env_ids import make_env
 from obsbuf._cli.mistakes import reported
 from obsbuf._core import native
 from obsbuf._device.names import parse_device, resolve_device
@@ -37,7 +36,7 @@ def collect(
     with reported(ImportError, ValueError):
         parse_device(device)
         _check_out(out)
-        vector = VectorEnv([functools.partial(_make_env, env_id)] * envs)
+        vector = VectorEnv([functools.partial(make_env, env_id)] * envs)
     with vector, reported():
         device = resolve_device(device)
         action = vector.single_action_space
@@ -78,18 +77,6 @@ def _check_out(out: Path | None) -> None:
         raise ValueError(
             f"--out: expected a folder that can be written, found {str(out.parent)!r}."
         )
-
-
-def _make_env(env_id: str) -> Any:
-    if env_id.count(":") > 1 or env_id.startswith((".", ":")):
-        raise ValueError(f"expected an id such as CartPole-v1 or module:Env-v0, found {env_id!r}.")
-    if env_id not in gymnasium.registry and ":" not in env_id:
-        if importlib.util.find_spec("ale_py"):
-            ale = importlib.import_module("ale_py")  # registers the Atari games
-            ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
-        elif env_id.startswith("ALE/"):
-            raise ImportError("Atari games need ale-py: pip install ale-py")
-    return gymnasium.make(env_id)
 
 
 def _fill(buffer: ReplayBuffer, vector: VectorEnv) -> tuple[float, int]:

@@ -109,7 +109,7 @@ class _Worker:
     def attach(self, exchange: Exchange, mode: str) -> bytes:
         self._exchange, self._mode = exchange, mode
         # Quicker than arrays, both to open in C and to read an item from.
-        self._targets = [list(map(memoryview, leaves)) for leaves in exchange.slots]
+        self._targets = [[leaf.data for leaf in leaves] for leaves in exchange.slots]
         return b""
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
