@@ -47,6 +47,7 @@ def stamp(path):
 
 def test_every_kept_file_is_listed_with_its_format_and_version():
     assert {path.name: stamp(path) for path in DATA.glob("*-[0-9]*")} == SAMPLES
+    assert {path.name for path in DATA.glob("*.pkl")} == set(re.findall(r"`([\w-]+\.pkl)`", PAGE))
 
 
 def test_schema_json():

@@ -1,0 +1,59 @@
+"""The adapters' pickles in tests/data keep loading, and the buffers go on from where they were."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import ROOT
+
+ONES = np.ones((1, 2), np.float32)
+
+
+def loaded(name, framework="obsbuf"):
+    pytest.importorskip(framework)
+    return pickle.loads((ROOT / f"tests/data/{name}.pkl").read_bytes())
+
+
+def test_sb3_rollout():
+    buffer = loaded("sb3-rollout", "stable_baselines3")
+    buffer.add(2 * ONES, ONES, [1.0], [False], torch.ones(1), torch.ones(1))
+    buffer.compute_returns_and_advantage(torch.ones(1), [False])
+    assert sorted(next(buffer.get()).observations.tolist()) == [[1, 1], [2, 2]]
+
+
+def test_cleanrl():
+    buffer = loaded("cleanrl-1")
+    buffer.add(2 * ONES, 3 * ONES, ONES, [1.0], [False], [{}])
+    assert buffer.sample(64).next_observations.unique().tolist() == [2, 3]
+
+
+def test_maniskill_learn():
+    memory = loaded("maniskill-learn")
+    memory.push_batch({"obs": 2 * ONES})
+    assert np.unique(memory.sample(64)["obs"]).tolist() == [1, 2]
+
+
+def test_rsl_rl():
+    storage = loaded("rsl-rl", "rsl_rl")
+    from tests.integrations.test_rsl_rl import transition
+
+    for _ in range(3):
+        storage.add_transition(transition())
+    assert next(storage.mini_batch_generator(1, 1)).actions.all()
+
+
+def test_tianshou():
+    buffer = loaded("tianshou", "tianshou")
+    from tests.integrations.test_tianshou import assert_same, filled, steps
+
+    fresh = filled(count=5)
+    assert_same(*(each.add(*next(steps(1))) for each in (buffer, fresh)))
+    assert_same(buffer[:], fresh[:])
+
+
+def test_torchrl():
+    storage = loaded("torchrl", "torchrl")
+    storage.set(1, storage.get(0) * 2)
+    assert storage.get(torch.arange(2))["obs"].tolist() == [[1, 1], [2, 2]]
