@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from obsbuf._buffers.advice import LOOKS_NEXT_STEP
-from obsbuf.integrations._sb3_replay import Transitions
+from obsbuf.integrations._sb3.replay import Transitions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,19 +29,7 @@ class ReplayBufferSamples(NamedTuple):
 class ReplayBuffer(Transitions):
     """In place of `cleanrl_utils.buffers.ReplayBuffer`, with the same arguments."""
 
-    def __init__(
-        self,
-        buffer_size: int,
-        observation_space: Any,
-        action_space: Any,
-        device: Any = "auto",
-        n_envs: int = 1,
-        optimize_memory_usage: bool = False,
-        handle_timeout_termination: bool = True,
-    ) -> None:
-        options = optimize_memory_usage, handle_timeout_termination
-        self._set_up(buffer_size, observation_space, action_space, device, n_envs, *options)
-        self._unsaid[LOOKS_NEXT_STEP] = _RESET_ROWS
+    _warnings = Transitions._warnings | {LOOKS_NEXT_STEP: _RESET_ROWS}
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         # After a termination the scripts pass the reset's observation as next_obs, which looks just

@@ -15,8 +15,8 @@ from obsbuf._device.names import resolve_device
 from obsbuf._device.transfer import upload
 from obsbuf._errors import brief
 from obsbuf._memory.packing import Array
-from obsbuf.integrations._sb3_layout import scalars
-from obsbuf.integrations._sb3_replay import Transitions
+from obsbuf.integrations._sb3.layout import scalars
+from obsbuf.integrations._sb3.replay import Transitions
 
 _IMPORTABLE = ("ReplayBuffer", "DictReplayBuffer", "NStepReplayBuffer")
 
@@ -49,47 +49,39 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
                 f"obsbuf's replay buffer does not support {brief(list(unsupported) or 'HER')}. For "
                 "hindsight replay, keep SB3's HerReplayBuffer."
             )
-        if gamma is None and whole_number("n_steps", n_steps, least=1) > 1:
+        self.n_steps = whole_number("n_steps", n_steps, least=1)
+        if gamma is None and self.n_steps > 1:
             message = "obsbuf: n-step returns will use gamma=0.99, whatever the model's gamma is."
             warnings.warn(f'{message} Pass "gamma" beside "n_steps".', stacklevel=2)
             gamma = 0.99
         self.gamma = None if gamma is None else fraction("gamma", gamma)
         spaces, device = (observation_space, action_space), get_device(device)
         options = optimize_memory_usage, handle_timeout_termination
-        self._set_up(buffer_size, *spaces, device, n_envs, *options, n_steps)
+        Transitions.__init__(self, buffer_size, *spaces, device, n_envs, *options)
         # Not the constructor of SB3's ReplayBuffer, which allocates its arrays.
         buffers.BaseBuffer.__init__(self, self.buffer_size, *spaces, self.device, self.n_envs)
 
     @classmethod
     def from_sb3(cls, source: Any) -> Self:
         """A buffer with the settings and the steps of one of SB3's own, which is left as it is."""
-        if (
-            kind := type(source)
-        ).__module__ != buffers.__name__ or kind.__name__ not in _IMPORTABLE:
+        kind = type(source)
+        if kind.__module__ != buffers.__name__ or kind.__name__ not in _IMPORTABLE:
             expected = f"SB3's {', '.join(_IMPORTABLE[:-1])} or {_IMPORTABLE[-1]}"
             raise TypeError(f"source: expected {expected}, found a {kind.__name__}.")
         rows, envs, overlaps = source.buffer_size, source.n_envs, source.optimize_memory_usage
         spaces = source.observation_space, source.action_space
-        options = {
-            name: getattr(source, name) for name in ("n_steps", "gamma") if name in vars(source)
-        }
+        options = {name: vars(source)[name] for name in vars(source).keys() & {"n_steps", "gamma"}}
         options |= {"handle_timeout_termination": source.handle_timeout_termination}
         buffer = cls(rows * envs, *spaces, "cpu", envs, overlaps, **options)
         buffer.device = source.device
         # Where observations overlap, the newest next_obs has replaced the oldest obs.
-        steps = (
-            range(source.pos + overlaps, source.pos + rows) if source.full else range(source.pos)
-        )
-        for row in (step % rows for step in steps):
-            later = (
-                (source.observations, (row + 1) % rows)
-                if overlaps
-                else (source.next_observations, row)
-            )
+        oldest = source.pos + overlaps - rows if source.full else 0
+        following = source.observations if overlaps else source.next_observations
+        for row in (step % rows for step in range(oldest, source.pos)):
             truncated = source.timeouts[row] != 0
             terminated = (source.dones[row] != 0) & ~truncated
             action = source.actions[row].reshape(envs, *buffer._action.shape)
-            obs, next_obs = _row(source.observations, row), _row(*later)
+            obs, next_obs = _row(source.observations, row), _row(following, (row + overlaps) % rows)
             buffer._add(obs, next_obs, terminated, truncated, source.rewards[row], action)
         return buffer
 

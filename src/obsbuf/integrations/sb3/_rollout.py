@@ -18,7 +18,7 @@ from obsbuf._core import native
 from obsbuf._errors import ContractError
 from obsbuf._memory.limits import available_cores, require_memory
 from obsbuf._memory.packing import Array, Spec
-from obsbuf.integrations._sb3_layout import (
+from obsbuf.integrations._sb3.layout import (
     Couriers,
     Fixed,
     advise,
@@ -100,14 +100,8 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
             require_memory("The rollout", sizes, "Lower n_steps, or use fewer envs.")
             self._fits = True
         log_prob = log_prob.reshape(1) if getattr(log_prob, "ndim", 1) == 0 else log_prob
-        step = (
-            obs,
-            action,
-            reward,
-            flags("episode_start", episode_start, self.n_envs),
-            value,
-            log_prob,
-        )
+        starts = flags("episode_start", episode_start, self.n_envs)
+        step = obs, action, reward, starts, value, log_prob
         columns = self._obs_columns() + self._columns("actions", *_ADDED.values())
         targets = list(map(np.ndarray.reshape, columns, self._shapes))
         if not self._plan.native.write(step, targets, self.pos, False):
@@ -148,9 +142,8 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
         self._require_full()
         rows = self._rows[batch_inds]
         columns = self._obs_columns() + self._columns("actions", *_SAMPLED)
-        tensors = self._couriers.get(len(rows), self.device).ship(
-            lambda targets: native.take_rows(targets, columns, rows, self._threads)
-        )()
+        courier = self._couriers.to(self.device)(len(rows))
+        tensors = courier.fetch(native.take_rows, columns, rows, self._threads)
         kind: Any = RolloutBufferSamples if self._keys is None else DictRolloutBufferSamples
         return kind(self._nested(tensors), *tensors[len(self._obs_specs) :])
 

@@ -16,8 +16,8 @@ from obsbuf._vector.crew import Crew
 from obsbuf._vector.env import _shares
 from obsbuf._vector.group import Group
 from obsbuf._vector.spaces import unnamed
-from obsbuf.integrations import _sb3_envs as hosted
-from obsbuf.integrations._sb3_layout import rounding
+from obsbuf.integrations._sb3 import envs as hosted
+from obsbuf.integrations._sb3.layout import rounding
 
 
 class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]

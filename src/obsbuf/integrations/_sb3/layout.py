@@ -1,4 +1,4 @@
-"""Values as SB3 and CleanRL lay them out. Nothing here imports either."""
+"""Values as SB3 and CleanRL lay them out."""
 
 import functools
 import math
@@ -12,10 +12,8 @@ from obsbuf._buffers.declarations import SCALAR, storable
 from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.tree import Branch, Node, fields_of, join
-from obsbuf._device.names import resolve_device
-from obsbuf._device.transfer import Courier, staging_for
+from obsbuf._device.transfer import couriers
 from obsbuf._errors import ContractError, DTypeError, StructureError
-from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Shape, Spec
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -80,18 +78,11 @@ def rounding(field: Field) -> Field:
 
 
 class Couriers:
-    """One for each of the latest batch sizes and devices. A copy or a pickle starts with none."""
+    """`to(device)(size)`, as SB3 may change a buffer's device. A copy or a pickle starts anew."""
 
     def __init__(self, specs: Callable[[int], dict[str, Spec]]) -> None:
         self._specs = specs
-        self._staging = functools.cache(staging_for)
-        self.get = functools.lru_cache(4)(self._make)
-
-    def _make(self, size: int, device: Any) -> Courier:
-        specs, name = self._specs(size), resolve_device(device)
-        sizes = {path: spec.nbytes for path, spec in specs.items()}
-        require_memory(f"A batch of {size:,}", sizes, "Lower the batch size.")
-        return Courier(list(specs), list(specs.values()), name, self._staging(name))
+        self.to = functools.lru_cache(2)(functools.partial(couriers, specs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Couriers, (self._specs,)

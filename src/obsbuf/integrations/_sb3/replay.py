@@ -1,4 +1,4 @@
-"""The replay buffer that SB3 and CleanRL both expect. Nothing here imports either."""
+"""The replay buffer that SB3 and CleanRL both expect."""
 
 import functools
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from obsbuf._contract.tree import Branch, Node
 from obsbuf._device.names import resolve_device
 from obsbuf._errors import ContractError, StructureError, brief
 from obsbuf._memory.packing import Array, Spec
-from obsbuf.integrations._sb3_layout import (
+from obsbuf.integrations._sb3.layout import (
     Couriers,
     Fixed,
     advise,
@@ -26,7 +26,7 @@ from obsbuf.integrations._sb3_layout import (
     obs_tree,
     rounding,
 )
-from obsbuf.integrations._sb3_store import Store
+from obsbuf.integrations._sb3.store import Store
 
 _VERSION = 1  # of a pickle
 _WARNINGS = {
@@ -69,28 +69,28 @@ class Transitions:
     rewards: Any = _Absent()
     dones: Any = _Absent()
     timeouts: Any = _Absent()
+    _warnings = _WARNINGS
 
-    def _set_up(
+    def __init__(
         self,
         buffer_size: int,
         observation_space: Any,
         action_space: Any,
-        device: Any,
-        n_envs: int,
-        optimize_memory_usage: bool,
-        handle_timeout_termination: bool,
-        n_steps: int = 1,
+        device: Any = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
     ) -> None:
         import torch
 
         self.n_envs = whole_number("n_envs", n_envs, least=1)
         self.buffer_size = max(whole_number("buffer_size", buffer_size, least=1) // self.n_envs, 1)
-        self.n_steps = whole_number("n_steps", n_steps, least=1)
+        vars(self).setdefault("n_steps", 1)  # SB3's buffer has set its own
         self.observation_space, self.action_space = observation_space, action_space
         self.device = torch.device(resolve_device(device))
         self.optimize_memory_usage = optimize_memory_usage  # obsbuf does so either way
         self.handle_timeout_termination = handle_timeout_termination
-        self._unsaid = dict(_WARNINGS)
+        self._unsaid = dict(self._warnings)
         self._declare()
         self.reset()
 
@@ -171,11 +171,11 @@ class Transitions:
     def _sample(self, batch_size: int) -> tuple[Any, ...]:
         """Single steps, gathered straight into the five tensors of a sample."""
         size = whole_number("batch_size", batch_size, least=1)
-        storage, courier = self._seeded(), self._couriers.get(size, self.device)
+        storage, courier = self._seeded(), self._couriers.to(self.device)(size)
         ends, derived = self._unread(size)
-        *obs, rewards, actions, dones = courier.ship(
+        *obs, rewards, actions, dones = courier.fetch(
             lambda out: storage.sample_into([*out[:-3], *ends, *out[-3:], *derived])
-        )()
+        )
         first, second = self._nested(obs)
         return first, actions, second, dones, rewards
 

@@ -1,0 +1,1 @@
+"""What the SB3 and CleanRL adapters need without importing either framework."""
