@@ -31,6 +31,7 @@ ray = pytest.importorskip("ray")
 
 from ray.cluster_utils import Cluster  # noqa: E402
 
+from obsbuf.integrations._ray import saving  # noqa: E402
 from obsbuf.integrations.ray import ShardedReplayBuffer  # noqa: E402
 
 COUNT = Field((), "int64")
@@ -279,6 +280,21 @@ def test_a_shard_restarts_from_its_last_save_and_stores_no_step_twice(tmp_path):
         assert "restarted empty: FileNotFoundError" in str(caught[-1].message)
 
 
+@pytest.mark.filterwarnings("ignore:obsbuf. shard 0 has died")
+def test_a_shard_that_dies_late_in_a_save_restarts_from_that_save(tmp_path, monkeypatch):
+    def write_after_a_restart(*arguments, write=saving._write):
+        kill(buffer, 0)
+        wait_until(lambda: len(buffer) == 0 and buffer._link._lives[0], "the restart", 90)
+        write(*arguments)
+
+    monkeypatch.setattr(saving, "_write", write_after_a_restart)
+    with make(shards=1) as buffer:
+        fill(buffer, 0, range(10))
+        buffer.save(tmp_path)
+        wait_until(lambda: len(buffer), "the saved steps", 90)
+        assert stored(buffer, 0) == [*range(10)]
+
+
 def test_sampling_goes_on_while_a_node_is_gone(cluster, tmp_path):
     with make(actor_options={"memory": 900 << 20}, timeout=1) as buffer:
         frail = [in_actor(shard, lambda _: _is_frail()) for shard in buffer._link.shards]
@@ -299,6 +315,12 @@ def test_sampling_goes_on_while_a_node_is_gone(cluster, tmp_path):
         with pytest.raises(RuntimeError, match="Nothing was saved"):
             buffer.save(tmp_path)
         assert sorted(tmp_path.iterdir()) == files
+
+        count_up(writer := buffer.writer([lost]), range(3))
+        with pytest.raises(TimeoutError, match="has been down"):
+            writer.flush()
+        with pytest.warns(UserWarning, match="3 steps are lost"):
+            del writer
 
         writer, accepted = buffer.writer([lost]), []
         with pytest.raises(TimeoutError, match="has been down"):  # noqa: PT012

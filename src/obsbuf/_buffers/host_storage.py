@@ -16,9 +16,8 @@ from obsbuf._buffers.records import Records
 from obsbuf._buffers.sampler import bad_index, bad_priority
 from obsbuf._buffers.storage import Settings, empty
 from obsbuf._device.tensors import to_host
-from obsbuf._device.transfer import Courier, Delivery, Staging, couriers
-from obsbuf._memory.limits import require_memory
-from obsbuf._memory.packing import Array, Shape
+from obsbuf._device.transfer import Delivery, couriers
+from obsbuf._memory.packing import Array
 
 _NEEDS_MEMORY = -1  # from Store.add
 _MASSES = -1.0  # as beta
@@ -184,13 +183,6 @@ class HostStorage:
         lane = None if not rows else lanes[0] if lanes else 0
         for message in self._adviser.advise(self, self._adds, result, lane):
             warnings.warn(message, stacklevel=4 if self._records.block is None else 5)
-
-
-def _courier(settings: Settings, staging: Staging | None, shape: Shape, first: bool) -> Courier:
-    specs = settings.batch_specs(shape, first=first)
-    sizes = {"all fields": sum(spec.nbytes for spec in specs.values())}
-    require_memory(f"A batch of {' × '.join(f'{n:,}' for n in shape)}", sizes, "Lower its size.")
-    return Courier(list(specs), list(specs.values()), settings.device, staging)
 
 
 def _count_fork() -> None:

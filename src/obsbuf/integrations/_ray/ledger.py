@@ -36,8 +36,10 @@ class Ledger:
         self._lives[shard] += 1
         return self._lives[shard], self._saves[shard] if self._saves else None
 
-    async def note_save(self, saves: list[Saved]) -> None:
+    async def note_save(self, saves: list[Saved], lives: list[int]) -> list[int]:
+        """Returns the shards that have restarted since the `lives` in which they saved."""
         self._saves = saves
+        return [shard for shard, life in enumerate(lives) if life != self._lives[shard]]
 
     async def lead(self) -> float:
         return self._lead

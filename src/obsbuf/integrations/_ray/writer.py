@@ -76,7 +76,8 @@ class ShardWriter:
             ContractError: A value does not fit its field. The step was not added.
             TimeoutError: A shard stayed down, or the limit kept it waiting. Likewise.
         """
-        rows = None if envs is None else self._rows_of(envs)
+        lanes = None if envs is None else owned_envs(envs, self._settings.envs, self._envs)
+        rows = lanes and [self._rows[env] for env in lanes]
         extras = {} if extras is None else extras
         step = obs, next_obs, terminated, truncated, reward, action, extras
         link, is_admitted = self._link, not self._link.limit
@@ -106,9 +107,6 @@ class ShardWriter:
         with self._lock:
             self._flush(waits=True)
             self._is_closed, self._outbox, self._routes = True, None, []
-
-    def _rows_of(self, envs: Iterable[int]) -> list[int]:
-        return [self._rows[env] for env in owned_envs(envs, self._settings.envs, self._envs)]
 
     def _require_open(self) -> None:
         if self._is_closed:
@@ -213,7 +211,9 @@ class ShardWriter:
     def __del__(self) -> None:
         """It cannot flush, since waiting for Ray inside the garbage collector may deadlock."""
         counts = np.zeros(0) if self._outbox is None else self._outbox.spans()[:, 1]
-        if steps := sum(int((counts[route.rows] - route.sent).sum()) for route in self._routes):
+        steps = sum(int((counts[route.rows] - route.sent).sum()) for route in self._routes)
+        steps += sum(len(r.chunk.firsts) for r in self._routes if r.chunk and r.call is None)
+        if steps:
             warnings.warn(
                 f"obsbuf: {steps:,} steps are lost, as their writer was dropped before it sent "
                 "them. Call its `flush` or `close`, or use it in a `with` block.",
