@@ -74,10 +74,11 @@ class RolloutBuffer:
         seed: int | None = None,
     ) -> None:
         optional = {"extras": extras, "hidden": hidden}
+        self._optional = [name for name, part in optional.items() if part is not None]
         declared = {"obs": obs, "action": action, "reward": SCALAR}
         declared |= {"terminated": FLAG, "truncated": FLAG}
         declared |= {"value": SCALAR, "log_prob": SCALAR, "final_value": SCALAR}
-        declared |= {name: part for name, part in optional.items() if part is not None}
+        declared |= {name: optional[name] for name in self._optional}
         self._settings = settings = Settings(
             parts={name: storable(name, part) for name, part in declared.items()},
             steps=whole_number("num_steps", num_steps, least=1),
@@ -117,13 +118,11 @@ class RolloutBuffer:
                 `final_value`. The buffer is unchanged. Storage on a GPU reports faulty values on a
                 later call, and their rollout is spoilt.
         """
-        columns, parts = self._open(), self._settings.parts
+        columns = self._open()
         final = columns.zeros if final_value is None else final_value
         step: tuple[Any, ...] = (obs, action, reward, terminated, truncated, value, log_prob, final)
-        for name, part in (("extras", extras), ("hidden", hidden)):
-            if (part is not None) != (name in parts):
-                raise _mismatch(name, is_declared=name in parts)
-            step += () if part is None else (part,)
+        if self._optional or extras is not None or hidden is not None:
+            step += _declared_parts({"extras": extras, "hidden": hidden}, self._optional)
         with columns.in_order():
             if columns.is_finished:
                 raise ValueError("The rollout is finished. Call clear() to begin the next one.")
@@ -132,7 +131,7 @@ class RolloutBuffer:
                     f"The rollout is full, with {columns.steps:,} steps of each env. Call "
                     "finish(), read its minibatches, then call clear()."
                 )
-            columns.add(step, has_final_value=final_value is not None)
+            columns.add(step, final_value is not None)
             columns.report()
 
     def finish(self, last_value: Any) -> None:
@@ -247,7 +246,12 @@ class RolloutBuffer:
         return f"<RolloutBuffer for {self.num_steps:,} steps of each of {self.num_envs} envs>"
 
 
-def _mismatch(name: str, *, is_declared: bool) -> StructureError:
-    if is_declared:
-        return StructureError(name, "a value, as declared", "None", f"Pass {name}= to every add.")
-    return StructureError(name, "None", "a value", f"Declare it: RolloutBuffer(..., {name}=).")
+def _declared_parts(given: dict[str, Any], declared: list[str]) -> tuple[Any, ...]:
+    for name, part in given.items():
+        if part is None and name in declared:
+            fix = f"Pass {name}= to every add."
+            raise StructureError(name, "a value, as declared", "None", fix)
+        if part is not None and name not in declared:
+            fix = f"Declare it: RolloutBuffer(..., {name}=)."
+            raise StructureError(name, "None", "a value", fix)
+    return tuple(given[name] for name in declared)

@@ -72,10 +72,10 @@ class Columns(ABC):
             for name in _MARKS:
                 self.columns[name] |= True
 
-    def add(self, step: tuple[Any, ...], *, has_final_value: bool) -> None:
+    def add(self, step: tuple[Any, ...], has_final_value: bool) -> None:
         """Writes to the first free step and counts it last, so a refusal changes nothing."""
         t, columns, has_reset_rows = self.steps, self.columns, self.settings.has_reset_rows
-        self._write(step, refuse_timeouts=not (has_final_value or has_reset_rows))
+        self._write(step, not (has_final_value or has_reset_rows))
         if has_reset_rows:
             self._offer_final_value(columns["value"][t])
             self._awaits_final_value = not has_final_value
@@ -143,7 +143,7 @@ class Columns(ABC):
         """Zeroed arrays."""
 
     @abstractmethod
-    def _write(self, step: tuple[Any, ...], *, refuse_timeouts: bool) -> None: ...
+    def _write(self, step: tuple[Any, ...], refuse_timeouts: bool) -> None: ...
 
     @abstractmethod
     def _conform_last(self, last_value: Any) -> Any: ...
@@ -169,5 +169,5 @@ def missing_final_value(found: str) -> StructureError:
 
 
 def require_no_timeout(terminated: Array, truncated: Array) -> None:
-    if np.count_nonzero(truncated) and len(envs := np.flatnonzero(truncated & ~terminated)):
+    if len(envs := np.flatnonzero(truncated & ~terminated)):
         raise missing_final_value(f"None, although env {envs[0]} was truncated")

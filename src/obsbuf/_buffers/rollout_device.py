@@ -52,7 +52,7 @@ class DeviceColumns(Columns):
     def _allocate(self, what: str, specs: dict[str, Spec]) -> list[Any]:
         return self._home.allocate(what, specs)
 
-    def _write(self, step: tuple[Any, ...], *, refuse_timeouts: bool) -> None:
+    def _write(self, step: tuple[Any, ...], refuse_timeouts: bool) -> None:
         t, device, lanes = self.steps, self._home.device, (self.settings.lanes,)
         paths = self.plan.fields
         leaves, doubts = place(self.plan, step, lanes, [device] * len(paths), copy=False)

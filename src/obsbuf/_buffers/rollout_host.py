@@ -1,6 +1,5 @@
 """A rollout in host memory."""
 
-import functools
 import threading
 import warnings
 from contextlib import AbstractContextManager
@@ -16,7 +15,7 @@ from obsbuf._buffers.rollout_columns import (
     require_no_timeout,
 )
 from obsbuf._core import native
-from obsbuf._device.transfer import Courier, Staging, staging_for
+from obsbuf._device.transfer import couriers
 from obsbuf._memory.blocks import private_block
 from obsbuf._memory.limits import available_cores, promise, require_memory
 from obsbuf._memory.packing import Array, Packing, Shape, Spec
@@ -37,10 +36,11 @@ class HostColumns(Columns):
     def __init__(self, settings: Settings) -> None:
         self._using = threading.Lock()
         super().__init__(settings)
-        self._targets = [self.columns[path] for path in self.plan.fields]
+        # The core takes hold of a memoryview sooner than of an array.
+        self._targets = [self.columns[path].data for path in self.plan.fields]
+        self._no_timeout = bytes(settings.lanes)
         self._threads = available_cores()
-        make_courier = functools.partial(_courier, settings.device, staging_for(settings.device))
-        self._courier = functools.lru_cache(4)(make_courier)
+        self._courier = couriers(_batch_specs, settings.device)
         self._suspects: int | None = 0  # None: it is settled
 
     def in_order(self) -> AbstractContextManager[Any]:
@@ -66,14 +66,14 @@ class HostColumns(Columns):
         promise(mapping := private_block(packing.nbytes, packing.nbytes), packing.nbytes)
         return packing.views(np.frombuffer(mapping, np.uint8))
 
-    def _write(self, step: tuple[Any, ...], *, refuse_timeouts: bool) -> None:
-        t = self.steps
+    def _write(self, step: tuple[Any, ...], refuse_timeouts: bool) -> None:
+        t, columns = self.steps, self.columns
         if not self.plan.native.write(step, self._targets, t, False):
             leaves = self.plan.conform(step, (self.settings.lanes,))
-            for target, leaf in zip(self._targets, leaves, strict=True):
-                target[t] = leaf
-        if refuse_timeouts:
-            require_no_timeout(self.columns["terminated"][t], self.columns["truncated"][t])
+            for path, leaf in zip(self.plan.fields, leaves, strict=True):
+                columns[path][t] = leaf
+        if refuse_timeouts and columns["truncated"][t].tobytes() != self._no_timeout:
+            require_no_timeout(columns["terminated"][t], columns["truncated"][t])
 
     def _conform_last(self, last_value: Any) -> Any:
         return LAST_VALUE.conform((last_value,), (self.settings.lanes,))[0]
@@ -94,7 +94,7 @@ class HostColumns(Columns):
                     columns = [self.columns[path] for path in paths]
                     native.take_rows(part, columns, numbers, self._threads)
 
-        return self._courier(reading, rows.shape).ship(fill)()
+        return self._courier(len(rows), rows.shape[1:], reading).fetch(fill)
 
     def _look_for_reset_rows(self, suspects: int) -> None:
         """Gymnasium gives them no reward, which tells only where the other rows have one."""
@@ -115,12 +115,9 @@ class HostColumns(Columns):
             warnings.warn(message, stacklevel=5)
 
 
-def _courier(device: str | None, staging: Staging | None, reading: Reading, rows: Shape) -> Courier:
-    specs = {
-        path: Spec((*batch, *field.shape), field.dtype)
-        for batch, fields in ((rows, reading.of_steps), (rows[:1], reading.of_starts))
+def _batch_specs(size: int, length: Shape, reading: Reading) -> dict[str, Spec]:
+    return {
+        path: Spec((size, *axes, *field.shape), field.dtype)
+        for axes, fields in ((length, reading.of_steps), ((), reading.of_starts))
         for path, field in fields.items()
     }
-    sizes = {path: spec.nbytes for path, spec in specs.items()}
-    require_memory(f"A batch of {rows[0]:,}", sizes, "Lower the batch size.")
-    return Courier(list(specs), list(specs.values()), device, staging)
