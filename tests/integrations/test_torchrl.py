@@ -5,6 +5,7 @@ import io
 import multiprocessing
 import pickle
 import sys
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -226,6 +227,14 @@ def test_rows_that_were_handed_out_never_change():
         buffer.sample(4)
     for each, old in zip(held, before, strict=True):
         assert_same(each, old)
+
+
+def test_writes_follow_the_tensors_when_sharing_moves_them():
+    buffer = filled()
+    pickle.loads(ForkingPickler.dumps(buffer.storage._storage))
+    buffer.extend(steps(8, 2))
+    assert buffer[:]["t"].is_shared()
+    assert buffer[:]["t"].tolist() == buffer[torch.arange(10)]["t"].tolist() == [*range(10)]
 
 
 def test_empty_slots_cannot_be_read_and_slices_are_views():

@@ -2,16 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from obsbuf._contract.field import Field
 from obsbuf._contract.values import read_array
 from obsbuf._core import native
 from obsbuf._errors import ContractError, DTypeError, ShapeError, with_origin
-from obsbuf._memory.limits import available_cores
+from obsbuf._memory.limits import available_cores, require_memory
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._memory.pool import Pool
+
+_LARGEST_KEPT = 1 << 28  # a larger read is one of the whole buffer, and too rare to keep memory for
 
 cached_field = functools.cache(Field)
 
@@ -36,8 +40,23 @@ def set_by_first(what: str) -> Iterator[None]:
         raise with_origin(error, f"The first {what} declares the keys, shapes and dtypes") from None
 
 
+def pooled(specs_of: Callable[[Any], Iterable[Spec]]) -> Callable[[Any], list[Array]]:
+    """A function from a key, such as a batch shape, to arrays nobody holds. Hand out views."""
+
+    @functools.lru_cache(4)
+    def source(key: Any) -> Callable[[], list[Array]]:
+        specs = list(specs_of(key))
+        size = sum(spec.nbytes for spec in specs)
+        require_memory("The batch", {"all fields": size}, "Read fewer rows at a time.")
+        if size <= _LARGEST_KEPT:
+            return Pool(specs).take
+        return lambda: [np.empty(*spec) for spec in specs]
+
+    return lambda key: source(key)()
+
+
 class Gatherer:
-    """One native call for a whole batch, into pooled memory. It pickles without the pools."""
+    """One native call for a whole batch, into pooled memory. Pickles name it, and hold no more."""
 
     def __init__(self) -> None:
         self._pool = functools.lru_cache(4)(Pool)

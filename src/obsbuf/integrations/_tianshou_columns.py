@@ -1,4 +1,7 @@
-"""Observations by slot, for a framework that indexes whole columns, kept in a `ReplayBuffer`."""
+"""Observations by slot, for a framework that indexes whole columns, kept in a `ReplayBuffer`.
+
+Saved Tianshou buffers name this module.
+"""
 
 import tempfile
 from pathlib import Path
@@ -12,7 +15,7 @@ from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Branch
 from obsbuf._memory.packing import Array
-from obsbuf.integrations._pools import pooled
+from obsbuf.integrations._rows import pooled
 
 _READ_ONLY = "Stored observations share their memory, and cannot be changed in place."
 

@@ -21,7 +21,7 @@ from obsbuf._device.tensors import dtype_name, to_host
 from obsbuf._errors import DeviceError, StructureError, brief
 from obsbuf._memory.limits import available_cores
 from obsbuf._memory.packing import Array, Shape
-from obsbuf.integrations._pools import pooled
+from obsbuf.integrations._rows import pooled
 
 try:
     from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
@@ -32,6 +32,7 @@ except ImportError as error:
 
 __all__ = ["Storage", "from_tensordict", "to_tensordict"]
 
+_REBUILT = {"_tensors", "_arrays", "_addresses", "_targets", "_build"}
 _FORKED = (
     "This process inherited the storage in a fork, so its parent would count these rows but never "
     "see them. Pass shared=True to the replay buffer."
@@ -127,7 +128,7 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return {key: state[key] for key in state.keys() - {"_tensors", "_targets", "_build"}}
+        return {key: state[key] for key in state.keys() - _REBUILT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -152,22 +153,23 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
         tree = self._schema._tree
         self._storage.lock_()  # so that no tensor is replaced behind `_tensors`
         self._tensors = list(_leaves(tree, self._storage))
+        self._arrays: list[Array] = []
+        self._addresses: list[int] = []
         self._targets = pooled(self._schema._plan.specs)
         self._build = _builder(tree, self._storage, self.ndim)
         self._threads, self._process = available_cores(), os.getpid()
 
     def _columns(self) -> list[Array]:
-        """Never kept: sharing the storage with another process moves its tensors' memory."""
-        return [tensor.numpy() for tensor in self._tensors]
+        """Sharing the storage with another process moves its memory, and old arrays dangle."""
+        if (addresses := list(map(torch.Tensor.data_ptr, self._tensors))) != self._addresses:
+            self._arrays, self._addresses = [each.numpy() for each in self._tensors], addresses
+        return self._arrays
 
     def _write(self, index: Any, value: dict[str, Any]) -> None:
-        columns, shape = self._columns(), tuple(self._storage.shape[: self.ndim])
-        if isinstance(index, np.ndarray) and index.ndim == 1 and index.dtype == np.int64:
-            start, stop = (int(index[0]), int(index[0]) + len(index)) if len(index) else (0, 0)
-            if 0 <= start < stop <= shape[0] and (index == np.arange(start, stop)).all():
-                columns = [column[start:stop] for column in columns]
-                shape, index = (stop - start, *shape[1:]), ...
-        assemble(self._schema, shape, columns)[index] = value
+        columns, shape = self._columns(), tuple(self._storage.batch_size)[: self.ndim]
+        run, write = _as_run(index, shape[0]), self._schema._plan.native.write
+        if not (run and write(value, [column[run] for column in columns], -1, True)):
+            assemble(self._schema, shape, columns)[index] = value
 
     def _rows(self, parts: tuple[Any, ...]) -> Array | None:
         """Flat rows, if `parts` are a sampler's: an array of filled places for each axis."""
@@ -287,6 +289,15 @@ def _builder(node: Node, part: Any, ndim: int) -> Callable[[Iterator[Any], Shape
         device,
         [*[None] * len(shape), *names] if any(names) else None,
     )
+
+
+def _as_run(index: Any, size: int) -> slice | None:
+    """The slice for an array of consecutive slots, which a writer gives unless it wraps around."""
+    if not (isinstance(index, np.ndarray) and index.ndim == 1 and index.dtype == np.int64):
+        return None
+    stop = (start := int(index[0]) if len(index) else 0) + len(index)
+    is_run = 0 <= start < stop <= size and index.tobytes() == np.arange(start, stop).tobytes()
+    return slice(start, stop) if is_run else None
 
 
 def _host_index(index: Any) -> Any:
