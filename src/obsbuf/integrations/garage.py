@@ -68,8 +68,11 @@ class PathBuffer:
         """
         size, steps = whole_number("batch_size", batch_size, least=1), self._filled()
         target, span = _target(device), steps.span
-        slots = np.random.randint(len(span), size=size)  # garage's ring has step % capacity there
-        return _deliver(steps.read(span.start + (slots - span.start) % self._capacity), target)
+        rows = np.random.randint(len(span), size=size)  # garage's ring has step % capacity there
+        if span.start:
+            laps, oldest = divmod(span.start, self._capacity)
+            rows += np.where(rows < oldest, (laps + 1) * self._capacity, laps * self._capacity)
+        return _deliver(steps.read(rows), target)
 
     def sample_path(self, *, device: Any = None) -> dict[str, Any]:
         """Draw one of the paths that are still whole. `device` is as in `sample_transitions`."""

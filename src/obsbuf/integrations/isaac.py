@@ -50,13 +50,13 @@ def batch_cameras(
         found = set(map(device_of, value if isinstance(value, list) else [value]))
         places |= {resolve_device(place, name) for place in found}
     if places <= {None, "cpu"}:
-        fill = functools.partial(_fill, schema._plan, given, envs)
-        return dict(zip(given, _courier(schema, envs, device).ship(fill)(), strict=True))
+        leaves = _courier(schema, envs, device).fetch(_fill, schema._plan, given, envs)
+        return dict(zip(given, leaves, strict=True))
     stacked = {name: _stacked(name, value) for name, value in given.items()}
     return dict(schema.conform(stacked, batch=envs))
 
 
-def _fill(plan: Plan, given: dict[str, Any], envs: int, targets: list[Array]) -> None:
+def _fill(targets: list[Array], plan: Plan, given: dict[str, Any], envs: int) -> None:
     """One native call for the batch, or for each env. `conform` words whatever they refuse."""
     if plan.native.write(given, targets, -1, False):
         return

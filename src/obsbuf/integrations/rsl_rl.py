@@ -1,6 +1,5 @@
 """For rsl_rl: a checked rollout storage, algorithms that use it, and a checking env wrapper."""
 
-import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,7 +24,6 @@ except ImportError as error:
 
 __all__ = ["PPO", "CheckedEnv", "Distillation", "RolloutStorage"]
 
-_UNWATCHED = contextlib.nullcontext()
 _NUMBER, _FLAG = Field((), "float32", source="1"), Field((), "bool", source="1")
 _SCALARS = {"rewards": _NUMBER, "values": _NUMBER, "actions_log_prob": _NUMBER, "dones": _FLAG}
 _COLUMNS = {
@@ -86,20 +84,29 @@ class RolloutStorage(_Storage):
             values[name], columns[name] = getattr(transition, name), getattr(self, name)
         values["dones"] = _flags("dones", values["dones"])
 
-        tuples = dict(zip(_STATES, transition.hidden_states, strict=True))
+        held = {}
+        for name, parts in zip(_STATES, transition.hidden_states, strict=True):
+            if parts is not None or getattr(self, name) is not None:
+                held[name] = self._pair_up(name, parts, values, columns)
         if self.training_type == "rl":
-            tuples["distribution_params"] = transition.distribution_params
-        held = {name: self._pair_up(name, tuples[name], values, columns) for name in tuples}
+            name = "distribution_params"
+            held[name] = self._pair_up(name, transition.distribution_params, values, columns)
 
-        fields = {
-            path: _SCALARS.get(path) or cached_field(column.shape[2:], column.dtype)
-            for path, column in columns.items()
-        }
-        is_watched = is_synchronous()
-        for path, value in _fitted(values, fields, self.num_envs, self.device).items():
-            row = columns[path][self.step, :, 0] if path in _SCALARS else columns[path][self.step]
-            with watched(path, self.device) if is_watched else _UNWATCHED:
-                row.copy_(value)
+        if not _fit_as_they_are(values, columns, self.num_envs):
+            fields = {
+                path: _SCALARS.get(path) or cached_field(column.shape[2:], column.dtype)
+                for path, column in columns.items()
+            }
+            values = _fitted(values, fields, self.num_envs, self.device)
+        step, is_watched = self.step, is_synchronous()
+        for path, column in columns.items():
+            value = values[path]
+            place = (step, ..., 0) if path in _SCALARS and value.ndim == 1 else step
+            if is_watched:
+                with watched(path, self.device):
+                    column[place] = value
+            else:
+                column[place] = value
         self.__dict__.update(held)
         self.step += 1
 
@@ -111,8 +118,8 @@ class RolloutStorage(_Storage):
         if parts is None and not is_state:
             raise StructureError(name, "a tuple of tensors", "None", "Set it on the transition.")
         if parts is None:  # a state that was just reset
-            parts = [torch.zeros_like(column[0]) for column in held or ()]
-        parts = parts if isinstance(parts, tuple | list) else (parts,)
+            parts = [torch.zeros_like(column[0]) for column in held]
+        parts = parts if isinstance(parts, (tuple, list)) else (parts,)
         if held is None and parts:
             with torch.inference_mode(False):
                 steps = self.num_transitions_per_env
@@ -243,10 +250,8 @@ class CheckedEnv(VecEnv):
         values = _groups(obs, "obs") | {"rewards": rewards, "dones": _flags("dones", dones)}
         fields = self._fields | {"rewards": _NUMBER, "dones": _FLAG}
         if "time_outs" in extras:
-            values["time_outs"], fields["time_outs"] = (
-                _flags("time_outs", extras["time_outs"]),
-                _FLAG,
-            )
+            values["time_outs"] = _flags("time_outs", extras["time_outs"])
+            fields["time_outs"] = _FLAG
         if has_final := extras.get("final_obs") is not None:
             values |= (final := _groups(extras["final_obs"], "final_obs"))
             known = {f"final_{path}": field for path, field in self._fields.items()}
@@ -310,8 +315,25 @@ def _flags(path: str, value: Any) -> Any:
     """Anything but 0 is set. Checking for exactly 0 or 1 would mean waiting for the GPU."""
     if not torch.is_tensor(value) or value.dtype == torch.bool:
         return value
-    resolve_device(device_of(value), path)
+    if not value.is_cpu:
+        resolve_device(device_of(value), path)
     return value.bool()
+
+
+def _fit_as_they_are(values: dict[str, Any], columns: dict[str, Any], envs: int) -> bool:
+    """The usual case, which needs no fields. A scalar may lack its column's last axis."""
+    for path, column in columns.items():
+        if not (
+            isinstance(value := values.get(path), torch.Tensor)
+            and value.dtype is (torch.bool if path == "dones" else column.dtype)
+            and (shape := value.shape)
+            and shape[0] == envs
+            and ((len(shape) == 1 and path in _SCALARS) or shape == tuple(column.shape)[1:])
+            and value.device == column.device
+            and not value.requires_grad
+        ):
+            return False
+    return len(values) == len(columns)
 
 
 def _fitted(

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -34,7 +34,8 @@ __all__ = ["VectorReplayBuffer"]
 
 _STACKED = ("obs", "obs_next", "info", "policy")
 _ROWS_PER_LOOK = 256  # in `hasnull`
-_Write = tuple[Any, str, Any, Any]  # a Batch, a key, the column to be there, and its new rows
+_Write = tuple[dict[str, Any], str, Any, Any]  # a Batch's keys, one of them, its column, new rows
+_NESTED = object()  # for the rows of a column that is a Batch
 _is_batch = functools.partial(type.__instancecheck__, Batch)  # a protocol's `isinstance` is slow
 
 
@@ -80,39 +81,36 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
 
     def add(self, batch: Any, buffer_ids: Any = None) -> tuple[Array, Array, Array, Array]:
         """Returns each row's slot, and its episode's return, length and first slot."""
-        envs = range(self.buffer_num) if buffer_ids is None else buffer_ids
-        envs, given = env_numbers(envs, self.buffer_num), self._parts(batch)
+        count, given = self.buffer_num, self._parts(batch)
+        envs = list(range(count)) if buffer_ids is None else env_numbers(buffer_ids, count)
         plan, observations, meta = self._plan, self._observations, self._meta
         if plan is None:
             plan, observations, meta = self._allocate(given)
-        assert isinstance(plan.tree, Branch)
-        fixed = {key: given[key] for key in plan.tree.children if key in given}
-        step = given | plan.nest(plan.conform(fixed, (len(envs),)))
+        step = given | _conformed(plan, given, len(envs))
         step["done"] = done = step["terminated"] | step["truncated"]
-        writes = list(_writes(meta, step, len(envs), self.maxsize, ""))
-        children, size = [self.buffers[env] for env in envs], self.maxsize // self.buffer_num
-        places = [env * size + c._insertion_idx for env, c in zip(envs, children, strict=True)]
+        writes: list[_Write] = []
+        is_new = _list_writes(writes, meta, step, len(envs), self.maxsize, "")
+        children, size = self.buffers.tolist(), self.maxsize // count
+        places = [env * size + children[env]._insertion_idx for env in envs]
         slots = np.array(places, np.int64)
         if observations is not None:
             observations.add(step["obs"], step["obs_next"], done, envs, places)
 
         # Nothing is refused from here on.
-        is_new = self._plan is None
-        self._plan, self._observations, self._meta = plan, observations, meta
         for parent, key, column, rows in writes:
-            is_new |= parent.__dict__.get(key) is not column
-            parent.__dict__[key] = column
-            if not _is_batch(column):
+            parent[key] = column
+            if rows is not _NESTED:
                 column[slots] = rows
         returns, lengths, starts, rewards = [], [], [], np.asarray(given["rew"])
-        for row, (env, child) in enumerate(zip(envs, children, strict=True)):
-            _, total, length, start = child._update_state_pre_add(rewards[row], done[row])
-            self.last_index[env], self._lengths[env] = places[row], child._size
+        for row, env in enumerate(envs):
+            _, total, length, start = _count_step(children[env], rewards[row], done[row])
+            self.last_index[env], self._lengths[env] = places[row], children[env]._size
             returns.append(total)
             lengths.append(length)
             starts.append(env * size + start)
         self._unchecked[slots] = True
-        if is_new:
+        if is_new or self._plan is None:
+            self._plan, self._observations, self._meta = plan, observations, meta
             self._set_batch_for_children()
         return slots, np.array(returns), np.array(lengths), np.array(starts)
 
@@ -219,7 +217,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
     def _parts(self, batch: Any) -> dict[str, Any]:
         parts: dict[str, Any] = {"info": {}, "policy": {}} | _plain(batch)
         parts.pop("done", None)
-        for key in parts.keys() - set(self._input_keys):
+        for key in parts.keys() - self._input_keys:
             del parts[key]
             message = f"obsbuf: the key {brief(key)} is not stored. Put it under info or policy."
             warnings.warn(message, stacklevel=3)
@@ -307,35 +305,71 @@ def _plain_buffer(state: dict[str, Any]) -> Any:
     return buffer
 
 
-def _writes(
-    columns: Any, values: dict[str, Any], count: int, size: int, path: str
-) -> Iterator[_Write]:
-    """What would store `values`. A key may come and go, and a column widens to hold its values."""
-    is_closed = path.startswith("obs") and columns.__dict__  # its schema deals with other keys
-    for key in columns.__dict__ if is_closed else columns.__dict__ | values:
-        column, value = columns.__dict__.get(key), values.get(key)
-        if isinstance(column, Column):
+def _conformed(plan: Plan, step: dict[str, Any], count: int) -> dict[str, Any]:
+    """The parts of a step that `plan` has, in arrays that the next call may overwrite."""
+    leaves, nested = _scratch(plan, count)
+    parts = {key: step[key] for key in nested if key in step}
+    if plan.native.write(parts, leaves, -1, False):
+        return nested
+    return dict(plan.nest(plan.conform(parts, (count,))))
+
+
+@functools.lru_cache(8)
+def _scratch(plan: Plan, count: int) -> tuple[list[Array], dict[str, Any]]:
+    leaves = [np.empty(*spec) for spec in plan.specs((count,))]
+    return leaves, plan.nest(leaves)
+
+
+def _count_step(child: Any, reward: Any, done: bool) -> Any:
+    """`_update_state_pre_add`, whose usual case costs more there than all the rest of `add`."""
+    state = child.__dict__
+    if done or state["_ep_start_idx"] > state["_size"]:
+        return child._update_state_pre_add(reward, done)
+    child.last_index[0] = slot = state["_insertion_idx"]
+    state["_insertion_idx"] = (slot + 1) % child.maxsize
+    state["_size"] += state["_size"] < child.maxsize
+    state["_ep_return"] += reward
+    state["_ep_len"] += 1
+    total = state["_ep_return"]
+    return slot, type(total)(0), 0, state["_ep_start_idx"]
+
+
+def _list_writes(
+    writes: list[_Write], batch: Any, values: dict[str, Any], count: int, size: int, path: str
+) -> bool:
+    """Append what would store `values`, and return whether any column would be new.
+
+    A key may come and go, and a column widens to hold its values.
+    """
+    columns, is_new = batch.__dict__, False
+    is_closed = path.startswith("obs") and columns  # its schema deals with other keys
+    for key in columns if is_closed else columns | values:
+        column = old = columns.get(key)
+        rows = values.get(key)
+        if type(column) is Column:
             continue
-        if type(value) is type(column) is np.ndarray and (
-            value.dtype == column.dtype and value.shape == (count, *column.shape[1:])
+        if type(rows) is type(column) is np.ndarray and (
+            rows.dtype == column.dtype and rows.shape == (count, *column.shape[1:])
         ):
-            yield columns, key, column, value
+            writes.append((columns, key, column, rows))
             continue
         if column is None or (_is_batch(column) and not column.__dict__):
-            if not isinstance(value, dict):
-                column = column if value is None and column is not None else _column(value, size)
-            elif column is None:
-                column = Batch()
+            if column is not None and (rows is None or (type(rows) is dict and not rows)):
+                continue
+            column = Batch() if isinstance(rows, dict) else _column(rows, size)
         if _is_batch(column):
-            if not isinstance(value, dict | None):
+            if not isinstance(rows, dict | None):
                 fix = "Give a key the same kind of value in every step."
-                raise StructureError(join(path, key), "a dict", brief(value), fix)
-            yield columns, key, column, None
-            yield from _writes(column, value or {}, count, size, join(path, key))
-        elif value is None or (isinstance(value, dict) and not value):
-            yield columns, key, column, None if column.dtype == object else 0
+                raise StructureError(join(path, key), "a dict", brief(rows), fix)
+            is_new |= _list_writes(writes, column, rows or {}, count, size, join(path, key))
+            rows = _NESTED
+        elif rows is None or (isinstance(rows, dict) and not rows):
+            rows = None if column.dtype == object else 0
         else:
-            yield columns, key, *_fitted(column, value, count, join(path, key))
+            column, rows = _fitted(column, rows, count, join(path, key))
+        is_new |= column is not old
+        writes.append((columns, key, column, rows))
+    return is_new
 
 
 def _column(value: Any, size: int) -> Any:
