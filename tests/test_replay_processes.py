@@ -10,7 +10,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from obsbuf import Prioritized, ReplayBuffer
-from obsbuf._memory.claims import Claim
+from obsbuf._memory import claims
 from tests import mutants, races
 from tests.races import RUN, counters, new_buffer, running, step, verify, write
 from tests.support import START_METHODS, linux_only, run_script, wait_until
@@ -109,7 +109,7 @@ def test_a_lane_has_one_writer_until_that_is_dead(monkeypatch):
             os.kill(child.pid, signal.SIGSTOP)
         buffer.add(*step([0]), envs=[0])
         with monkeypatch.context() as patch:  # the control
-            patch.setattr(Claim, "_lock", lambda *_: None)
+            patch.setattr(claims, "_lock", lambda *_: None)
             assert buffer.writer().envs == (0, 1, 2)
     writer.add(*step([5, 5]))
     assert 5 in verify(buffer.sample(300)).action
@@ -133,7 +133,8 @@ def test_a_child_that_outlives_a_writer_does_not_keep_its_lanes():
             wait_until(lambda: not child.is_alive(), "the writer's death")
             with pytest.raises(ValueError, match="envs"):
                 buffer.writer([1])
-            wait_until(lambda: Claim(buffer._storage.block).take([0]) is None, "the lane", 5)
+            claim = claims.Claim(buffer._storage.block)
+            wait_until(lambda: claim.take([0]) is None, "the lane", 5)
         finally:
             os.kill(pids[0], signal.SIGKILL)
 

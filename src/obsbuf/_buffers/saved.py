@@ -1,4 +1,4 @@
-"""Reads a replay buffer's file, and trusts nothing in it. docs/saving.md describes the format."""
+"""Reads a replay buffer's file, and trusts nothing in it. docs/formats.md describes it."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Takes a replay buffer's state to a file and back. docs/saving.md describes the format."""
+"""Takes a replay buffer's state to a file and back. docs/formats.md describes the file."""
 
 import json
 import math

@@ -41,7 +41,7 @@ class Schema:
             lambda field: (
                 replaced(field, device=default) if default and not field.device else field
             ),
-            ignore=unknown == "ignore" or None,
+            ignore=unknown == "ignore",
         )
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The JSON form of a schema. docs/contracts.md describes it."""
+"""The JSON form of a schema. docs/formats.md describes it."""
 
 import json
 from typing import Any

@@ -90,13 +90,12 @@ def fields_of(node: Node) -> dict[str, Field]:
     return {path: part for path, part in walk(node) if isinstance(part, Field)}
 
 
-def map_fields(node: Node, change: Callable[[Field], Field], ignore: bool | None = None) -> Node:
-    """The tree with each field changed, and `ignores_unknown` set throughout unless None."""
+def map_fields(node: Node, change: Callable[[Field], Field], ignore: bool = False) -> Node:
+    """The tree with each field changed. With `ignore`, every dict in it ignores unknown keys."""
     if isinstance(node, Field):
         return change(node)
     children = {key: map_fields(child, change, ignore) for key, child in node.children.items()}
-    ignores = node.ignores_unknown if ignore is None else ignore and not node.is_tuple
-    return Branch(children, node.is_tuple, ignores)
+    return Branch(children, node.is_tuple, node.ignores_unknown or (ignore and not node.is_tuple))
 
 
 def nester(node: Node, numbers: Iterator[int]) -> Callable[[Sequence[Any]], Any]:

@@ -27,32 +27,21 @@ class Claim:
 
     def take(self, numbers: Iterable[int]) -> int | None:
         """Take all of `numbers`, or none. Returns one that another claim has, or None."""
-        import fcntl
-
         if self._fd < 0:
             self._open()
         for start, count in _runs(numbers):
             try:
-                self._lock(fcntl.F_WRLCK, start, count)
+                _lock(self._fd, start, count)
             except (BlockingIOError, PermissionError):
                 self.release()
-                asked = _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, count, 0)
-                found = _LOCK.unpack(fcntl.fcntl(self._fd, fcntl.F_OFD_GETLK, asked))
-                return max(start, int(found[2]))
+                return max(start, _lock(self._fd, start, count, only_ask=True))
         self.is_held = True
         return None
 
     def release(self) -> None:
-        import fcntl
-
         self.is_held = False
         if self._fd >= 0:
-            self._lock(fcntl.F_UNLCK, 0, 0)
-
-    def _lock(self, kind: int, start: int, count: int) -> None:
-        import fcntl
-
-        fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _LOCK.pack(kind, os.SEEK_SET, start, count, 0))
+            _unlock(self._fd)
 
     def _open(self) -> None:
         with _opening:
@@ -62,11 +51,24 @@ class Claim:
             _opened.add(self)
 
 
-def _close(fd: int, opener: int) -> None:
+def _lock(fd: int, start: int, count: int, *, only_ask: bool = False) -> int:
+    """With `only_ask`, takes nothing, and returns where a lock that is in the way starts."""
     import fcntl
 
+    command = fcntl.F_OFD_GETLK if only_ask else fcntl.F_OFD_SETLK
+    answer = fcntl.fcntl(fd, command, _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, count, 0))
+    return int(_LOCK.unpack(answer)[2])
+
+
+def _unlock(fd: int) -> None:
+    import fcntl
+
+    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _LOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0))
+
+
+def _close(fd: int, opener: int) -> None:
     if os.getpid() == opener:  # a child that was just forked may not have closed its copy yet
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _LOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0))
+        _unlock(fd)
     os.close(fd)
 
 
