@@ -344,6 +344,17 @@ def test_a_faulty_mapping_is_explained(tmp_path, text, message):
         _mapped(tmp_path, {"u": np.arange(5)}, text)
 
 
+@pytest.mark.parametrize("cut", ["", 'episodes = "run"'])
+def test_a_mapping_whose_actions_are_an_empty_group_is_refused(tmp_path, cut):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        for group in (file, file.create_group("run")):
+            group["q"] = np.arange(5)
+            group.create_group("u")
+    (tmp_path / "map.toml").write_text(f'action = "u"\nobs = "q"\n{cut}')
+    with pytest.raises(DemoError, match="'u', which holds no numbers"):
+        Demos.open(path, mapping=tmp_path / "map.toml")
+
+
 @pytest.mark.parametrize(
     ("text", "warning"),
     [

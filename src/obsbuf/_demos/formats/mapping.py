@@ -131,6 +131,9 @@ def _parts(group: Group, table: dict[str, Any], into: Collection) -> tuple[dict[
         return frames.get(node, node) if holds_bytes(node) else node
 
     parts = {role: resolve(table[role]) for role in ROLES if role in table}
+    if not into.flatten({"action": parts["action"]}):
+        name = brief(table["action"])
+        raise DemoError(f"the mapping names {name}, which holds no numbers. {contents(group)}")
     if not isinstance(parts.setdefault("extras", {}), dict):
         parts["extras"] = {table["extras"].rpartition("/")[2]: parts["extras"]}
     return parts, _column(group, table["success"]) if "success" in table else None
