@@ -78,5 +78,5 @@ nav:
       - garage.md
       - maniskill-learn.md
   - Reference: [api.md, cli.md, errors.md, formats.md, limits.md, platforms.md]
-  - Evidence: [benchmarks.md, corruption.md]
+  - Evidence: [benchmarks.md, corruption.md, reliability.md]
   - Inside: [architecture.md]
