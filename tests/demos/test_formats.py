@@ -333,6 +333,7 @@ def test_bytes_are_neither_a_flag_nor_a_success(tmp_path):
         ("action = u", "not valid TOML"),
         ('obs = "u"\naction =\xa0"u"', r"That line is 'action =\\xa0"),
         ('action = "u', "not valid TOML .*end of document"),
+        pytest.param("action = " + "9" * 5000, "not valid TOML", id="long integer"),
         ("action = 3", "expected a path in quotes, found 3"),
         ('action = "u"\nepisodes = "x*"', "no group matches"),
         ('action = "u"\n[obs]\nx = "u"\nreward = "u"', "reward is inside"),

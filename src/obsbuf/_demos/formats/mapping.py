@@ -76,7 +76,7 @@ def _parse(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         table = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:  # a very long integer is a bare ValueError
         place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
         line = text.split("\n")[int(place[1]) - 1] if place else ""
         found = f" That line is {brief(line)}." if line else ""  # which shows invisible signs
