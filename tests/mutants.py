@@ -4,6 +4,7 @@ The switch is the variable in `SWITCH`, read at each use. It holds a name from t
 the message of a `require`. The product has no such hooks: they go into a copy of its source.
 """
 
+import os
 import shutil
 import subprocess
 import sysconfig
@@ -13,6 +14,7 @@ import pytest
 from tests.support import ROOT, run_script
 
 SWITCH = "OBSBUF_TEST_MUTATION"
+_UNSANITIZED = {"LD_PRELOAD": ""}  # ASan would slow the compiler, and does not watch this build
 _PRELUDE = f"""#include <signal.h>
 #include <stdlib.h>
 #define ON(name) (getenv("{SWITCH}") && !strcmp(getenv("{SWITCH}"), name))
@@ -63,7 +65,8 @@ def build(folder):
         (folder / name).write_text(text)
     include = sysconfig.get_paths()["include"]
     flags = ["-O0", "-shared", "-fPIC", "-w", f"-I{include}", "-o", library := folder / "native.so"]
-    subprocess.run([compiler, *flags, *folder.glob("*.c"), "-lm", "-lpthread"], check=True)
+    command = [compiler, *flags, *folder.glob("*.c"), "-lm", "-lpthread"]
+    subprocess.run(command, check=True, env=os.environ | _UNSANITIZED)
     return library
 
 
@@ -76,4 +79,4 @@ def run(library, call, mutation="", status=0):
         import {call.partition("(")[0].rpartition(".")[0]}
         {call}
     """
-    return run_script(library.parent, source, env={SWITCH: mutation}, status=status)
+    return run_script(library.parent, source, env={SWITCH: mutation} | _UNSANITIZED, status=status)

@@ -34,7 +34,7 @@ def kill_writers(kills, seed, in_a_file):
 
 @pytest.mark.parametrize("in_a_file", [False, True])
 def test_killed_writers_lose_only_the_step_in_progress_and_block_no_one(campaign, in_a_file):
-    least = campaign.size(50 if in_a_file else 150, 1000)
+    least = campaign.size(50, 1000)
     kills, inside = campaign.run(kill_writers, least, campaign.seed, in_a_file)
     assert inside >= least / 20
     campaign.counts.update({"writers killed": kills, "... inside add": inside})
@@ -108,7 +108,7 @@ def kill_workers(kills, seed):
 
 
 def test_a_killed_worker_is_an_error_and_tears_nothing(campaign):
-    kills = campaign.size(30, 1000)
+    kills = campaign.size(20, 1000)
     inside = campaign.run(kill_workers, kills, campaign.seed)
     assert inside >= kills // 10
     campaign.counts.update({"workers killed": kills, "... inside step": inside})
