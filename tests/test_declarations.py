@@ -240,7 +240,7 @@ def test_format_1_still_opens():
         ("[" * 100_000, "32 levels"),
         (" " * (1 << 25), "characters"),
         ('{"version": 2, "schema": {}}', "upgrade"),
-        ('{"version": "1", "schema": {}}', "Write a number"),
+        ('{"version": 1.0, "schema": {}}', 'Write "version": 1'),
         (
             '{"version": 1, "schema": {"dict": {}, "unknown": "Ignore"}}',
             "found {'unknown': 'Ignore'}",

@@ -329,6 +329,7 @@ def test_bytes_are_neither_a_flag_nor_a_success(tmp_path):
     ("text", "message"),
     [
         ('action = "v"', r"(?s)names v, which is not there.*u  \(5,\) int64"),
+        ('action = "u\u0308"', r"\(spelt 'u\\u0308'\), which is not there"),
         ('actions = "u"', "unknown key actions"),
         ("action = u", "not valid TOML"),
         ('obs = "u"\naction =\xa0"u"', r"That line is 'action =\\xa0"),

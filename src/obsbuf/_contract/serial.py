@@ -29,11 +29,8 @@ def loads(text: str | bytes) -> Node:
         raise StructureError("", "JSON", f"an error: {error}", _FIX) from None
     match document:
         case {"version": version} if type(version) is not int or version != VERSION:
-            fix = (
-                "If a newer obsbuf wrote it, upgrade."
-                if type(version) is int
-                else "Write a number."
-            )
+            newer = "If a newer obsbuf wrote it, upgrade."
+            fix = newer if type(version) is int else f'Write "version": {VERSION}.'
             raise StructureError("", f"schema format {VERSION}", brief(version), fix)
         case {"version": _, "schema": schema, **others} if not others:
             return grow(schema, _decode)

@@ -143,7 +143,9 @@ def _entry(group: Group, name: str) -> Column | Group:
     if isinstance(node := group.find(name), Column | Group):
         return node
     found = "is not there" if node is None else f"is {node.kind}"
-    raise DemoError(f"the mapping names {shown(name)}, which {found}. {contents(group)}")
+    # An accent has two spellings that look alike, so the list could seem to hold this very name.
+    spelt = "" if name.isascii() else f" (spelt {shown(ascii(name))})"
+    raise DemoError(f"the mapping names {shown(name)}{spelt}, which {found}. {contents(group)}")
 
 
 def _column(group: Group, name: str) -> Column:
