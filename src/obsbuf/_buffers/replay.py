@@ -44,7 +44,8 @@ class ReplayBuffer:
         capacity: Transitions over all envs, rounded up to a whole number for each.
         obs, action, reward: One env's value, as a schema, a field or a space.
         extras: Likewise, for further data of each step.
-        device: Where batches arrive.
+        num_envs: The leading axis of every argument of `add`.
+        device: Where batches arrive, as tensors. With `None` they are NumPy arrays.
         storage: Where the steps live: `"cpu"`, a GPU, which keeps both observations whole, or the
             `Path` of a new file or of a folder.
         n_step: The most steps that a sampled transition covers.
@@ -341,6 +342,7 @@ class ReplayBuffer:
 
     @property
     def capacity(self) -> int:
+        """The most transitions that it holds, after rounding up. `len` is how many it has."""
         return self._settings.capacity * self._settings.envs
 
     @property
@@ -349,6 +351,7 @@ class ReplayBuffer:
 
     @property
     def sampler(self) -> Prioritized | None:
+        """Set its `beta` to anneal the weights."""
         return self._sampler
 
     @property

@@ -47,7 +47,8 @@ class RolloutBuffer:
         num_steps: Steps of each env.
         obs, action, extras: One env's value, as a schema, a field or a space.
         hidden: Likewise, the state that a recurrent policy takes in with `obs`.
-        device: Where batches arrive.
+        num_envs: The leading axis of every argument of `add`.
+        device: Where batches arrive, as tensors. With `None` they are NumPy arrays.
         storage: Where the steps live: `"cpu"` or a GPU.
         gamma, gae_lambda: Those of generalized advantage estimation (Schulman et al., 2016).
         autoreset_mode: The vector env's. With `"NextStep"`, the row after an end is left out.

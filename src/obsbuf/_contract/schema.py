@@ -65,6 +65,7 @@ class Schema:
         return cls(serial.loads(text))
 
     def to_json(self) -> str:
+        """The text that `from_json` and the commands' `--schema` read."""
         return serial.dumps(self._tree)
 
     @property

@@ -67,7 +67,7 @@ class Demos:
             device: Where batches arrive, as tensors; None gives NumPy arrays.
             gamma: The `discount` of steps that did not terminate.
             seed: Makes sampling repeatable in this process. Any other draws a stream of its own.
-            options: How to read the file and what to make of it; see docs/demos.md.
+            options: How to read the file and what to make of it, such as `mapping` and `fields`.
 
         Raises:
             DemoError: It cannot be read. The message names the cause.

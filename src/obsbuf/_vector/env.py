@@ -44,6 +44,11 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         context: A `multiprocessing` start method or context.
     """
 
+    schema: Schema
+    """That of one env's observation as it comes out, to give to a buffer."""
+    groups: tuple[range, ...]
+    """The envs of each group."""
+
     def __init__(
         self,
         env_fns: Iterable[Callable[[], Any]],
@@ -179,6 +184,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return self.get_attr("np_random")
 
     def close_extras(self, **kwargs: Any) -> None:
+        """Stop the workers. `close` calls this, as does leaving a `with` block."""
         if crew := getattr(self, "_crew", None):
             crew.stop()
         self._groups = []

@@ -1,4 +1,4 @@
-"""obsbuf's own file, which `exports/native.py` writes. docs/demo-formats.md has the layout."""
+"""obsbuf's own file, which `exports/native.py` writes. docs/formats.md has the layout."""
 
 import functools
 import json

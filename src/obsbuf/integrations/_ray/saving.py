@@ -1,4 +1,4 @@
-"""A folder of shards, and the manifest that makes them one save. docs/ray.md has the format."""
+"""A folder of shards, and the manifest that makes them one save. docs/formats.md describes it."""
 
 import contextlib
 import json
