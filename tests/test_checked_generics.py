@@ -3,9 +3,9 @@
 import collections
 import sys
 import types
-from collections.abc import Reversible, Sequence
+from collections.abc import Iterable, Reversible, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Generic, TypeGuard, TypeVar, TypeVarTuple, Unpack
+from typing import Annotated, Any, Generic, Protocol, TypeGuard, TypeVar, TypeVarTuple, Unpack
 
 import numpy as np
 import pytest
@@ -116,6 +116,33 @@ def test_a_variable_means_what_its_own_class_was_given(hint, make, path):
     function = taking(hint)
     function(make(GOOD)), function(make(GOOD))
     assert refusal(function, make(BAD)).path == path
+
+
+@dataclass
+class Factory(Generic[T]):
+    kind: type[T]
+
+
+@pytest.mark.parametrize(
+    ("argument", "good", "bad"),
+    [
+        (list[int], list, dict),
+        (Two, np.ndarray, list),
+        (int | None, bool, str),
+        (Child, dict, {}),
+    ],
+)
+def test_a_field_that_holds_a_class_takes_any_type_argument(argument, good, bad):
+    function = taking(Factory[argument])
+    function(Factory(good))
+    assert refusal(function, Factory(bad)).path == "x/kind"
+
+
+def test_an_iterable_protocol_that_cannot_be_asked_is_refused_clearly():
+    class Source(Iterable[T], Protocol[T]):
+        def close(self): ...
+
+    assert "can be checked" in refusal(taking(Source[int]), [1]).expected
 
 
 def test_conforming_keeps_the_class_of_a_collection_or_refuses():

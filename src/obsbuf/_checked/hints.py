@@ -100,6 +100,8 @@ class Reader:
             raise StructureError("", "a tuple with nothing unpacked", brief(hint), fix)
         if origin is tuple and hasattr(hint, "__args__"):
             return Items(tuple, next(rules)) if ... in parts else Fixed([*rules])
+        if origin is type and parts:
+            return _class_rule(parts[0])
         if container := _container(hint):
             return container(origin, *rules)
         if parts and isinstance(origin, type) and issubclass(origin, collections.abc.Iterable):
@@ -154,7 +156,9 @@ class Reader:
         with contextlib.suppress(StructureError), _resolving():  # its names may be a package's
             bases = (base for base in ancestors(hint, resolve) if _container(base) is container)
             said = next(map(get_args, bases), said)
-        return container(kind, *map(self._rule, said)) if said else _bearable(hint)
+        if not said or (vars(kind).get("_is_protocol") and not kind._is_runtime_protocol):
+            return _bearable(hint)
+        return container(kind, *map(self._rule, said))
 
     def _fields(self, hint: Any) -> dict[str, Any]:
         """The annotations of a record, each read as in the class that declares it."""
@@ -237,6 +241,16 @@ def _array_rule(hint: Any) -> Rule:
     dtypes = hint.dtypes if isinstance(hint.dtypes, tuple) else None
     kinds = object if hint.array_type is Any else hint.array_type
     return ArrayRule(kinds, hint.dim_str, dtypes, hint.__name__.partition("[")[0])
+
+
+def _class_rule(hint: Any) -> Rule:
+    """For `type[hint]`. A class shows no arguments, keys or shape, which a generic may put here."""
+    hint = getattr(hint, "array_type", hint)
+    is_union = get_origin(hint) in (typing.Union, types.UnionType)
+    for each in [hint] if is_union else [hint, class_of(hint)]:
+        with contextlib.suppress(StructureError):
+            return _bearable(types.GenericAlias(type, each))
+    return Instance(type)
 
 
 def _dtype_in(hint: Any) -> str | None:
