@@ -185,11 +185,14 @@ class _Checked:
 
 
 class Distillation(_Checked, algorithms.Distillation):
-    """rsl_rl's distillation on the checked storage."""
+    """rsl_rl's distillation on the checked storage. Its arguments are rsl_rl's, in order."""
 
 
 class PPO(_Checked, algorithms.PPO):
-    """rsl_rl's PPO on the checked storage. A timeout bootstraps from `extras["final_obs"]`."""
+    """rsl_rl's PPO on the checked storage. Its arguments are rsl_rl's, in order.
+
+    A timeout bootstraps from `extras["final_obs"]`.
+    """
 
     def process_env_step(self, obs: Any, rewards: Any, dones: Any, extras: Any) -> Any:
         if extras.get("final_obs") is None or "time_outs" not in extras:
