@@ -130,6 +130,9 @@ def wait(counter: Buffer, seen: int, spin: float, sleep: float, /) -> int:
     A counter has one waiter; anyone else uses `load`.
     """
 
+def current_core() -> int:
+    """The core that this thread is on; -1 if that is not known."""
+
 def exit_when_ready(handle: int, /) -> None:
     """End this process when a descriptor turns readable, whatever its threads are doing."""
 

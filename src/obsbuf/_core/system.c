@@ -1,5 +1,5 @@
 /* What Python cannot ask of the operating system: waits on shared counters, a watchdog that needs
-   no GIL, and which pages exist. */
+   no GIL, which core this is, and which pages exist. */
 #include "binding.h"
 
 #include <stdatomic.h>
@@ -102,6 +102,14 @@ static PyObject *counter_wait(PyObject *module, PyObject *args) {
     return PyLong_FromUnsignedLong(value);
 }
 
+static PyObject *current_core(PyObject *module, PyObject *unused) {
+#ifdef __linux__
+    return PyLong_FromLong(sched_getcpu());
+#else
+    return PyLong_FromLong(-1);
+#endif
+}
+
 static void watch(void *handle) {
     await_handle((intptr_t)handle);
     _Exit(1);
@@ -136,6 +144,7 @@ PyMethodDef system_functions[] = {
     {"post", counter_post, METH_VARARGS, NULL},
     {"load", counter_load, METH_VARARGS, NULL},
     {"wait", counter_wait, METH_VARARGS, NULL},
+    {"current_core", current_core, METH_NOARGS, NULL},
     {"exit_when_ready", exit_when_ready, METH_O, NULL},
     {"untouched_bytes", untouched_bytes, METH_O, NULL},
     {0},

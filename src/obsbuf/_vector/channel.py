@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from obsbuf._core import native
-from obsbuf._memory.blocks import SharedBlock
+from obsbuf._memory.blocks import SharedBlock, shared_block
 
 CHANNEL_BYTES = 1 << 18
 # Waking from sleep can cost more than a cheap step. So a side spins first, for as long as a
@@ -21,6 +21,15 @@ _HEADER = struct.Struct("QQ")  # a message's length, and where in it this piece 
 _DATA = 256
 _PIECE_BYTES = CHANNEL_BYTES - _DATA
 _WORD = 0xFFFFFFFF
+
+
+def new_channels(count: int) -> SharedBlock:
+    return shared_block(count * (CHANNEL_BYTES + 4))
+
+
+def seats_memory(channels: SharedBlock, count: int) -> memoryview:
+    """An integer for each worker, after the channels."""
+    return memoryview(channels.mapping)[count * CHANNEL_BYTES :][: 4 * count].cast("i")
 
 
 def channel_memory(channels: SharedBlock, number: int) -> memoryview:
@@ -100,7 +109,7 @@ class ParentEnd(_End):
 
 
 class WorkerEnd(_End):
-    def serve(self, answer: Callable[[bytearray], bytes]) -> None:
+    def serve(self, answer: Callable[[bytearray], bytes], between: Callable[[], None]) -> None:
         """Answer requests until the parent closes the channel."""
         turn, start, request, reply = 0, 0, bytearray(), b""
         while True:
@@ -113,3 +122,4 @@ class WorkerEnd(_End):
                 start += _PIECE_BYTES
             self._put(reply, start)
             native.post(self._replies, turn)
+            between()

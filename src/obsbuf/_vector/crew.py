@@ -16,9 +16,8 @@ from typing import Any, NamedTuple, NoReturn
 from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from obsbuf._memory.blocks import shared_block
 from obsbuf._vector import worker
-from obsbuf._vector.channel import CHANNEL_BYTES, ParentEnd, channel_memory
+from obsbuf._vector.channel import ParentEnd, channel_memory, new_channels
 from obsbuf._vector.codec import Codec
 
 _START_SECONDS = 120  # the least time that a new interpreter gets for its imports
@@ -54,12 +53,12 @@ class Crew:
         # This runs at exit before multiprocessing waits for its children, and never in a fork.
         self._finalize = multiprocessing.util.Finalize(self, _stop, (self.members,), exitpriority=1)
 
-        channels, serial = shared_block(len(shares) * CHANNEL_BYTES), next(_serials)
+        channels, serial = new_channels(len(shares)), next(_serials)
         try:
             for number, (group, envs) in enumerate(shares):
                 mine = CloudpickleWrapper([factories[env] for env in envs])  # type: ignore[arg-type]
                 assignment = worker.Assignment(
-                    channels, number, group, envs, mine, self.codec, self._owner, serial
+                    channels, number, len(shares), group, envs, mine, self.codec, self._owner, serial
                 )
                 name = f"obsbuf-worker-{number}"
                 process = context.Process(None, worker.main, name, (assignment,), daemon=True)

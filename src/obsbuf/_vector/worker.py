@@ -17,10 +17,11 @@ from obsbuf._core import native
 from obsbuf._errors import ContractError, with_origin
 from obsbuf._memory.blocks import SharedBlock, drop_inherited_blocks
 from obsbuf._memory.packing import Array
-from obsbuf._vector.channel import WorkerEnd, channel_memory
+from obsbuf._vector.channel import WorkerEnd, channel_memory, seats_memory
 from obsbuf._vector.codec import Codec
 from obsbuf._vector.exchange import Exchange
 from obsbuf._vector.infos import freeze
+from obsbuf._vector.seating import Seat
 
 # A request is STEP and a slot number, or a pickled (method name, arguments). A reply is its kind
 # and then the data, or empty. INFOS are (row, info, whether it ends an episode) triples.
@@ -31,6 +32,7 @@ _SEQUENCES = (tuple, list)
 class Assignment(NamedTuple):
     channels: SharedBlock
     number: int  # of the worker's channel
+    workers: int
     group: range  # the envs whose rows make up its exchange
     envs: range  # its own
     factories: Any
@@ -53,8 +55,9 @@ def main(assignment: Assignment) -> None:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
 
     channel = WorkerEnd(channel_memory(assignment.channels, assignment.number))
+    seat = Seat(seats_memory(assignment.channels, assignment.workers), assignment.number)
     with contextlib.ExitStack() as closing:
-        channel.serve(_Worker(assignment, channel.current_env, closing).answer)
+        channel.serve(_Worker(assignment, channel.current_env, closing).answer, seat.look_around)
 
 
 def _die_with(parent: int) -> None:
