@@ -40,7 +40,7 @@ static int write_track(Store *store, const Binding *step, ptrdiff_t leaf) {
     prepare_row(&next_obs, step, store->obs_leaves + leaf);
     EACH_PENDING {
         Link link = IN_RING;
-        if (!copy_matches(&obs, pending->record + track->frame, row_of(step, leaf, pending))) {
+        if (!copy_matches(&obs, pending->record + track->frame, row_of(step, leaf, pending), pending->following - pending->record)) {
             pending->shared = false;
             if (!(link = take_entry(store, pending->lane, leaf))) return NEEDS_MEMORY;
             char *entry = entry_at(store, pending->lane, track, link);

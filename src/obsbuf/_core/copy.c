@@ -2,7 +2,7 @@
    at a time goes through scratch space that stays in the first-level cache. */
 #include "kernels.h"
 
-enum { SCRATCH = 16384, FEW_PIXELS = 32 };
+enum { SCRATCH = 16384, FEW_PIXELS = 32, COMPARED_BYTES = 512 };
 
 static bool is_verbatim(Cast cast) { return cast.from == cast.to && !cast.swapped; }
 
@@ -62,9 +62,9 @@ INLINE void pick_sized(char *restrict out, const char *restrict in, ptrdiff_t n,
     for (ptrdiff_t i = 0; i < n; i++) memcpy(out + i * size, in + i * stride, (size_t)size);
 }
 
-static Pixels pixels_of(const Copy *split, ptrdiff_t plane_stride) {
+static Pixels pixels_of(const Copy *split, ptrdiff_t plane_stride, ptrdiff_t ahead) {
     ptrdiff_t size = size_of(split->cast.from);
-    return (Pixels){size, split->run.in / size, split->channels.size, plane_stride};
+    return (Pixels){size, split->run.in / size, split->channels.size, plane_stride, ahead};
 }
 
 /* Puts `n` steps of the run in output order, still in the input's type. */
@@ -76,8 +76,8 @@ static void arrange(const Copy *copy, char *out, ptrdiff_t plane_stride, const c
             out += (channels - 1) * plane_stride;
             plane_stride = -plane_stride;
         }
-        kernels.split(out, in, n, pixels_of(copy, plane_stride));
-    } else if (copy->method == JOIN) kernels.join(out, in, n, (Pixels){size, channels, channels, copy->channels.in});
+        kernels.split(out, in, n, pixels_of(copy, plane_stride, 0));
+    } else if (copy->method == JOIN) kernels.join(out, in, n, (Pixels){size, channels, channels, copy->channels.in, 0});
     else if (size == 1) pick_sized(out, in, n, stride, 1);
     else if (size == 2) pick_sized(out, in, n, stride, 2);
     else if (size == 4) pick_sized(out, in, n, stride, 4);
@@ -117,15 +117,15 @@ static bool run_in_blocks(const Copy *copy, char *out, const char *in, bool comp
     return true;
 }
 
-static bool run_from(const Copy *copy, int depth, char *out, const char *in, bool compare) {
+static bool run_from(const Copy *copy, int depth, char *out, const char *in, bool compare, ptrdiff_t ahead) {
     if (depth < copy->ndim) {
         Axis axis = copy->axes[depth];
         for (ptrdiff_t i = 0; i < axis.size; i++)
-            if (!run_from(copy, depth + 1, out ? out + i * axis.out : NULL, in + i * axis.in, compare)) return false;
+            if (!run_from(copy, depth + 1, out ? out + i * axis.out : NULL, in + i * axis.in, compare, ahead)) return false;
         return true;
     }
     if (compare && copy->method == SPLIT && is_verbatim(copy->cast) && copy->channels.in > 0)
-        return kernels.matches(out, in, copy->run.size, pixels_of(copy, copy->channels.out));
+        return kernels.matches(out, in, copy->run.size, pixels_of(copy, copy->channels.out, ahead));
     if (compare || !out) return run_in_blocks(copy, out, in, compare);
     if (copy->method == CONTIGUOUS) return kernels.cast(out, in, copy->run.size, copy->cast);
     if (!is_verbatim(copy->cast)) return run_in_blocks(copy, out, in, false);
@@ -136,10 +136,15 @@ static bool run_from(const Copy *copy, int depth, char *out, const char *in, boo
 bool copy_run(const Copy *copy, char *out, const char *in) {
     if (copy->method == EMPTY || (!out && !cast_can_fail(copy->cast))) return true;
     if (copy->plain) return memcpy(out, in, (size_t)(copy->run.size * copy->run.out)), true;
-    return run_from(copy, 0, out, in, false);
+    return run_from(copy, 0, out, in, false, 0);
 }
 
-bool copy_matches(const Copy *copy, const char *out, const char *in) {
-    if (copy->plain) return !memcmp(out, in, (size_t)(copy->run.size * copy->run.out));
-    return copy->method == EMPTY || run_from(copy, 0, (char *)out, in, true);
+bool copy_matches(const Copy *copy, const char *out, const char *in, ptrdiff_t ahead) {
+    if (!copy->plain) return copy->method == EMPTY || run_from(copy, 0, (char *)out, in, true, ahead);
+    ptrdiff_t bytes = copy->run.size * copy->run.out;
+    for (; bytes > COMPARED_BYTES; bytes -= COMPARED_BYTES, out += COMPARED_BYTES, in += COMPARED_BYTES) {
+        for (ptrdiff_t at = 0; at < COMPARED_BYTES; at += 64) PREFETCH((uintptr_t)out + (uintptr_t)(ahead + at));
+        if (memcmp(out, in, COMPARED_BYTES)) return false;
+    }
+    return !memcmp(out, in, (size_t)bytes);
 }

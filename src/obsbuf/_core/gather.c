@@ -77,7 +77,7 @@ static void join_frames(char *out, const char **frames, const Track *track) {
     for (ptrdiff_t at = 0; at < track->outer; at += block) {
         ptrdiff_t count = MIN_OF(block, track->outer - at);
         for (ptrdiff_t i = 0; i < track->depth; i++) memcpy(planes + i * count * piece, frames[i] + at * piece, (size_t)(count * piece));
-        kernels.join(out + at * run, planes, count, (Pixels){piece, track->depth, track->depth, count * piece});
+        kernels.join(out + at * run, planes, count, (Pixels){piece, track->depth, track->depth, count * piece, 0});
     }
 }
 

@@ -81,7 +81,8 @@ INLINE ptrdiff_t place_of(ptrdiff_t c, ptrdiff_t i, ptrdiff_t size, ptrdiff_t gr
     return (i & -size) * group + c * size + (i & (size - 1));
 }
 
-AVX2 INLINE void emit(char *out, __m256i value, Action action, __m256i *difference) {
+AVX2 INLINE void emit(char *out, __m256i value, Action action, __m256i *difference, ptrdiff_t ahead) {
+    if (action == COMPARE) PREFETCH((uintptr_t)out + (uintptr_t)ahead);
     if (action == TO_PLANES) _mm256_storeu_si256((void *)out, value);
     else *difference = _mm256_or_si256(*difference, _mm256_xor_si256(value, _mm256_loadu_si256((void *)out)));
 }
@@ -106,10 +107,10 @@ AVX2 INLINE bool split_vectors(char *planes, const char *pixels, ptrdiff_t bytes
             if (paired == 2) {
                 __m256i second = mix(vectors + count, masks + j * count, count);
                 if (c + 1 < format.planes)
-                    emit(out + format.plane_stride, _mm256_unpackhi_epi64(first, second), action, &difference);
+                    emit(out + format.plane_stride, _mm256_unpackhi_epi64(first, second), action, &difference, format.ahead);
                 first = _mm256_unpacklo_epi64(first, second);
             }
-            emit(out, first, action, &difference);
+            emit(out, first, action, &difference, format.ahead);
         }
     }
     return _mm256_testz_si256(difference, difference);

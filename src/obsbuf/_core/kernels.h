@@ -45,6 +45,7 @@ bool cast_can_fail(Cast cast);   /* for some value */
 enum { MAX_GROUP = 16 };
 typedef struct {
     ptrdiff_t size, group, planes, plane_stride;
+    ptrdiff_t ahead; /* a comparison prefetches what lies this far past each place in the planes */
 } Pixels;
 
 typedef struct {
@@ -88,8 +89,9 @@ typedef struct {
 void copy_prepare(Copy *copy);
 /* False if a value does not fit, with `out` partly written. A NULL `out` only checks. */
 bool copy_run(const Copy *copy, char *out, const char *in);
-/* Whether the copy would succeed and leave `out` as it is. */
-bool copy_matches(const Copy *copy, const char *out, const char *in);
+/* Whether the copy would succeed and leave `out` as it is. The caller writes next at `out + ahead`,
+   which is fetched meanwhile: a comparison alone would leave the memory bus idle. */
+bool copy_matches(const Copy *copy, const char *out, const char *in, ptrdiff_t ahead);
 
 /* How a batch is gathered. */
 enum {
