@@ -127,12 +127,12 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> Step:
         """Step every env. Rewards are float64, as in Gymnasium."""
+        if len(self.groups) == 1:
+            self.send(actions)
+            return self.recv()
         self._crew.require_running()
         for group in self._groups:
             group.require_steppable()
-        if len(self._groups) == 1:
-            group.send_step(actions)
-            return self._as_step(group.receive(), self.num_envs)
         leaves = self._actions.conform((actions,), (self.num_envs,))
         with self._all_or_none():
             for group in self._groups:

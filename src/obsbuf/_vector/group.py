@@ -1,11 +1,12 @@
 """A contiguous share of the envs that steps as one, with workers and shared arrays of its own."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
 
-from obsbuf._contract.tree import Node, fields_of
+from obsbuf._contract.tree import Node, fields_of, nester
 from obsbuf._device.transfer import upload
 from obsbuf._memory.packing import Array
 from obsbuf._vector import infos, worker
@@ -28,6 +29,7 @@ class Group:
         self._members = [member for member in crew.members if member.group == envs]
         self._exchange = Exchange(obs, action, len(envs))
         self._paths = [f"final_obs/{path}".rstrip("/") for path in fields_of(obs)]
+        self._nest_obs = nester(obs, itertools.count())
         self._outlet = outlet_for(self._exchange, device)
         self._ended = np.zeros(len(envs), bool)
         self._sent: tuple[str, int] | None = None  # the call that awaits `receive`, and its slot
@@ -102,5 +104,4 @@ class Group:
             leaves = upload(
                 dict(zip(self._paths, map(np.asarray, leaves), strict=True)), self._device
             )
-        final_obs = self._exchange.result_plan.nest([*leaves, None, None, None])[0]
-        return row, {"final_obs": final_obs, "final_info": info}
+        return row, {"final_obs": self._nest_obs(leaves), "final_info": info}

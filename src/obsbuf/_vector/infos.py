@@ -47,12 +47,15 @@ def merge(infos: list[tuple[int, dict[Any, Any]]], size: int) -> dict[Any, Any]:
 
     merged: dict[Any, Any] = {}
     for key, column in columns.items():
-        if key != "final_obs" and all(isinstance(value, dict) for value in column.values()):
-            merged[key] = merge(list(column.items()), size)
+        if key == "final_obs":
+            merged[key] = _objects(column, size)
+        elif all(isinstance(value, dict) for value in column.values()):
+            merged[key] = merge(list(column.items()), size) if any(column.values()) else {}
         else:
-            merged[key] = _objects(column, size) if key == "final_obs" else _column(column, size)
+            merged[key] = _column(column, size)
         merged[f"_{key}"] = mask = np.zeros(size, bool)
-        mask[_rows(column, size)] = True
+        for row in column if len(column) < size else [...]:
+            mask[row] = True
     return merged
 
 
@@ -91,7 +94,7 @@ def _column(column: dict[int, Any], size: int) -> Array:
 
 
 def _objects(column: dict[int, Any], size: int) -> Array:
-    array = np.full(size, None, object)
+    array = np.empty(size, object)  # of None
     for row, value in column.items():
         array[row] = value
     return array

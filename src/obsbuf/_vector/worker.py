@@ -143,7 +143,7 @@ class _Worker:
         # Copied, as an env may keep the action that it is given.
         actions = [leaf[rows.start : rows.stop].copy() for leaf in exchange.actions]
         leaves, infos = exchange.slots[slot], []
-        terminated, truncated = self._targets[slot][-2:]
+        reward, terminated, truncated = self._targets[slot][-3:]
         for row, env, *action in zip(rows, self._envs.values(), *actions, strict=False):
             self._current[0] = self._base + row
             if ended[row] and mode == "NextStep":
@@ -157,7 +157,8 @@ class _Worker:
                 if ended[row] and mode == "SameStep":
                     _copy_row(row, leaves, exchange.final)
                     infos.append((row, self._frozen(info), True))
-                    info = self._reset_one(env, row, slot, outcome=[x[row] for x in leaves[-3:]])
+                    outcome = reward[row], terminated[row], truncated[row]
+                    info = self._reset_one(env, row, slot, outcome)
             if type(info) is not dict or info:
                 infos.append((row, self._frozen(info), False))
         return INFOS + marshal.dumps(infos) if infos else b""
@@ -194,6 +195,8 @@ class _Worker:
         return RESULT + marshal.dumps(results)
 
     def _frozen(self, info: object) -> Any:
+        if type(info) is dict:
+            return freeze(info, self._codec) if info else {}
         if not isinstance(info, Mapping):
             raise TypeError(f"info must be a dict, not {type(info).__name__}.")
         return freeze(dict(info), self._codec)
