@@ -1,10 +1,12 @@
-"""The threads that help to gather a large batch."""
+"""The cores that helper threads and workers use."""
 
 import os
 import sys
 
 import pytest
 
+from obsbuf._core import native
+from obsbuf._vector.seating import Seat
 from tests.support import run_script
 
 pytestmark = pytest.mark.skipif(
@@ -80,3 +82,12 @@ print(os.wait()[1])
 wait_until(lambda: threads() <= alone, "the helpers to end")
 """
     assert run_script(tmp_path, SET_UP + source)[0] == "0\n"
+
+
+def test_a_worker_leaves_a_siblings_core_and_keeps_its_affinity():
+    allowed, cores = os.sched_getaffinity(0), memoryview(bytearray(8)).cast("i")
+    for _ in range(20):
+        cores[0] = native.current_core() + 1
+        Seat(cores, 1).look_around()
+        assert cores[1] - 1 in allowed - {cores[0] - 1}
+        assert os.sched_getaffinity(0) == allowed

@@ -58,7 +58,15 @@ class Crew:
             for number, (group, envs) in enumerate(shares):
                 mine = CloudpickleWrapper([factories[env] for env in envs])  # type: ignore[arg-type]
                 assignment = worker.Assignment(
-                    channels, number, len(shares), group, envs, mine, self.codec, self._owner, serial
+                    channels,
+                    number,
+                    len(shares),
+                    group,
+                    envs,
+                    mine,
+                    self.codec,
+                    self._owner,
+                    serial,
                 )
                 name = f"obsbuf-worker-{number}"
                 process = context.Process(None, worker.main, name, (assignment,), daemon=True)

@@ -34,5 +34,5 @@ class Seat:
         if free := allowed.difference(core - 1 for core in self._cores):
             with contextlib.suppress(OSError):
                 os.sched_setaffinity(0, free)
+                self._cores[self._number] = native.current_core() + 1
                 os.sched_setaffinity(0, allowed)
-            self._cores[self._number] = native.current_core() + 1
