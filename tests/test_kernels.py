@@ -210,7 +210,7 @@ def test_native_entry_points_refuse_what_would_leave_their_buffers():
         native.post(bytearray(4), 1)
 
     storage = ReplayBuffer(4, obs=Field("3", "uint8"), action=Field((), "int8"))._storage
-    for short in range(len(specs := storage._courier((5,), False)._pool._specs)):
+    for short in range(len(specs := list(storage.settings.sample_specs(5).values()))):
         targets = [np.empty(*spec)[i == short :] for i, spec in enumerate(specs)]
         with pytest.raises(ValueError, match="do not hold one batch"):
             storage._store.sample(0, 0.0, targets)

@@ -54,8 +54,7 @@ def merge(infos: list[tuple[int, dict[Any, Any]]], size: int) -> dict[Any, Any]:
         else:
             merged[key] = _column(column, size)
         merged[f"_{key}"] = mask = np.zeros(size, bool)
-        for row in column if len(column) < size else [...]:
-            mask[row] = True
+        mask[_rows(column, size)] = True
     return merged
 
 
