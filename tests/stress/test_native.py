@@ -309,6 +309,7 @@ def system(rng):
     assert seen == expected or not rng.sound
     untouched = rng.call(native.untouched_bytes, fenced_bytes(rng, size := rng.randrange(4) << 16))
     assert untouched == size or not rng.sound
+    assert rng.call(native.current_core) in os.sched_getaffinity(0) or not rng.sound
 
     shelves = tuple([[at] for at in range(rng.randrange(4))] for _ in range(3))
     held = [shelf[:1] for shelf in shelves]
