@@ -44,7 +44,8 @@ def obstacle():
 
 def run(command, **options):
     """As `subprocess.run`."""
-    with tempfile.TemporaryDirectory() as home:
+    # Not in TMPDIR: Ray keeps its sockets there, and their paths may have 107 bytes at most.
+    with tempfile.TemporaryDirectory(dir="/tmp") as home:
         (Path(home) / _CONFIG).write_text("{}")
         env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
         env |= _SETTINGS | {"HOME": home, "RAY_TMPDIR": home}
