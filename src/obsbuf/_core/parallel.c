@@ -1,6 +1,7 @@
 /* Helper threads for large copies. They sleep between copies, never spin, and end when there has been
    none for a while. Tasks come from one counter, so a helper that wakes late delays nothing.
-   One that loses its core within a task does, so after such a stall the caller works alone for a while. */
+   One that loses its core within a task does, so after such a stall the caller works alone for a while,
+   as it does when helpers keep finding no core in time. */
 #define _GNU_SOURCE
 #include <stdatomic.h>
 
@@ -34,6 +35,7 @@ static struct Crew {
     pthread_cond_t posted, finished;
     Job *job; /* one at a time; a second caller works alone */
     int vacancies, size;
+    uint8_t absences; /* jobs in a row that no helper came to */
     int64_t resting_until;
     atomic_int working;
     pthread_t helpers[MAX_HELPERS];
@@ -114,7 +116,7 @@ static int muster(int wanted) {
     return wanted;
 }
 
-static bool post(Job *job, int wanted) {
+static int post(Job *job, int wanted) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, set_up);
     pthread_mutex_lock(&crew.lock);
@@ -126,16 +128,22 @@ static bool post(Job *job, int wanted) {
 }
 
 static void work_with_helpers(Job *job, int wanted) {
-    bool is_posted = wanted > 0 && post(job, MIN_OF(wanted, MAX_HELPERS));
+    int posted = wanted > 0 ? post(job, MIN_OF(wanted, MAX_HELPERS)) : 0;
+    if (!posted) {
+        work(job);
+        return;
+    }
+    int64_t begun = nanoseconds();
     work(job);
-    if (!is_posted) return;
     for (int spins = SPINS; crew.working && spins; spins--) {} /* a last task is shorter than a sleep */
     pthread_mutex_lock(&crew.lock);
+    crew.absences = crew.vacancies == posted ? crew.absences + 1 : 0;
     crew.vacancies = 0;
     int64_t start = nanoseconds();
     while (crew.working) pthread_cond_wait(&crew.finished, &crew.lock);
     int64_t end = nanoseconds();
-    if (end - start > STALL_NANOSECONDS) crew.resting_until = end + MIN_OF(RESTS_PER_STALL * (end - start), MAX_REST_NANOSECONDS);
+    int64_t wasted = end - start > STALL_NANOSECONDS ? end - start : crew.absences > 1 ? end - begun : 0;
+    crew.resting_until = end + MIN_OF(RESTS_PER_STALL * wasted, MAX_REST_NANOSECONDS);
     crew.job = NULL;
     pthread_mutex_unlock(&crew.lock);
 }
