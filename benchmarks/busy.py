@@ -28,8 +28,9 @@ def _every_core_busy():
     counters = context.RawArray("q", CORES * _APART)
     places = range(0, len(counters), _APART)
     processes = [context.Process(target=_count, args=(counters, at), daemon=True) for at in places]
-    for process in processes:
+    for process, core in zip(processes, os.sched_getaffinity(0), strict=False):
         process.start()
+        os.sched_setaffinity(process.pid, [core])  # or the caller has a core to itself at times
     try:
         yield lambda: sum(counters)
     finally:

@@ -42,9 +42,42 @@ def helpers_of_samples(buffer, seconds):
         assert (batch.obs.T == batch.action).all() and (batch.next_obs == batch.obs + 1).all()
     return found
 
+def runnable():
+    with open("/proc/loadavg") as file:
+        return int(file.read().split()[3].split("/")[0])
+
+def some_helpers(buffer):
+    if not (found := helpers_of_samples(buffer, 5)):
+        counts = [time.sleep(0.01) or runnable() for _ in range(50)]
+        was_idle = sorted(counts)[40] < os.cpu_count() and not helpers_of_samples(buffer, 1)
+        print("none" if was_idle else "busy")
+        raise SystemExit
+    return found
+
 first, second, *_ = os.sched_getaffinity(0)
 records.available_cores = lambda: 8
 """
+
+
+def output_of(folder, source):
+    if (out := run_script(folder, SET_UP + source)[0]).startswith("busy"):
+        pytest.skip("no core was idle")
+    return out
+
+
+def test_no_helper_starts_while_every_core_is_busy(tmp_path):
+    source = """
+import multiprocessing
+def spin():
+    while True:
+        pass
+buffer, context = filled(), multiprocessing.get_context("fork")
+for _ in range(os.cpu_count()):
+    context.Process(target=spin, daemon=True).start()
+time.sleep(0.2)
+print(helpers_of_samples(buffer, 0.3))
+"""
+    assert output_of(tmp_path, source) == "[]\n"
 
 
 def test_helpers_keep_to_the_cores_that_the_caller_may_use_now(tmp_path):
@@ -53,9 +86,9 @@ buffer = filled()
 os.sched_setaffinity(0, [first])
 assert helpers_of_samples(buffer, 0.3) == []
 os.sched_setaffinity(0, [first, second])
-print(helpers_of_samples(buffer, 30) in ([{first}], [{second}]))
+print(some_helpers(buffer) in ([{first}], [{second}]))
 """
-    assert run_script(tmp_path, SET_UP + source)[0] == "True\n"
+    assert output_of(tmp_path, source) == "True\n"
 
 
 def test_a_quota_of_one_core_starts_no_helper(tmp_path):
@@ -69,19 +102,20 @@ limits._PROC = limits._CGROUPS = Path.cwd()
 records.available_cores = limits.available_cores
 print(helpers_of_samples(filled(), 0.3))
 """
-    assert run_script(tmp_path, SET_UP + source)[0] == "[]\n"
+    assert output_of(tmp_path, source) == "[]\n"
 
 
 def test_a_forked_child_starts_helpers_of_its_own_and_idle_ones_end(tmp_path):
     source = """
 buffer, alone = filled(), threads()
-assert helpers_of_samples(buffer, 30)
+some_helpers(buffer)
 if not os.fork():
-    os._exit(0 if helpers_of_samples(buffer, 30) else 1)
+    some_helpers(buffer)
+    os._exit(0)
 print(os.wait()[1])
 wait_until(lambda: threads() <= alone, "the helpers to end")
 """
-    assert run_script(tmp_path, SET_UP + source)[0] == "0\n"
+    assert output_of(tmp_path, source) == "0\n"
 
 
 def test_a_worker_leaves_a_siblings_core_and_keeps_its_affinity():

@@ -1,7 +1,7 @@
 /* Helper threads for large copies. They sleep between copies, never spin, and end when there has been
    none for a while. Tasks come from one counter, so a helper that wakes late delays nothing.
-   One that loses its core within a task does, so after such a stall the caller works alone for a while,
-   as it does when helpers keep finding no core in time. */
+   One that loses its core within a task does. So they are woken only for idle cores, and after a stall
+   the caller works alone for a while. */
 #define _GNU_SOURCE
 #include <stdatomic.h>
 
@@ -21,22 +21,25 @@ static void work(Job *job) {
 #ifdef _WIN32
 static void work_with_helpers(Job *job, int wanted) { work(job); }
 #else
+#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdio.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { MAX_HELPERS = 7 /* by then memory is the limit */, IDLE_NANOSECONDS = 200000000, SPINS = 20000 };
 /* A wait this long is no last task. The rest after it keeps what stalls cost to a few percent. */
 enum { STALL_NANOSECONDS = 500000, RESTS_PER_STALL = 32, MAX_REST_NANOSECONDS = 1000000000 };
+enum { COUNT_NANOSECONDS = 1000000 }; /* for which a count of the idle cores holds */
 
 static struct Crew {
     pthread_mutex_t lock;
     pthread_cond_t posted, finished;
     Job *job; /* one at a time; a second caller works alone */
-    int vacancies, size;
-    uint8_t absences; /* jobs in a row that no helper came to */
-    int64_t resting_until;
+    int vacancies, size, idle_cores;
+    int64_t resting_until, counted_until;
     atomic_int working;
     pthread_t helpers[MAX_HELPERS];
 #ifdef __GLIBC__
@@ -96,6 +99,17 @@ static void hire(int wanted) {
     pthread_sigmask(SIG_SETMASK, &mask, NULL);
 }
 
+/* Of the whole machine, by how many threads can run now. Enough for all helpers if that is not known. */
+static int count_idle_cores(void) {
+    static long cores;
+    char text[128] = {0};
+    int runnable, fd = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
+    bool is_known = fd >= 0 && read(fd, text, sizeof text - 1) > 0 && sscanf(text, "%*s %*s %*s %d", &runnable) == 1;
+    if (fd >= 0) close(fd);
+    if (!cores) cores = sysconf(_SC_NPROCESSORS_ONLN);
+    return is_known ? (int)(cores - MIN_OF(runnable, cores)) : MAX_HELPERS;
+}
+
 /* Hires up to `wanted` helpers, one for each other core that this thread may use now, and keeps them
    there: the scheduler often queues a thread behind the one that woke it, for longer than the copy takes. */
 static int muster(int wanted) {
@@ -116,11 +130,13 @@ static int muster(int wanted) {
     return wanted;
 }
 
-static int post(Job *job, int wanted) {
+static bool post(Job *job, int wanted) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, set_up);
     pthread_mutex_lock(&crew.lock);
-    wanted = crew.job || nanoseconds() < crew.resting_until ? 0 : muster(wanted);
+    int64_t now = nanoseconds();
+    if (now >= crew.counted_until) crew.idle_cores = count_idle_cores(), crew.counted_until = now + COUNT_NANOSECONDS;
+    wanted = crew.job || now < crew.resting_until || !crew.idle_cores ? 0 : muster(MIN_OF(wanted, crew.idle_cores));
     if (wanted) crew.job = job, crew.vacancies = wanted;
     pthread_mutex_unlock(&crew.lock);
     for (int i = 0; i < wanted; i++) pthread_cond_signal(&crew.posted);
@@ -128,22 +144,19 @@ static int post(Job *job, int wanted) {
 }
 
 static void work_with_helpers(Job *job, int wanted) {
-    int posted = wanted > 0 ? post(job, MIN_OF(wanted, MAX_HELPERS)) : 0;
-    if (!posted) {
-        work(job);
-        return;
-    }
-    int64_t begun = nanoseconds();
+    bool is_posted = false;
+    /* Cores may come free meanwhile, as when a vector env's workers stop spinning. */
+    while (wanted > 0 && job->next < job->count - 1 && !(is_posted = post(job, MIN_OF(wanted, MAX_HELPERS))))
+        job->task(job->context, job->next++);
     work(job);
+    if (!is_posted) return;
     for (int spins = SPINS; crew.working && spins; spins--) {} /* a last task is shorter than a sleep */
     pthread_mutex_lock(&crew.lock);
-    crew.absences = crew.vacancies == posted ? crew.absences + 1 : 0;
     crew.vacancies = 0;
     int64_t start = nanoseconds();
     while (crew.working) pthread_cond_wait(&crew.finished, &crew.lock);
     int64_t end = nanoseconds();
-    int64_t wasted = end - start > STALL_NANOSECONDS ? end - start : crew.absences > 1 ? end - begun : 0;
-    crew.resting_until = end + MIN_OF(RESTS_PER_STALL * wasted, MAX_REST_NANOSECONDS);
+    if (end - start > STALL_NANOSECONDS) crew.resting_until = end + MIN_OF(RESTS_PER_STALL * (end - start), MAX_REST_NANOSECONDS);
     crew.job = NULL;
     pthread_mutex_unlock(&crew.lock);
 }
