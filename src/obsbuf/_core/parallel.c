@@ -32,13 +32,14 @@ static void work_with_helpers(Job *job, int wanted) { work(job); }
 enum { MAX_HELPERS = 7 /* by then memory is the limit */, IDLE_NANOSECONDS = 200000000, SPINS = 20000 };
 /* A wait this long is no last task. The rest after it keeps what stalls cost to a few percent. */
 enum { STALL_NANOSECONDS = 500000, RESTS_PER_STALL = 32, MAX_REST_NANOSECONDS = 1000000000 };
-enum { COUNT_NANOSECONDS = 1000000 }; /* for which a count of the idle cores holds */
+/* How long a count of the idle cores holds, and how long once many in a row have found none. */
+enum { COUNT_NANOSECONDS = 1000000, BUSY_COUNT_NANOSECONDS = 5000000, MANY_COUNTS = 16 };
 
 static struct Crew {
     pthread_mutex_t lock;
     pthread_cond_t posted, finished;
     Job *job; /* one at a time; a second caller works alone */
-    int vacancies, size, idle_cores;
+    int vacancies, size, idle_cores, busy_counts;
     int64_t resting_until, counted_until;
     atomic_int working;
     pthread_t helpers[MAX_HELPERS];
@@ -135,7 +136,11 @@ static bool post(Job *job, int wanted) {
     pthread_once(&once, set_up);
     pthread_mutex_lock(&crew.lock);
     int64_t now = nanoseconds();
-    if (now >= crew.counted_until) crew.idle_cores = count_idle_cores(), crew.counted_until = now + COUNT_NANOSECONDS;
+    if (now >= crew.counted_until) {
+        crew.idle_cores = count_idle_cores();
+        crew.busy_counts = crew.idle_cores ? 0 : MIN_OF(crew.busy_counts + 1, MANY_COUNTS);
+        crew.counted_until = now + (crew.busy_counts < MANY_COUNTS ? COUNT_NANOSECONDS : BUSY_COUNT_NANOSECONDS);
+    }
     wanted = crew.job || now < crew.resting_until || !crew.idle_cores ? 0 : muster(MIN_OF(wanted, crew.idle_cores));
     if (wanted) crew.job = job, crew.vacancies = wanted;
     pthread_mutex_unlock(&crew.lock);
