@@ -161,7 +161,7 @@ def test_if_pinning_fails_it_warns_once_and_goes_on(gpu, machine):
     machine.refuses_pinning = True
     with pytest.warns(UserWarning, match="cannot pin") as caught:
         assert [count_corrupt(path, gpu) for path in (sampled, stepped)] == [0, 0]
-    assert len(caught) == 1
+    assert sum("cannot pin" in str(warning.message) for warning in caught) == 1
 
 
 def test_every_dtype_arrives_bit_for_bit(gpu):

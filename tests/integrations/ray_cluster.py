@@ -361,7 +361,7 @@ def test_the_limit_holds_back_each_side():
         own = types.SimpleNamespace(add=functools.partial(buffer.add, envs=[1]))
         collector = threading.Thread(target=count_up, args=(own, range(8192)))
         collector.start()
-        for drawn in range(256, 2 * 8192 - 1024, 256):
+        for drawn in range(256, 2 * 8192 - 768, 256):  # enough to admit any last chunk
             buffer.sample(256)
             assert len(buffer) - 1024 - drawn / 2 <= 600 + 512
         collector.join()
