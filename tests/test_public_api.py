@@ -83,7 +83,7 @@ def test_names_and_signatures_are_as_pinned(module):
     try:
         found = list(surface(module))
     except ImportError as error:
-        if (error.__cause__ or error).name.startswith("obsbuf"):
+        if ((error.__cause__ or error).name or "").startswith("obsbuf"):
             raise
         pytest.skip(f"needs its framework: {error}")
     assert found == pinned()[module]

@@ -115,6 +115,7 @@ def test_a_joined_observation_is_stored_once():
 
 
 def test_a_snapshot_of_version_1_loads():
+    pytest.importorskip("numpy._core", reason="NumPy 1.26.0 reads no pickle of NumPy 2")
     buffer = pickle.loads((ROOT / "tests/data/garage-1.pkl").read_bytes())
     assert buffer.n_transitions_stored == 4
     assert_same(buffer.sample_path(), {"observation": np.array([[3], [4], [5]], np.int32)})

@@ -13,6 +13,7 @@ ONES = np.ones((1, 2), np.float32)
 
 def loaded(name, framework="obsbuf"):
     pytest.importorskip(framework)
+    pytest.importorskip("numpy._core", reason="NumPy 1.26.0 reads no pickle of NumPy 2")
     return pickle.loads((ROOT / f"tests/data/{name}.pkl").read_bytes())
 
 
