@@ -423,7 +423,8 @@ def fuzz_without_each_check():
         fuzz(CONTROLS[check], 0, 2000)
 
     for check in CONTROLS:
-        assert in_fork(fuzz_without, check) == -signal.SIGSEGV, check
+        # malloc aborts if the overrun reaches its records before a forbidden page.
+        assert -in_fork(fuzz_without, check) in (signal.SIGSEGV, signal.SIGABRT), check
 
 
 def test_without_each_bounds_check_the_fuzzer_crashes(campaign, mutant):
