@@ -7,11 +7,13 @@ from torch.utils import backend_registration
 
 from tests.support import ROOT
 
-
-@pytest.mark.skipif(
+needs_simulator = pytest.mark.skipif(
     not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
     reason="this torch cannot take a backend written in Python",
 )
+
+
+@needs_simulator
 @pytest.mark.timeout(1200)
 def test_the_gpu_tests_pass_on_simulated_gpus():
     """In a process of their own, since installing the simulator cannot be undone."""

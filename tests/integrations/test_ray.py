@@ -9,6 +9,7 @@ import pytest
 
 from examples import loopback
 from tests.support import ROOT, run_script
+from tests.test_simulated_gpus import needs_simulator
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs obsbuf[ray]")
 pytestmark = pytest.mark.timeout(900)
@@ -35,6 +36,7 @@ def test_the_example_starts_to_learn():
     assert max(map(float, returns)) > 35  # a random policy gets 22
 
 
+@needs_simulator
 def test_two_ranks_under_torchrun():
     options = "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29500"
     output = run_inside("-m", "torch.distributed.run", *options, "-m", "tests.integrations.ranks")
