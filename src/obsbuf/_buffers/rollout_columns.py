@@ -3,7 +3,6 @@
 Place `step * lanes + lane` is called a row. The code here uses only what NumPy and torch share.
 """
 
-import itertools
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -43,7 +42,7 @@ class Reading:
         steps = {name: part for name, part in parts.items() if name not in unread}
         starts = {name: part for name, part in parts.items() if name == "hidden"}
         self.of_steps, self.of_starts = fields_of(Branch(steps)), fields_of(Branch(starts))
-        self.nest = nester(Branch(steps | starts), itertools.count())
+        self.nest = nester(Branch(steps | starts))
 
 
 class Columns(ABC):

@@ -1,6 +1,5 @@
 """A tree of fields, compiled once and then run on many values."""
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ class Plan:
         self.tree = tree
         self.fields = fields_of(tree)
         self._numbers = {path: number for number, path in enumerate(self.fields)}
-        self.nest = nester(tree, itertools.count())
+        self.nest = nester(tree)
         nodes = tuple(
             None
             if isinstance(node, Field)

@@ -1,5 +1,6 @@
 """The structure of a schema: fields, nested in dicts and tuples."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -98,8 +99,9 @@ def map_fields(node: Node, change: Callable[[Field], Field], ignore: bool = Fals
     return Branch(children, node.is_tuple, node.ignores_unknown or (ignore and not node.is_tuple))
 
 
-def nester(node: Node, numbers: Iterator[int]) -> Callable[[Sequence[Any]], Any]:
-    """A function that puts the leaves with the next `numbers` into plain dicts and tuples."""
+def nester(node: Node, numbers: Iterator[int] | None = None) -> Callable[[Sequence[Any]], Any]:
+    """A function that puts leaves into plain dicts and tuples: the first, or the next `numbers`."""
+    numbers = itertools.count() if numbers is None else numbers
     if isinstance(node, Field):
         return itemgetter(next(numbers))
     parts = [(key, nester(child, numbers)) for key, child in node.children.items()]

@@ -1,6 +1,5 @@
 """Reads episodes in order: one whole, or all of them a piece at a time."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -76,7 +75,7 @@ def transitions(collection: Collection) -> Iterator[dict[str, Any]]:
 def nesting(collection: Collection) -> Nest:
     """A function that gives observations and actions, among leaves by path, their structure."""
     nests = [
-        (role, [join(role, path) for path in fields_of(tree)], nester(tree, itertools.count()))
+        (role, [join(role, path) for path in fields_of(tree)], nester(tree))
         for role in _NESTS
         if (tree := collection.tree(role.removeprefix("next_")))
     ]

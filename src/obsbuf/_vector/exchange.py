@@ -1,6 +1,5 @@
 """The shared arrays through which actions go out and results come back."""
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,7 @@ class Exchange:
         parts = {"obs": obs, "reward": _REWARD, "terminated": _FLAG, "truncated": _FLAG}
         self.result_plan = Plan(Branch(parts, is_tuple=True))
         self.action_plan = Plan(Branch({"action": action}, is_tuple=True))
-        self.nest_action = nester(action, itertools.count())
+        self.nest_action = nester(action)
         self.packing = Packing(self.result_plan.specs((num_envs,)))
         actions = Packing(self.action_plan.specs((num_envs,)))
 

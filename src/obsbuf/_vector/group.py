@@ -1,6 +1,5 @@
 """A contiguous share of the envs that steps as one, with workers and shared arrays of its own."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +28,7 @@ class Group:
         self._members = [member for member in crew.members if member.group == envs]
         self._exchange = Exchange(obs, action, len(envs))
         self._paths = [f"final_obs/{path}".rstrip("/") for path in fields_of(obs)]
-        self._nest_obs = nester(obs, itertools.count())
+        self._nest_obs = nester(obs)
         self._outlet = outlet_for(self._exchange, device)
         self._ended = np.zeros(len(envs), bool)
         self._sent: tuple[str, int] | None = None  # the call that awaits `receive`, and its slot

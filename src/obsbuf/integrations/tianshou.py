@@ -1,7 +1,6 @@
 """A checked vector replay buffer for Tianshou, which stores each observation once."""
 
 import functools
-import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -243,7 +242,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         require_memory(f"A buffer of {self.maxsize:,} steps", sizes, "Lower total_size.")
         if obs is not None:
             shared = observations = Observations(Schema(obs), self.maxsize, self.buffer_num)
-            pair = nester(Branch({"obs": obs, "obs_next": obs}), itertools.count())
+            pair = nester(Branch({"obs": obs, "obs_next": obs}))
             meta = _mapped(pair(range(len(shared.fields))), lambda leaf: Column(shared, leaf))
         return plan, observations, meta
 
