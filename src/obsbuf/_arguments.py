@@ -1,7 +1,11 @@
 """Checks of the plain arguments that several public functions share."""
 
+import inspect
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_Class = TypeVar("_Class", bound=type[Any])
 
 
 def whole_number(name: str, value: Any, *, least: int) -> int:
@@ -16,9 +20,40 @@ def whole_number(name: str, value: Any, *, least: int) -> int:
     return number
 
 
+def flag(name: str, value: Any) -> bool:
+    """Return `value` as a bool. A text or a tuple would always read as true, so it is refused."""
+    if getattr(value, "ndim", 0) > 0 or value not in (None, False, True):
+        raise TypeError(f"{name}: expected True or False, found {value!r}.")
+    return bool(value)
+
+
 def autoreset_name(mode: Any) -> str:
     """Return the value of a `gymnasium.vector.AutoresetMode`, given it or that value."""
     name = getattr(mode, "value", mode)
     if name not in (names := ("SameStep", "NextStep", "Disabled")):
         raise ValueError(f"autoreset_mode: expected one of {names}, found {mode!r}.")
     return str(name)
+
+
+def fixed_arguments(*names: str) -> Callable[[_Class], _Class]:
+    """Make a class refuse assignments to `names`, by default its constructor's parameters.
+
+    Such an attribute would read back and change nothing. A property keeps its own setter, and a
+    subclass may use the names for its own ends. To show one read-only, put it in `vars(self)`.
+    """
+
+    def decorate(kind: _Class) -> _Class:
+        fixed = set(names or inspect.signature(kind).parameters)
+        fixed -= {name for name in fixed if getattr(getattr(kind, name, None), "fset", None)}
+        assign = kind.__setattr__
+
+        def guarded(self: Any, name: str, value: Any) -> None:
+            if name in fixed and type(self) is kind:
+                fix = f"Pass {name}= when you make a new one."
+                raise AttributeError(f"{name} cannot change once a {kind.__name__} exists. {fix}")
+            assign(self, name, value)  # type: ignore[call-arg]
+
+        kind.__setattr__ = guarded  # type: ignore[assignment]
+        return kind
+
+    return decorate

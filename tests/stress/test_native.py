@@ -263,6 +263,8 @@ class Stores:
         rng.call(store.lane, rng.randint(0, self.envs))
         rng.call(store.lend, False)
         rng.call(store.enlist)
+        rng.call(store.set_returns, self.n_step, 0.5)
+        store.set_returns(self.n_step, 0.5)
         if rng.random() < 0.3:
             rng.call(store.clear)
             assert len(store) == 0

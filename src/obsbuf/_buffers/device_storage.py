@@ -25,7 +25,7 @@ from obsbuf._buffers.storage import Settings, empty, stack_of
 from obsbuf._contract.placement import conform_onto, place
 from obsbuf._device.faults import watched
 from obsbuf._device.names import device_of
-from obsbuf._device.tensors import indexable, to_host, torch_dtype
+from obsbuf._device.tensors import dtype_name, indexable, to_host, torch_dtype
 from obsbuf._device.transfer import Delivery, copying, upload
 from obsbuf._memory.packing import Array, Spec
 
@@ -51,14 +51,16 @@ class DeviceStorage:
         specs = {name: Spec((envs + 1,), np.dtype(dtype)) for name, dtype in _LANES.items()}
         self._lanes = dict(zip(specs, home.allocate(what, specs), strict=True))
 
-        reach = min(settings.n_step, envs * capacity)
         wide = np.dtype("float32" if device.startswith("mps") else "float64")
-        specs = {"powers": Spec((reach + 1,), wide), "top": Spec((1,), np.dtype("float32"))}
-        self._powers, self._top = home.allocate(what, specs)
+        specs = {
+            "powers": Spec((settings.reach + 1,), wide),
+            "top": Spec((1,), np.dtype("float32")),
+        }
+        self._room_for_powers, self._top = home.allocate(what, specs)
         self.random = 0
         self._adds, self._floors = np.zeros((2, envs + 1), np.int64)  # as far as the host knows
         with home.in_order():
-            self._put(self._powers, np.cumprod([1.0, *[settings.gamma] * reach]).astype(wide))
+            self.change_returns(settings)
             self._put(self._lanes["numbers"], np.arange(envs + 1))
             self._put(self._lanes["slots"], lane_limits(envs, capacity, 0) + 1)
             self._lanes["cut"].fill_(True)
@@ -226,6 +228,14 @@ class DeviceStorage:
                 changes |= {"counts": start, "floors": start}  # type: ignore[dict-item]
             for name, value in changes.items():
                 self._lanes[name][lane].fill_(value)
+
+    def change_returns(self, settings: Settings) -> None:
+        powers, room = np.cumprod([1.0, *[settings.gamma] * settings.reach]), self._room_for_powers
+        with self._home.in_order():
+            if len(room) < len(powers):
+                room = self._home.lengthened("`n_step`", "discounts", room, len(powers))
+            self._put(used := room[: len(powers)], powers.astype(dtype_name(room)))
+            self.settings, self._room_for_powers, self._powers = settings, room, used
 
     def paused(self) -> Any:
         return self._home.in_order()

@@ -133,6 +133,13 @@ class HostStorage:
     def set_lane(self, lane: int, start: int, ended: bool, cut: bool) -> None:
         self._store.set_lane(lane, start, ended, cut)
 
+    def change_returns(self, settings: Settings) -> None:
+        with self._adding:
+            for each in self._reservations:
+                each.done.wait()
+            self._store.set_returns(settings.reach, settings.gamma)
+            self.settings = settings
+
     def paused(self) -> Any:
         return self._adding
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._arguments import whole_number
+from obsbuf._arguments import fixed_arguments, whole_number
 from obsbuf._buffers.batch import Batch
 from obsbuf._buffers.sampler import bad_index, read_priorities, refuse_bad_priorities
 from obsbuf._contract.tree import join
@@ -20,6 +20,7 @@ _SOURCE_SHIFT, _MOST_SOURCES = 56, 127  # an index has its source's number, from
 _SAME = "Declare the same fields in every source."
 
 
+@fixed_arguments()
 class Mixture:
     """Joins batches from buffers and demonstrations, in fixed shares.
 

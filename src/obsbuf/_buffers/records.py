@@ -46,7 +46,7 @@ class Records:
             reward_leaves=len(settings.reward_leaves),
             envs=settings.envs,
             capacity=settings.capacity,
-            n_step=min(settings.n_step, settings.capacity * settings.envs, 2**31 - 1),
+            n_step=settings.reach,
             gamma=settings.gamma,
             drops_reset_rows=settings.drops_reset_rows,
             prioritized=settings.prioritized,

@@ -1,5 +1,6 @@
 """The replay buffer."""
 
+import dataclasses
 import json
 import os
 import warnings
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from obsbuf._arguments import autoreset_name, whole_number
+from obsbuf._arguments import autoreset_name, fixed_arguments, flag, whole_number
 from obsbuf._buffers import bulk, saved, saving
 from obsbuf._buffers.batch import Batch, batch_maker
 from obsbuf._buffers.declarations import SCALAR, env_numbers, fraction, random_state, storable
@@ -34,6 +35,7 @@ _SAVED_OPTIONS = ("capacity", "num_envs", "n_step", "gamma", "autoreset_mode")
 _AS_SAVED: Any = type("AsSaved", (), {"__repr__": lambda _: "<as saved>"})()
 
 
+@fixed_arguments()
 class ReplayBuffer:
     """The newest transitions of `num_envs` envs, checked on the way in.
 
@@ -93,14 +95,9 @@ class ReplayBuffer:
             prioritized=sampler is not None,
             device=None if device is None else resolve_device(device),
         )
-        for path, field in fields_of(settings.parts["reward"]).items() if n_step > 1 else ():
-            if field.dtype.name not in ("float32", "float64"):
-                fix = "An n-step return is a discounted sum: declare it as float32."
-                raise DTypeError(f"reward/{path}".rstrip("/"), "a wide float", field.dtype, fix)
-        state = random_state(seed)
-        self.__setstate__(
-            (schemas, settings, sampler, bool(shared), _storage(settings, storage, shared))
-        )
+        _require_summable(settings)
+        state, shared = random_state(seed), flag("shared", shared)
+        self.__setstate__((schemas, settings, sampler, shared, _storage(settings, storage, shared)))
         self._open().random = state
         self._reset_top()
 
@@ -350,6 +347,33 @@ class ReplayBuffer:
         return self._settings.envs
 
     @property
+    def n_step(self) -> int:
+        """May be assigned, and then holds from the next draw. Other processes keep their own."""
+        return self._settings.n_step
+
+    @n_step.setter
+    def n_step(self, value: int) -> None:
+        self._change_returns(n_step=whole_number("n_step", value, least=1))
+
+    @property
+    def gamma(self) -> float:
+        """May be assigned, as `n_step` may."""
+        return self._settings.gamma
+
+    @gamma.setter
+    def gamma(self, value: float) -> None:
+        self._change_returns(gamma=fraction("gamma", value))
+
+    def _change_returns(self, **change: Any) -> None:
+        if "_settings" not in vars(self):  # a subclass's `__init__`, before it calls this one's
+            return
+        with (storage := self._open()).paused():
+            if (settings := dataclasses.replace(self._settings, **change)) != self._settings:
+                _require_summable(settings)
+                storage.change_returns(settings)
+                self._settings = settings
+
+    @property
     def sampler(self) -> Prioritized | None:
         """Set its `beta` to anneal the weights."""
         return self._sampler
@@ -373,6 +397,13 @@ class ReplayBuffer:
 
     def __repr__(self) -> str:
         return f"<ReplayBuffer for {self.capacity:,} steps of {self.num_envs} envs>"
+
+
+def _require_summable(settings: Settings) -> None:
+    for path, field in fields_of(settings.parts["reward"]).items() if settings.n_step > 1 else ():
+        if field.dtype.name not in ("float32", "float64"):
+            fix = "An n-step return is a discounted sum: declare it as float32."
+            raise DTypeError(f"reward/{path}".rstrip("/"), "a wide float", field.dtype, fix)
 
 
 def _storage(settings: Settings, storage: Any, shared: bool) -> Storage:

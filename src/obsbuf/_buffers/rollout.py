@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
-from obsbuf._arguments import autoreset_name, whole_number
+from obsbuf._arguments import autoreset_name, fixed_arguments, whole_number
 from obsbuf._buffers.declarations import FLAG, SCALAR, fraction, random_state, storable
 from obsbuf._buffers.rollout_columns import Columns, Settings
 from obsbuf._buffers.rollout_device import DeviceColumns
@@ -40,6 +40,7 @@ class RolloutBatch:
     """In sequences: False for the rows in which a next-step env only reset."""
 
 
+@fixed_arguments()
 class RolloutBuffer:
     """Up to `num_steps` steps of every env, for on-policy learning: add, finish, read, clear.
 
@@ -85,10 +86,9 @@ class RolloutBuffer:
             steps=whole_number("num_steps", num_steps, least=1),
             lanes=whole_number("num_envs", num_envs, least=1),
             has_reset_rows=autoreset_name(autoreset_mode) == "NextStep",
-            gamma=fraction("gamma", gamma),
-            gae_lambda=fraction("gae_lambda", gae_lambda),
             device=None if device is None else resolve_device(device),
         )
+        self._gamma, self._gae_lambda = fraction("gamma", gamma), fraction("gae_lambda", gae_lambda)
         self._random = np.random.default_rng(random_state(seed))
         home = resolve_device(storage, "storage")
         self._columns: Columns | None
@@ -146,7 +146,7 @@ class RolloutBuffer:
                 raise ValueError("The rollout is finished already. Call clear() to begin another.")
             if not columns.steps:
                 raise ValueError("The rollout is empty: add a step before calling finish().")
-            columns.finish(last_value)
+            columns.finish(last_value, self._gamma, self._gamma * self._gae_lambda)
             columns.report()
 
     def minibatches(self, batch_size: int) -> Iterator[RolloutBatch]:
@@ -221,6 +221,24 @@ class RolloutBuffer:
     @property
     def num_envs(self) -> int:
         return self._settings.lanes
+
+    @property
+    def gamma(self) -> float:
+        """May be assigned, and then holds from the next `finish`."""
+        return self._gamma
+
+    @gamma.setter
+    def gamma(self, value: float) -> None:
+        self._gamma = fraction("gamma", value)
+
+    @property
+    def gae_lambda(self) -> float:
+        """May be assigned, as `gamma` may."""
+        return self._gae_lambda
+
+    @gae_lambda.setter
+    def gae_lambda(self, value: float) -> None:
+        self._gae_lambda = fraction("gae_lambda", value)
 
     @property
     def nbytes(self) -> int:

@@ -29,8 +29,6 @@ class Settings:
     steps: int
     lanes: int
     has_reset_rows: bool
-    gamma: float
-    gae_lambda: float
     device: str | None  # of batches
 
 
@@ -81,11 +79,13 @@ class Columns(ABC):
             columns["mask"][t + 1] = ~(columns["mask"][t] & self._ended(t))
         self.steps += 1
 
-    def finish(self, last_value: Any) -> None:
+    def finish(self, last_value: Any, gamma: float, decay: float) -> None:
+        """`decay` is gamma * lambda."""
         last_value = self._conform_last(last_value)
         self._offer_final_value(last_value)
         self._mark_starts()
-        self._estimate([self.columns[name][: self.steps] for name in GAE_INPUTS], last_value)
+        inputs = [self.columns[name][: self.steps] for name in GAE_INPUTS]
+        self._estimate(inputs, last_value, gamma, decay)
         self.is_finished = True
 
     def clear(self) -> None:
@@ -148,11 +148,11 @@ class Columns(ABC):
     def _conform_last(self, last_value: Any) -> Any: ...
 
     @abstractmethod
-    def _estimate(self, inputs: list[Any], last_value: Any) -> None:
+    def _estimate(self, inputs: list[Any], last_value: Any, gamma: float, decay: float) -> None:
         """Fill advantage and returns from the columns of `GAE_INPUTS`.
 
         Every implementation gives the same bits: float32 throughout, with no fused operation, as
-        `(reward + gamma * next_value - value) + (gamma * gae_lambda) * next_advantage`.
+        `(reward + gamma * next_value - value) + decay * next_advantage`.
         """
 
     @abstractmethod

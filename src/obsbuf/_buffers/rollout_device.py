@@ -80,12 +80,10 @@ class DeviceColumns(Columns):
         if failed is not None:
             self._home.counters.masked_fill_(failed, self.serial)
 
-    def _estimate(self, inputs: list[Any], last_value: Any) -> None:
+    def _estimate(self, inputs: list[Any], last_value: Any, gamma: float, decay: float) -> None:
         import torch
 
         reward, value, final_value, terminated, truncated, mask = inputs
-        gamma = self.settings.gamma
-        decay = gamma * self.settings.gae_lambda
         next_value = torch.cat([value[1:], last_value[None]])
         next_value = final_value.where(truncated, next_value).masked_fill_(terminated, 0)
         advantage = reward + gamma * next_value - value

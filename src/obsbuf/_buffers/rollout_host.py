@@ -49,8 +49,8 @@ class HostColumns(Columns):
     def report(self, *, wait: bool = False) -> None:
         """The host sees each fault at once."""
 
-    def finish(self, last_value: Any) -> None:
-        super().finish(last_value)
+    def finish(self, last_value: Any, gamma: float, decay: float) -> None:
+        super().finish(last_value, gamma, decay)
         if self._suspects is not None:
             look = (
                 self._look_for_real_rows
@@ -78,10 +78,9 @@ class HostColumns(Columns):
     def _conform_last(self, last_value: Any) -> Any:
         return LAST_VALUE.conform((last_value,), (self.settings.lanes,))[0]
 
-    def _estimate(self, inputs: list[Any], last_value: Any) -> None:
+    def _estimate(self, inputs: list[Any], last_value: Any, gamma: float, decay: float) -> None:
         outputs = [self.columns[name][: self.steps] for name in ("advantage", "returns")]
-        gamma = self.settings.gamma
-        native.gae(outputs, [*inputs, last_value], gamma, gamma * self.settings.gae_lambda)
+        native.gae(outputs, [*inputs, last_value], gamma, decay)
 
     def _gather(self, reading: Reading, rows: Array, starts: Array) -> list[Any]:
         def fill(targets: list[Array]) -> None:

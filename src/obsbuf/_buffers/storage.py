@@ -50,6 +50,11 @@ class Settings:
         """When steps are moved in bulk."""
         return _PIECE_BYTES // sum(spec.nbytes for spec in self.plan.specs(())) + 1
 
+    @property
+    def reach(self) -> int:
+        """The most steps that a return can cover."""
+        return min(self.n_step, self.capacity * self.envs, 2**31 - 1)
+
     def batch_specs(self, shape: Shape, *, first: bool) -> dict[str, Spec]:
         """A batch is these leaves: those of a step, then those derived."""
         specs = dict(zip(self.plan.fields, self.plan.specs(shape), strict=True))
@@ -104,6 +109,9 @@ class Storage(Protocol):
 
     def set_lane(self, lane: int, start: int, ended: bool, cut: bool) -> None:
         """`start` numbers the first step, if the lane has had none."""
+
+    def change_returns(self, settings: Settings) -> None:
+        """Take settings that differ in `n_step` or `gamma`, for all later draws."""
 
     def paused(self) -> AbstractContextManager[Any]:
         """Keeps other threads from writing."""

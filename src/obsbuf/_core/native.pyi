@@ -103,6 +103,7 @@ class Store:
     def set_lane(self, lane: int, start: int, ended: bool, cut: bool, /) -> None:
         """`start` numbers the first step, if the lane has had none."""
 
+    def set_returns(self, n_step: int, gamma: float, /) -> None: ...
     def clear(self) -> None: ...
     def lend(self, now: bool, /) -> bool:
         """Whether the envs' slots count against `allowance`, as they do after a call with True."""

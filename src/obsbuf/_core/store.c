@@ -29,9 +29,14 @@ static bool is_a_step(const Store *store) {
         const Leaf *obs = &leaves[i], *next = obs + store->obs_leaves;
         good &= obs->dtype == next->dtype && obs->ndim == next->ndim && !memcmp(obs->shape, next->shape, sizeof obs->shape);
     }
-    for (Py_ssize_t i = 0; store->n_step > 1 && i < store->reward_leaves; i++)
-        good &= leaves[terminated_leaf(store) + 2 + i].dtype >= F32;
     return good;
+}
+
+static bool can_sum(const Store *store, Py_ssize_t n_step) {
+    bool good = n_step > 0 && n_step <= INT32_MAX;
+    for (Py_ssize_t i = 0; n_step > 1 && i < store->reward_leaves; i++)
+        good &= store->plan->leaves[terminated_leaf(store) + 2 + i].dtype >= F32;
+    return require(good, "the rewards cannot be summed over that many steps");
 }
 
 static bool read_track(Track *track, const Leaf *leaf, PyObject *stack) {
@@ -108,9 +113,8 @@ static bool lay_out_block(Store *store, PyObject *allocate) {
 
 static bool set_up(Store *store, PyObject *stacks, PyObject *allocate) {
     store->obs_leaves = PyTuple_Size(stacks);
-    if (!require(is_a_step(store), "the plan is not that of a step") ||
-        !require(store->envs > 0 && store->capacity > 0 && times(store->envs, store->capacity) < TOO_LARGE / 2 &&
-                     store->n_step > 0 && store->n_step <= INT32_MAX, "bad sizes"))
+    if (!require(is_a_step(store), "the plan is not that of a step") || !can_sum(store, store->n_step) ||
+        !require(store->envs > 0 && store->capacity > 0 && times(store->envs, store->capacity) < TOO_LARGE / 2, "bad sizes"))
         return false;
     store->tracks = PyMem_Calloc((size_t)store->obs_leaves, sizeof(Track));
     store->offsets = PyMem_Calloc((size_t)store->plan->leaf_count, sizeof *store->offsets);
@@ -190,6 +194,15 @@ static PyObject *store_set_lane(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *store_set_returns(PyObject *self, PyObject *args) {
+    Store *store = (Store *)self;
+    Py_ssize_t n_step;
+    double gamma;
+    if (!PyArg_ParseTuple(args, "nd", &n_step, &gamma) || !can_sum(store, n_step)) return NULL;
+    store->n_step = n_step, store->gamma = gamma;
+    Py_RETURN_NONE;
+}
+
 static PyObject *store_clear(PyObject *self, PyObject *unused) {
     Store *store = (Store *)self;
     for (ptrdiff_t lane = 0; lane <= store->envs; lane++) atomic_store(&lane_of(store, lane)->floor, count_of(store, lane));
@@ -229,6 +242,7 @@ static PyMethodDef methods[] = {{"add", (PyCFunction)(void (*)(void))store_add, 
                                 {"spans", store_spans, METH_NOARGS, NULL},
                                 {"lane", store_lane, METH_O, NULL},
                                 {"set_lane", store_set_lane, METH_VARARGS, NULL},
+                                {"set_returns", store_set_returns, METH_VARARGS, NULL},
                                 {"clear", store_clear, METH_NOARGS, NULL},
                                 {"lend", store_lend, METH_O, NULL},
                                 {"enlist", store_enlist, METH_NOARGS, NULL},

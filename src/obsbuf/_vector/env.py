@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from obsbuf._arguments import autoreset_name, whole_number
+from obsbuf._arguments import autoreset_name, fixed_arguments, whole_number
 from obsbuf._contract.field import Field, replaced
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.schema import Schema, as_schema
@@ -28,6 +28,7 @@ Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 _RESET_MASK = Plan(Branch({"reset_mask": Field((), "bool")}, is_tuple=True))
 
 
+@fixed_arguments()
 class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     """Envs in worker processes, which conform each observation straight into shared memory.
 
@@ -48,6 +49,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     """That of one env's observation as it comes out, to give to a buffer."""
     groups: tuple[range, ...]
     """The envs of each group."""
+    autoreset_mode: AutoresetMode
 
     def __init__(
         self,
@@ -67,11 +69,11 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout: expected seconds above 0, or None; found {timeout!r}.")
         self.num_envs = len(factories)
-        self.autoreset_mode = AutoresetMode(autoreset_name(autoreset_mode))
+        vars(self)["autoreset_mode"] = AutoresetMode(autoreset_name(autoreset_mode))
         schema = None if obs is None else as_schema(obs)
         device = None if device is None else parse_device(device)
         shares = _shares(self.num_envs, groups, num_workers)
-        self.groups = tuple(dict.fromkeys(group for group, _ in shares))
+        vars(self)["groups"] = tuple(dict.fromkeys(group for group, _ in shares))
 
         self._crew = Crew(factories, shares, context, timeout)
         try:
