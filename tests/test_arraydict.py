@@ -1,6 +1,5 @@
 import copy
 import multiprocessing
-import os
 import pickle
 import subprocess
 from collections.abc import Mapping
@@ -30,7 +29,7 @@ OBS = {"rgb": IMAGE, "agent": {"qpos": [1, 2]}}
 @pytest.fixture(params=["memfd", "standard library"])
 def backend(request, monkeypatch):
     if request.param != "memfd":
-        monkeypatch.delattr(os, "memfd_create", raising=False)
+        monkeypatch.setattr("obsbuf._memory.blocks._HAS_MEMORY_FILES", False)
 
 
 def numbered(batch, shared=False):
@@ -258,8 +257,9 @@ def test_it_works_where_dev_shm_is_small(tmp_path):
             block = obsbuf.ArrayDict.zeros(obsbuf.Field("1000000", "uint8"), 200, shared=True)
             block[:].fill(1)
             print(block[:].sum())
+        vars(os).pop("memfd_create", None)  # as in conda
         fill()
-        del os.memfd_create
+        obsbuf._memory.blocks._HAS_MEMORY_FILES = False
         try:
             fill()
         except OSError as error:

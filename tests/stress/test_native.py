@@ -319,7 +319,13 @@ def system(rng):
     free = [[1] if shelf[1:] else str(i) if restock else None for i, shelf in enumerate(shelves)]
     assert rng.call(native.lease, shelves, *restock) == free or not rng.sound, held
 
+    for function, argument in (native.memory_file, "a"), (native.process_handle, os.getpid()):
+        if (fd := rng.call(function, argument)) is not None:
+            assert not os.get_inheritable(fd)
+            os.close(fd)
+
     def watch(reader):
+        rng.call(native.shield_from, signal.SIGUSR1, 1)
         with pytest.raises(TypeError):
             native.exit_when_ready(None)
         native.exit_when_ready(reader)
@@ -330,7 +336,7 @@ def system(rng):
         os.close(writer)
         assert in_fork(watch, reader) == 1
         os.close(reader)
-        rng.calls["exit_when_ready"] += 1
+        rng.calls.update(["exit_when_ready", "shield_from"])
 
 
 def guides(rng):

@@ -7,7 +7,6 @@ there. So a refused step is never sampled, although the host learns of it only o
 """
 
 import math
-from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,7 @@ from obsbuf._device.names import device_of
 from obsbuf._device.tensors import dtype_name, indexable, to_host, torch_dtype
 from obsbuf._device.transfer import Delivery, copying, upload
 from obsbuf._memory.packing import Array, Spec
+from obsbuf._threads import Background
 
 _NOTES = {"first": "bool", "index": "int64", "mass": "float32"}  # columns beside the fields
 _LANES = {"numbers": "int64", "slots": "int64", "limits": "int64", "counts": "int64"}
@@ -155,7 +155,7 @@ class DeviceStorage:
             return self._deliver(self._gather(lanes, steps, weights.contiguous(), length > 0))
 
     def sample_later(
-        self, size: int, length: int, beta: float, executor: Executor, spare_a_core: bool
+        self, size: int, length: int, beta: float, background: Background, spare_a_core: bool
     ) -> Delivery:
         """The device runs behind the host by itself, so this needs no thread."""
         leaves, gpu = self.sample(size, length, beta), self._home.gpu

@@ -5,7 +5,6 @@ import os
 import threading
 import warnings
 import weakref
-from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,8 @@ from obsbuf._buffers.storage import Settings, empty
 from obsbuf._device.tensors import to_host
 from obsbuf._device.transfer import Delivery, couriers
 from obsbuf._memory.packing import Array
+from obsbuf._memory.private import DROPPED, lose_when_dropped
+from obsbuf._threads import Background, Latch
 
 _NEEDS_MEMORY = -1  # from Store.add
 _MASSES = -1.0  # as beta
@@ -29,7 +30,7 @@ class _Reservation(NamedTuple):
     """Steps that are drawn but not yet gathered. An `add` that could evict one waits for it."""
 
     safe_adds: int
-    done: threading.Event
+    done: Latch
 
 
 class HostStorage:
@@ -39,6 +40,8 @@ class HostStorage:
         self._adds = self._forks = 0
         self._start()
         _storages.add(self)
+        if records.block is None:
+            lose_when_dropped(self, "_store", "_records")
 
     def _start(self) -> None:
         """All that a forked child must not inherit."""
@@ -88,21 +91,18 @@ class HostStorage:
             raise empty(length)
 
     def sample_later(
-        self, size: int, length: int, beta: float, executor: Executor, spare_a_core: bool
+        self, size: int, length: int, beta: float, background: Background, spare_a_core: bool
     ) -> Delivery:
-        """Draw now and gather in `executor`, so that the batch does not depend on timing."""
+        """Draw now and gather in the background, so that the batch does not depend on timing."""
         courier = self._courier(size, length)
         with self._adding:
             if (drawn := self._store.draw(size * (length or 1), length)) is None:
                 raise empty(length)
             picks, margin = drawn
             gather = functools.partial(self._gather, picks, length, beta, spare_a_core)
-            gathering = executor.submit(courier.ship, gather)
-            # An event, as the future would keep its batch alive for as long as it was listed.
-            done = threading.Event()
-            gathering.add_done_callback(lambda _: done.set())
-            self._reservations = [each for each in self._reservations if not each.done.is_set()]
-            self._reservations.append(_Reservation(self._adds + margin, done))
+            gathering = background.submit(courier.ship, gather)
+            self._reservations = [each for each in self._reservations if not each.done.is_open]
+            self._reservations.append(_Reservation(self._adds + margin, gathering.done))
         return lambda: gathering.result()()
 
     def get(self, indices: Array) -> list[Any]:
@@ -200,6 +200,8 @@ def _count_fork() -> None:
 def _start_in_child() -> None:
     for storage in _storages:
         storage._start()
+        if storage._store is DROPPED:
+            continue
         if storage._records.block is None:
             storage._adviser.note_fork(storage._adds)
         storage.random = random_state(storage.random, 0, storage._forks)

@@ -1,46 +1,57 @@
 """Batches that are gathered and copied behind the caller."""
 
+import math
 import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
 from obsbuf._buffers.batch import Batch
+from obsbuf._buffers.storage import NothingToDraw
 from obsbuf._device.transfer import Delivery
+from obsbuf._threads import Background
 
 _AHEAD = 2  # so that one batch is gathered while the one before it crosses the bus
 
+_Order = Callable[[Background, bool], Delivery]
 
-class _Thread(ThreadPoolExecutor):
-    def submit(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Future[Any]:
-        """Once the main thread has returned, Python takes no more work, and it is done here."""
+
+class Prefetcher(Iterator[Batch]):
+    """No generator, as an error or Ctrl-C would exhaust one, and the next loop would end at once.
+
+    `order` starts a batch in the background, and is told whether to leave the caller a core.
+    """
+
+    def __init__(self, order: _Order, wrap: Callable[[list[Any]], Batch]) -> None:
+        self._order: _Order | None = order
+        self._wrap = wrap
+        self._coming: deque[Delivery] = deque()
+        self._background: Background | None = None
+        self._pid = 0
+        self._returned_at = -math.inf, 0.0  # by the clock, and in CPU time
+
+    def __next__(self) -> Batch:
+        if self._order is None:
+            raise StopIteration
+        if self._background is None:
+            self._pid, self._background = os.getpid(), Background("obsbuf-prefetch")
+        if os.getpid() != self._pid:
+            raise RuntimeError("A forked child has no prefetch thread: call `prefetch` in it.")
+        # A caller that computes needs a core: sharing it stalls both for whole slices.
+        wall, cpu = self._returned_at
+        is_busy = time.thread_time() - cpu > (time.perf_counter() - wall) / 4
         try:
-            return super().submit(function, *args, **options)
-        except RuntimeError:
-            done: Future[Any] = Future()
-            done.set_result(function(*args, **options))
-            return done
+            while len(self._coming) <= _AHEAD:
+                self._coming.append(self._order(self._background, is_busy))
+        except NothingToDraw:
+            if not self._coming:
+                raise
+        batch = self._wrap(self._coming.popleft()())
+        self._returned_at = time.perf_counter(), time.thread_time()
+        return batch
 
-
-def prefetched(
-    order: Callable[[Executor, bool], Delivery], wrap: Callable[[list[Any]], Batch]
-) -> Iterator[Batch]:
-    """`order` starts a batch in an executor, and is told whether to leave the caller a core."""
-    executor, pid = _Thread(1, "obsbuf-prefetch"), os.getpid()
-    coming: deque[Delivery] = deque()
-    is_busy = False
-    try:
-        while True:
-            while len(coming) <= _AHEAD:
-                coming.append(order(executor, is_busy))
-            batch = [wrap(coming.popleft()())]  # in a list, so as not to hold it below
-            wall, cpu = time.perf_counter(), time.thread_time()
-            yield batch.pop()
-            if os.getpid() != pid:
-                raise RuntimeError("A forked child has no prefetch thread: call `prefetch` in it.")
-            # A caller that computes needs a core: sharing it stalls both for whole slices.
-            is_busy = time.thread_time() - cpu > (time.perf_counter() - wall) / 4
-    finally:
-        executor.shutdown(wait=False, cancel_futures=True)
+    def close(self) -> None:
+        """Stop the thread now. Dropping the iterator does the same."""
+        self._order = self._background = None
+        self._coming.clear()

@@ -6,10 +6,11 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from typing import cast
 
 from obsbuf._buffers.storage import Settings, stack_of
 from obsbuf._core import native
-from obsbuf._memory.blocks import FileBlock, new_name, private_block
+from obsbuf._memory.blocks import BlockToCome, FileBlock
 from obsbuf._memory.limits import (
     available_cores,
     available_memory,
@@ -17,6 +18,7 @@ from obsbuf._memory.limits import (
     require_memory,
     shortage,
 )
+from obsbuf._memory.private import private_block
 
 _USUAL_EPISODE = 100  # steps; shorter episodes take memory that construction has not checked
 _HEADROOM = 1 << 26  # left to the rest of the program: at the very limit, the system would kill it
@@ -65,7 +67,7 @@ class Records:
             if self.path:
                 self.block = FileBlock.on_disk(self.path, size, last_ring)
             elif self._shared:
-                self.block = FileBlock.create(new_name(), size)
+                self.block = cast(FileBlock, BlockToCome().create(size))
         self._mapping = self.block.mapping if self.block else private_block(size, sparse)
         if self.path and self.block:
             return self._mapping, self.block.fd

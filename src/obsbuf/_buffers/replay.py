@@ -16,7 +16,7 @@ from obsbuf._buffers.batch import Batch, batch_maker
 from obsbuf._buffers.declarations import SCALAR, env_numbers, fraction, random_state, storable
 from obsbuf._buffers.device_storage import DeviceStorage
 from obsbuf._buffers.host_storage import HostStorage
-from obsbuf._buffers.prefetch import prefetched
+from obsbuf._buffers.prefetch import Prefetcher
 from obsbuf._buffers.records import Records
 from obsbuf._buffers.sampler import Prioritized, bad_index, read_indices, read_priorities
 from obsbuf._buffers.shared_storage import SharedStorage, Writer
@@ -27,6 +27,7 @@ from obsbuf._device.names import resolve_device
 from obsbuf._device.tensors import to_host
 from obsbuf._errors import DeviceError, DTypeError, brief
 from obsbuf._files.atomic import replacing_hdf5
+from obsbuf._files.library import using_h5py
 
 if TYPE_CHECKING:
     from torch.utils.data import IterableDataset
@@ -191,7 +192,7 @@ class ReplayBuffer:
         With a `length`, it holds sequences. The thread stops when the iterator is dropped.
         """
         sizes = _sizes(batch_size, length)
-        return prefetched(
+        return Prefetcher(
             lambda *how: self._open().sample_later(*sizes, self._beta, *how), self._batch
         )
 
@@ -289,7 +290,7 @@ class ReplayBuffer:
             ValueError: The file is damaged, or is not a saved buffer.
             DeviceError: A device does not exist here. Pass another.
         """
-        with saved.opened(path) as file:
+        with using_h5py(), saved.opened(path) as file:
             header = file.header
             if storage is _AS_SAVED:
                 follows = header["storage"] != "cpu" and device is not _AS_SAVED

@@ -16,9 +16,9 @@ from obsbuf._buffers.rollout_columns import (
 )
 from obsbuf._core import native
 from obsbuf._device.transfer import couriers
-from obsbuf._memory.blocks import private_block
 from obsbuf._memory.limits import available_cores, promise, require_memory
 from obsbuf._memory.packing import Array, Packing, Shape, Spec
+from obsbuf._memory.private import lose_when_dropped, private_block
 
 _TELLING_ROWS = 10
 _RESET_ROWS = (
@@ -42,6 +42,7 @@ class HostColumns(Columns):
         self._threads = available_cores()
         self._courier = couriers(_batch_specs, settings.device)
         self._suspects: int | None = 0  # None: it is settled
+        lose_when_dropped(self, "plan", "columns")
 
     def in_order(self) -> AbstractContextManager[Any]:
         return self._using

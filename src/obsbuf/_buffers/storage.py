@@ -1,6 +1,5 @@
 """What a replay buffer asks of the place where its steps live."""
 
-from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +12,7 @@ from obsbuf._contract.plan import Plan
 from obsbuf._contract.tree import Branch, Node, fields_of
 from obsbuf._device.transfer import Delivery
 from obsbuf._memory.packing import Array, Shape, Spec
+from obsbuf._threads import Background
 
 PARTS = ("obs", "next_obs", "terminated", "truncated", "reward", "action", "extras")
 _PIECE_BYTES = 1 << 22
@@ -92,7 +92,7 @@ class Storage(Protocol):
     def extend(self, steps: object, firsts: Array, lane: int) -> None: ...
     def sample(self, size: int, length: int, beta: float) -> list[Any]: ...
     def sample_later(
-        self, size: int, length: int, beta: float, executor: Executor, spare_a_core: bool
+        self, size: int, length: int, beta: float, background: Background, spare_a_core: bool
     ) -> Delivery: ...
     def get(self, indices: Array) -> list[Any]:
         """For steps that `spans` has shown. Rows that it then shows as evicted are junk."""
@@ -129,8 +129,12 @@ def stack_of(field: Field) -> tuple[int, int]:
     return axis, depth or field.shape[axis]
 
 
-def empty(length: int) -> ValueError:
+class NothingToDraw(ValueError):
+    """The buffer has no step, or no run of steps of the length asked for."""
+
+
+def empty(length: int) -> NothingToDraw:
     if length > 1:
         fix = "Add more steps before sampling, or lower the length."
-        return ValueError(f"length: no env holds {length:,} steps. {fix}")
-    return ValueError("The buffer is empty: add a step before sampling.")
+        return NothingToDraw(f"length: no env holds {length:,} steps. {fix}")
+    return NothingToDraw("The buffer is empty: add a step before sampling.")

@@ -135,7 +135,19 @@ def current_core() -> int:
     """The core that this thread is on; -1 if that is not known."""
 
 def exit_when_ready(handle: int, /) -> None:
-    """End this process when a descriptor turns readable, whatever its threads are doing."""
+    """End this process when a descriptor turns readable, whatever its threads are doing.
+
+    If it leads a process group, the others get SIGTERM, and SIGKILL after at most a second.
+    """
+
+def shield_from(signal: int, parent: int, /) -> None:
+    """Drop this signal when another process sends it, unless it is SIGTERM from `parent`."""
+
+def memory_file(name: str, /) -> int:
+    """`os.memfd_create`, for a file that can be sealed. An `OSError` outside Linux."""
+
+def process_handle(pid: int, /) -> int:
+    """`os.pidfd_open`. An `OSError` outside Linux, and before version 5.3."""
 
 def untouched_bytes(mapping: Buffer, /) -> int:
     """How much of a mapping has no memory behind it yet (0 outside Linux)."""

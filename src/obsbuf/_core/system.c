@@ -1,8 +1,11 @@
-/* What Python cannot ask of the operating system: waits on shared counters, a watchdog that needs
-   no GIL, which core this is, and which pages exist. */
+/* What Python cannot ask of the operating system: waits on shared counters, a worker's ties to its
+   parent that need no GIL, which core this is, and which pages exist. Also the calls that a Python built
+   against an old C library lacks, as conda's are. */
 #include "binding.h"
 
+#include <signal.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #ifdef _WIN32
 #include <windows.h>
 #else
@@ -10,12 +13,16 @@
 #include <poll.h>
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 #endif
 #ifdef __linux__
 #include <linux/futex.h>
 #include <sys/syscall.h>
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
+#endif
 #endif
 
 /* One process posts and one waits. Neither holds anything, so either may be killed at any time. */
@@ -28,6 +35,8 @@ static double now(void) { return (double)GetTickCount64() / 1e3; }
 static void give_way(void) { SwitchToThread(); }
 static void sleep_on(Counter *counter, uint32_t seen, double seconds) { Sleep(1); }
 static void await_handle(intptr_t handle) { WaitForSingleObject((HANDLE)handle, INFINITE); }
+static void end_own_group(void) {}
+static bool shield(int number, int parent) { return signal(number, SIG_IGN) != SIG_ERR; }
 #else
 static double now(void) {
     struct timespec time;
@@ -48,6 +57,34 @@ static void sleep_on(Counter *counter, uint32_t seen, double seconds) {
 
 static void await_handle(intptr_t handle) {
     while (poll(&(struct pollfd){.fd = (int)handle, .events = POLLIN}, 1, -1) < 0 && errno == EINTR) {}
+}
+
+/* A worker leads a process group, which holds whatever its envs started. That gets a second to end. */
+static void end_own_group(void) {
+    if (getpgrp() != getpid()) return;
+    signal(SIGTERM, SIG_IGN);
+    kill(0, SIGTERM);
+    for (double end = now() + 1; waitpid(-1, NULL, WNOHANG) >= 0 && now() < end;) poll(NULL, 0, 5);
+    kill(0, SIGKILL);
+}
+
+static pid_t shielded, its_parent;
+
+/* Drops what another process sent, but for the SIGTERM of the parent's `Process.terminate`. All else has its
+   default effect, as does every signal in a forked child. Unlike SIG_IGN, a handler does not outlast exec. */
+static void on_signal(int number, siginfo_t *info, void *unused) {
+    pid_t self = getpid(), sender = info->si_pid;
+    bool is_sent = sender || info->si_code == SI_USER, is_order = number == SIGTERM && sender == its_parent;
+    if (self == shielded && is_sent && sender != self && !is_order) return;
+    signal(number, SIG_DFL);
+    kill(is_order && getpgrp() == self ? 0 : self, number);
+}
+
+static bool shield(int number, int parent) {
+    shielded = getpid(), its_parent = parent;
+    struct sigaction action = {.sa_flags = SA_SIGINFO | SA_RESTART};
+    action.sa_sigaction = on_signal;
+    return !sigaction(number, &action, NULL);
 }
 #endif
 
@@ -112,6 +149,7 @@ static PyObject *current_core(PyObject *module, PyObject *unused) {
 
 static void watch(void *handle) {
     await_handle((intptr_t)handle);
+    end_own_group();
     _Exit(1);
 }
 
@@ -121,6 +159,29 @@ static PyObject *exit_when_ready(PyObject *module, PyObject *argument) {
     if (PyThread_start_new_thread(watch, (void *)handle) == (unsigned long)-1)
         return PyErr_Format(PyExc_RuntimeError, "cannot start a thread");
     Py_RETURN_NONE;
+}
+
+static PyObject *shield_from(PyObject *module, PyObject *args) {
+    int number, parent;
+    if (!PyArg_ParseTuple(args, "ii", &number, &parent)) return NULL;
+    return shield(number, parent) ? Py_NewRef(Py_None) : PyErr_SetFromErrno(PyExc_OSError);
+}
+
+#ifdef __linux__
+static PyObject *descriptor(long fd) { return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd); }
+#define LINUX_CALL(...) descriptor(syscall(__VA_ARGS__))
+#else
+#define LINUX_CALL(...) PyErr_Format(PyExc_OSError, "only Linux has this call")
+#endif
+
+static PyObject *memory_file(PyObject *module, PyObject *args) {
+    const char *name;
+    return PyArg_ParseTuple(args, "s", &name) ? LINUX_CALL(SYS_memfd_create, name, 3 /* CLOEXEC, ALLOW_SEALING */) : NULL;
+}
+
+static PyObject *process_handle(PyObject *module, PyObject *args) {
+    int pid;
+    return PyArg_ParseTuple(args, "i", &pid) ? LINUX_CALL(SYS_pidfd_open, pid, 0) : NULL;
 }
 
 static PyObject *untouched_bytes(PyObject *module, PyObject *mapping) {
@@ -146,6 +207,9 @@ PyMethodDef system_functions[] = {
     {"wait", counter_wait, METH_VARARGS, NULL},
     {"current_core", current_core, METH_NOARGS, NULL},
     {"exit_when_ready", exit_when_ready, METH_O, NULL},
+    {"shield_from", shield_from, METH_VARARGS, NULL},
+    {"memory_file", memory_file, METH_VARARGS, NULL},
+    {"process_handle", process_handle, METH_VARARGS, NULL},
     {"untouched_bytes", untouched_bytes, METH_O, NULL},
     {0},
 };

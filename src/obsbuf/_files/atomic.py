@@ -3,14 +3,15 @@
 import contextlib
 import errno
 import os
-import signal
 import stat
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from obsbuf._files.drafts import draft_for
+from obsbuf._files.library import using_h5py
+from obsbuf._signals import HeldSignals
+from obsbuf._threads import give_up_if_hurried
 
 
 @contextlib.contextmanager
@@ -67,18 +68,24 @@ def _open_nameless(folder: Path) -> BinaryIO | None:
 def replacing_hdf5(path: str | os.PathLike[str]) -> Iterator[tuple[Any, Callable[[], None]]]:
     """As `replacing`, for an `h5py.File` whose metadata has checksums.
 
-    HDF5 may crash after a write that fails, so it is never told of one. The second item raises such
-    an error, or a `KeyboardInterrupt`, once there is one: call it between pieces of work.
+    HDF5 may crash after a write that fails, so it is never told of one, and no signal handler runs
+    inside it. The second item raises such an error, and runs the handlers: call it between pieces
+    of work.
     """
-    import h5py
 
-    with replacing(path) as file:
+    def check() -> None:
+        signals.handle()
+        give_up_if_hurried()
+        sink.check()
+
+    with using_h5py() as h5py, replacing(path) as file:
         sink = _Sink(file, os.fspath(path))
-        try:
-            with sink.catching_signals(), h5py.File(sink, "w", libver=("v110", "v110")) as opened:
-                yield opened, sink.check
-        finally:
-            sink.check()  # also in place of whatever the lost writes led to
+        with HeldSignals() as signals:
+            try:
+                with h5py.File(sink, "w", libver=("v110", "v110")) as opened:
+                    yield opened, check
+            finally:
+                sink.check()  # also in place of whatever the lost writes led to
 
 
 class _Sink:
@@ -86,15 +93,14 @@ class _Sink:
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self._file, self._name = file, name
-        self._error: BaseException | None = None
-        self._is_broken = False
+        self._error: OSError | None = None
         self.read, self.seek, self.tell, self.flush = file.read, file.seek, file.tell, file.flush
         self.readinto = file.readinto  # type: ignore[attr-defined]
 
     def write(self, data: Any) -> int:
         rest = whole = memoryview(data).cast("B")
         with self._noting():
-            while rest and not self._is_broken:
+            while rest and not self._error:
                 rest = rest[self._file.write(rest) :]
         return len(whole)
 
@@ -112,27 +118,4 @@ class _Sink:
         try:
             yield
         except OSError as error:
-            self._is_broken = True
             self._error = self._error or OSError(error.errno, error.strerror, self._name)
-
-    @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """A handler would run inside `write`, and raise into HDF5."""
-
-        def handle(number: Any, frame: Any) -> None:
-            try:
-                handlers[number](number, frame)
-            except BaseException as error:
-                self._error = self._error or error
-
-        is_main = threading.current_thread() is threading.main_thread()
-        numbers = signal.valid_signals() if is_main else ()
-        handlers = {n: handler for n in numbers if callable(handler := signal.getsignal(n))}
-        for number in handlers:
-            signal.signal(number, handle)
-        try:
-            yield
-        finally:
-            for number, handler in handlers.items():
-                if signal.getsignal(number) is handle:
-                    signal.signal(number, handler)

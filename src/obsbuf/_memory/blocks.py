@@ -1,4 +1,4 @@
-"""Zeroed memory: private, shared or on disk. A block is unmapped only when its last view dies."""
+"""Zeroed memory that is shared, or on disk. A block is unmapped only when its last view dies."""
 
 import contextlib
 import functools
@@ -14,41 +14,14 @@ from multiprocessing import context, reduction, shared_memory
 from pathlib import Path
 from typing import Any
 
+from obsbuf._core import native
 from obsbuf._memory.limits import promise
 
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # named from Python 3.13
+_ADD_SEALS, _SEAL_SHRINK, _SEAL_GROW = 1033, 2, 4  # which conda's `fcntl` does not name
+_HAS_MEMORY_FILES = sys.platform == "linux"
 
 # Blocks mapped in this process, so that a handle which comes home costs nothing.
 _mapped: weakref.WeakValueDictionary[str, "SharedBlock"] = weakref.WeakValueDictionary()
-_private: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
-
-
-def private_block(size: int, dense: int) -> mmap.mmap:
-    """Map memory. Past its first `dense` bytes, most of it is expected never to be written."""
-    try:
-        if sys.platform == "linux":
-            mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
-        else:
-            mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    except (OSError, OverflowError) as error:
-        raise MemoryError(f"The system refused to map {size:,} bytes: {error}") from None
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # a kernel built without huge pages
-            mapping.madvise(mmap.MADV_NOHUGEPAGE)
-            mapping.madvise(mmap.MADV_HUGEPAGE, 0, dense)
-    _private.add(mapping)
-    return mapping
-
-
-def drop_inherited_blocks() -> None:
-    """Zero this forked child's view of the parent's private blocks.
-
-    Otherwise it would keep the old copy of every page that the parent overwrites, and a replay
-    buffer would come to take twice its size.
-    """
-    if sys.platform == "linux":
-        for mapping in list(_private):
-            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 class SharedBlock:
@@ -60,9 +33,39 @@ class SharedBlock:
         _mapped[name] = self
 
 
-def shared_block(size: int) -> SharedBlock:
-    kind = FileBlock if hasattr(os, "memfd_create") else _Named
-    block = kind.create(new_name(), max(size, 1))
+class BlockToCome:
+    """A block whose size is not known yet, for processes that start before it is.
+
+    They inherit its descriptor. A later handle would open through /proc, which a process that has
+    dropped root closes even to its own children.
+    """
+
+    def __init__(self, name: str = "", descriptor: Any = None) -> None:
+        self._name, self._fd = name or new_name(), -1
+        if _HAS_MEMORY_FILES:
+            self._fd = _detached(descriptor) if descriptor else native.memory_file(self._name)
+            weakref.finalize(self, os.close, self._fd).atexit = False
+
+    def create(self, size: int) -> SharedBlock:
+        """On Linux in a nameless file, which /dev/shm does not limit. Its last holder frees it."""
+        if self._fd < 0:
+            return _Named.create(self._name, size)
+        import fcntl
+
+        os.ftruncate(self._fd, size)
+        fcntl.fcntl(self._fd, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW)
+        return self.open()
+
+    def open(self) -> SharedBlock:
+        """Once some process has called `create`."""
+        return _attach(self._name) if self._fd < 0 else FileBlock(self._name, os.dup(self._fd))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockToCome, (self._name, None if self._fd < 0 else reduction.DupFd(self._fd))
+
+
+def shared_block(size: int, to_come: BlockToCome | None = None) -> SharedBlock:
+    block = (to_come or BlockToCome()).create(max(size, 1))
     promise(block.mapping, size)
     return block
 
@@ -74,8 +77,9 @@ def new_name() -> str:
 def _gone(reason: object) -> RuntimeError:
     return RuntimeError(
         f"Cannot open obsbuf's shared memory ({reason}). The process that sent it must still be "
-        "running and hold it, on this machine, as the same user and in the same container. To keep "
-        "the data or send it elsewhere, pickle `copy.deepcopy` of an array, or `save` a buffer."
+        "running and hold it, on this machine, as the same user and in the same container. If it "
+        "has changed user, pass the handle as an argument of a new Process. To keep the data or "
+        "send it elsewhere, pickle `copy.deepcopy` of an array, or `save` a buffer."
     )
 
 
@@ -87,20 +91,6 @@ class FileBlock(SharedBlock):
         self.remove_file: Callable[[], object] = lambda: None
         weakref.finalize(self, os.close, fd).atexit = False
         super().__init__(name, mmap.mmap(fd, 0))
-
-    @classmethod
-    def create(cls, name: str, size: int) -> "FileBlock":
-        """In a nameless file, which is not limited by /dev/shm and dies with its last holder."""
-        import fcntl
-
-        fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        try:
-            os.ftruncate(fd, size)
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-        except BaseException:
-            os.close(fd)
-            raise
-        return cls(name, fd)
 
     @classmethod
     def on_disk(cls, path: Path, size: int, reserved: int) -> "FileBlock":
@@ -148,9 +138,12 @@ def _remove(path: Path | None, made: os.stat_result, creator: int) -> None:
 
 
 def _inherit(name: str, descriptor: Any) -> SharedBlock:
-    fd = descriptor.detach()
-    os.set_inheritable(fd, False)
-    return FileBlock(name, fd)
+    return FileBlock(name, _detached(descriptor))
+
+
+def _detached(descriptor: Any) -> int:
+    os.set_inheritable(fd := int(descriptor.detach()), False)
+    return fd
 
 
 def _reopen(name: str, pid: int, fd: int) -> SharedBlock:

@@ -10,6 +10,7 @@ from typing import Any
 from obsbuf._memory.blocks import FileBlock
 
 _LOCK = struct.Struct("hhqqi4x")  # struct flock
+_GET_LOCK, _SET_LOCK = 36, 37  # F_OFD_GETLK and F_OFD_SETLK, which not every `fcntl` names
 
 _opening = threading.RLock()  # so that no fork copies a descriptor that is not yet listed
 _opened: weakref.WeakSet["Claim"] = weakref.WeakSet()
@@ -55,7 +56,7 @@ def _lock(fd: int, start: int, count: int, *, only_ask: bool = False) -> int:
     """With `only_ask`, takes nothing, and returns where a lock that is in the way starts."""
     import fcntl
 
-    command = fcntl.F_OFD_GETLK if only_ask else fcntl.F_OFD_SETLK
+    command = _GET_LOCK if only_ask else _SET_LOCK
     answer = fcntl.fcntl(fd, command, _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, count, 0))
     return int(_LOCK.unpack(answer)[2])
 
@@ -63,7 +64,7 @@ def _lock(fd: int, start: int, count: int, *, only_ask: bool = False) -> int:
 def _unlock(fd: int) -> None:
     import fcntl
 
-    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _LOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0))
+    fcntl.fcntl(fd, _SET_LOCK, _LOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0))
 
 
 def _close(fd: int, opener: int) -> None:

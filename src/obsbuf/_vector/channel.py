@@ -11,12 +11,12 @@ from collections.abc import Callable
 
 from obsbuf._core import native
 from obsbuf._memory.blocks import SharedBlock, shared_block
+from obsbuf._vector.process import POLL_SECONDS
 
 CHANNEL_BYTES = 1 << 18
 # Waking from sleep can cost more than a cheap step. So a side spins first, for as long as a
 # wait may take while it is still worth it, but barely at all if its last wait took longer.
 _LONG_SPIN, _SHORT_SPIN = 1e-3, 20e-6
-_POLL_SECONDS = 0.05  # how soon the parent notices a dead worker
 _HEADER = struct.Struct("QQ")  # a message's length, and where in it this piece starts
 _DATA = 256
 _PIECE_BYTES = CHANNEL_BYTES - _DATA
@@ -105,7 +105,7 @@ class ParentEnd(_End):
         native.post(self._requests, self._turn)
 
     def _await_reply(self, on_idle: Callable[[], None]) -> None:
-        self._wait(self._replies, (self._turn - 1) & _WORD, _POLL_SECONDS, on_idle)
+        self._wait(self._replies, (self._turn - 1) & _WORD, POLL_SECONDS, on_idle)
 
 
 class WorkerEnd(_End):

@@ -1,24 +1,23 @@
 """The worker processes, as the parent sees them: start, ask, watch, stop."""
 
-import contextlib
-import gc
 import itertools
 import marshal
 import math
 import multiprocessing
 import multiprocessing.util
 import os
-import signal
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector.utils import CloudpickleWrapper
 
+from obsbuf._memory.blocks import BlockToCome
+from obsbuf._signals import HeldSignals
 from obsbuf._vector import worker
 from obsbuf._vector.channel import ParentEnd, channel_memory, new_channels
 from obsbuf._vector.codec import Codec
+from obsbuf._vector.process import POLL_SECONDS, Stopwatch, WorkerProcess, end
 
 _START_SECONDS = 120  # the least time that a new interpreter gets for its imports
 _CLOSE_SECONDS = 10  # for `env.close`, which may have a video to finish
@@ -30,7 +29,7 @@ class Member(NamedTuple):
     group: range
     envs: range
     channel: ParentEnd
-    process: Any
+    process: WorkerProcess
 
 
 class Crew:
@@ -51,28 +50,19 @@ class Crew:
         self._stopped = ""
         self._awaited: Member
         # This runs at exit before multiprocessing waits for its children, and never in a fork.
-        self._finalize = multiprocessing.util.Finalize(self, _stop, (self.members,), exitpriority=1)
+        multiprocessing.util.Finalize(self, _stop, (self.members,), exitpriority=1)
+        self.memories = {group: BlockToCome() for group in dict(shares)}  # for their exchanges
 
         channels, serial = new_channels(len(shares)), next(_serials)
         try:
             for number, (group, envs) in enumerate(shares):
                 mine = CloudpickleWrapper([factories[env] for env in envs])  # type: ignore[arg-type]
-                assignment = worker.Assignment(
-                    channels,
-                    number,
-                    len(shares),
-                    group,
-                    envs,
-                    mine,
-                    self.codec,
-                    self._owner,
-                    serial,
-                )
-                name = f"obsbuf-worker-{number}"
-                process = context.Process(None, worker.main, name, (assignment,), daemon=True)
-                _start(process)
+                place = channels, number, len(shares), group, self.memories[group], envs
+                task = worker.Assignment(*place, mine, self.codec, serial)
                 channel = ParentEnd(channel_memory(channels, number))
-                self.members.append(Member(group, envs, channel, process))
+                with HeldSignals():
+                    process = WorkerProcess(context, f"obsbuf-worker-{number}", worker.main, task)
+                    self.members.append(Member(group, envs, channel, process))
             self._timeout = max(timeout or math.inf, _START_SECONDS)
             self.ask("start", "greet")
             self._timeout = timeout or math.inf
@@ -108,11 +98,12 @@ class Crew:
 
     def stop(self, reason: str = "is closed") -> None:
         self._stopped = self._stopped or reason
-        self._finalize()
+        if os.getpid() == self._owner:
+            _stop(self.members)
 
     def _begin(self, task: str) -> None:
         self.require_running()
-        self._task, self._deadline = task, time.monotonic() + self._timeout
+        self._task, self._stopwatch = task, Stopwatch()
 
     def _items(self, reply: bytearray) -> list[Any]:
         kind, data = reply[:1], memoryview(reply)[1:]
@@ -124,9 +115,9 @@ class Crew:
     def _watch(self) -> None:
         self.require_running()  # a signal handler may have closed it
         for member in self.members:
-            if ending := _ending(member.process):
+            if ending := member.process.ending():
                 self._fail(RuntimeError, member, f"{ending} during {self._task}")
-        if time.monotonic() > self._deadline:
+        if self._stopwatch.seconds() > self._timeout:
             self._awaited.process.kill()
             problem = f"did not finish {self._task} within the timeout of {self._timeout:g} s"
             self._fail(TimeoutError, self._awaited, problem)
@@ -143,49 +134,21 @@ class Crew:
         raise kind(f"{message}.")
 
 
-def _start(process: Any) -> None:
-    """With the collector off, so that none runs in a forked child before `worker.main`."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        process.start()
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def _ending(process: Any) -> str:
-    """How a process ended; empty while it runs."""
-    if (code := process.exitcode) is None:
-        try:  # where SIGCHLD is ignored, a child vanishes without a status
-            if os.name == "posix":
-                os.kill(process.pid, 0)
-        except ProcessLookupError:
-            return "ended"
-        return ""
-    if code >= 0:
-        return f"exited with status {code}"
-    names = {number.value: number.name for number in signal.Signals}
-    hint = " (is memory running out?)" if names.get(-code) == "SIGKILL" else ""
-    return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"
-
-
 def _stop(members: list[Member]) -> None:
-    start = time.monotonic()
+    """May be interrupted, and called again, from a signal handler too."""
+    stopwatch = Stopwatch()
     try:
-        limits = [_BUSY_SECONDS if member.channel.is_busy else _CLOSE_SECONDS for member in members]
+        limits = {
+            m.process: _BUSY_SECONDS if m.channel.is_busy else _CLOSE_SECONDS for m in members
+        }
         for member in members:
             member.channel.close()
-        for member, limit in zip(members, limits, strict=True):
-            # In short waits: `join` misses an exit while the worker's own child lives on.
-            while not _ending(member.process) and time.monotonic() < start + limit:
-                member.process.join(0.05)
+        for process, limit in limits.items():
+            while stopwatch.seconds() < limit:
+                with HeldSignals():
+                    if process.ending(POLL_SECONDS):
+                        break
     finally:
-        for member in members:
-            if not _ending(member.process):
-                member.process.kill()
-        for member in members:
-            member.process.join()
-            with contextlib.suppress(ValueError):  # raised if it left no status
-                member.process.close()
-        members.clear()
+        with HeldSignals():
+            end([member.process for member in members])
+            members.clear()

@@ -1,13 +1,11 @@
 """The shared arrays through which actions go out and results come back."""
 
-from typing import Any
-
 import numpy as np
 
 from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.tree import Branch, Node, nester
-from obsbuf._memory.blocks import SharedBlock, shared_block
+from obsbuf._memory.blocks import BlockToCome, shared_block
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Packing
 
@@ -22,10 +20,14 @@ _REWARD = Field((), "float64", source="1")
 
 
 class Exchange:
-    """Pickles as a handle. A slot's leaves are the observation's, then reward and the two flags."""
+    """A slot's leaves are the observation's, then reward and the two flags.
 
-    def __init__(self, obs: Node, action: Node, num_envs: int, block: SharedBlock | None = None):
-        self._declaration = obs, action, num_envs
+    The parent `creates` the memory, and each worker then makes an exchange of its own over it.
+    """
+
+    def __init__(
+        self, obs: Node, action: Node, num_envs: int, memory: BlockToCome, *, creates: bool
+    ) -> None:
         parts = {"obs": obs, "reward": _REWARD, "terminated": _FLAG, "truncated": _FLAG}
         self.result_plan = Plan(Branch(parts, is_tuple=True))
         self.action_plan = Plan(Branch({"action": action}, is_tuple=True))
@@ -34,11 +36,13 @@ class Exchange:
         actions = Packing(self.action_plan.specs((num_envs,)))
 
         size, slots = self.packing.nbytes, _FINAL + 1
-        if block is None:
+        if creates:
             specs = zip(self.result_plan.fields, self.packing.specs, strict=True)
             sizes = {path: slots * spec.nbytes for path, spec in specs}
             require_memory("The vector env", sizes, "Use fewer envs or smaller observations.")
-            block = shared_block(slots * size + actions.nbytes)
+            block = shared_block(slots * size + actions.nbytes, memory)
+        else:
+            block = memory.open()
         self._block = block
 
         self.slots = [self.packing.views(self.root(slot)) for slot in range(STAGING + 1)]
@@ -49,6 +53,3 @@ class Exchange:
         """A new array over the bytes of `count` slots."""
         size = self.packing.nbytes
         return np.frombuffer(self._block.mapping, np.uint8, count * size, slot * size)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Exchange, (*self._declaration, self._block)

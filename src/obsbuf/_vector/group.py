@@ -26,14 +26,15 @@ class Group:
         self.envs = envs
         self._crew, self._mode, self._device = crew, mode, device
         self._members = [member for member in crew.members if member.group == envs]
-        self._exchange = Exchange(obs, action, len(envs))
+        self._exchange = Exchange(obs, action, len(envs), crew.memories.pop(envs), creates=True)
         self._paths = [f"final_obs/{path}".rstrip("/") for path in fields_of(obs)]
         self._nest_obs = nester(obs)
         self._outlet = outlet_for(self._exchange, device)
         self._ended = np.zeros(len(envs), bool)
         self._sent: tuple[str, int] | None = None  # the call that awaits `receive`, and its slot
         self._has_reset = self._failed = False
-        crew.send("start", self._members, crew.codec.dumps(("attach", (self._exchange, mode))))
+        request = crew.codec.dumps(("attach", (obs, action, len(envs), mode)))
+        crew.send("start", self._members, request)
         crew.receive("start", self._members)
 
     def require_idle(self) -> None:

@@ -1,11 +1,8 @@
 """What runs in a worker process: a contiguous share of the envs."""
 
 import contextlib
-import gc
 import marshal
 import multiprocessing
-import os
-import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -13,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from obsbuf._core import native
+from obsbuf._contract.tree import Node
 from obsbuf._errors import ContractError, with_origin
-from obsbuf._memory.blocks import SharedBlock, drop_inherited_blocks
+from obsbuf._memory.blocks import BlockToCome, SharedBlock
 from obsbuf._memory.packing import Array
+from obsbuf._memory.private import drop_inherited_blocks
 from obsbuf._vector.channel import WorkerEnd, channel_memory, seats_memory
 from obsbuf._vector.codec import Codec
 from obsbuf._vector.exchange import Exchange
@@ -34,18 +32,14 @@ class Assignment(NamedTuple):
     number: int  # of the worker's channel
     workers: int
     group: range  # the envs whose rows make up its exchange
+    memory: BlockToCome  # of that exchange
     envs: range  # its own
     factories: Any
     codec: Codec
-    parent: int
     serial: int  # of its vector env, among those that the parent has made
 
 
 def main(assignment: Assignment) -> None:
-    gc.freeze()  # freeing a CUDA object that was the parent's garbage would abort a forked child
-    gc.enable()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    _die_with(assignment.parent)
     drop_inherited_blocks()
     multiprocessing.current_process().daemon = False  # lets an env start processes of its own
     # Forked workers would otherwise all draw the same numbers from the global generators.
@@ -60,17 +54,6 @@ def main(assignment: Assignment) -> None:
         channel.serve(_Worker(assignment, channel.current_env, closing).answer, seat.look_around)
 
 
-def _die_with(parent: int) -> None:
-    # The sentinel alone is not enough: siblings forked later keep it open.
-    try:
-        handle = os.pidfd_open(parent)
-    except (AttributeError, OSError):
-        process = multiprocessing.parent_process()
-        assert process is not None
-        handle = process.sentinel
-    native.exit_when_ready(handle)
-
-
 class _Worker:
     """Its envs are known by their rows in the exchange."""
 
@@ -81,7 +64,7 @@ class _Worker:
         self._base = assignment.group.start
         self._rows = range(assignment.envs.start - self._base, assignment.envs.stop - self._base)
         self._factories, self._codec = assignment.factories.fn, assignment.codec
-        self._current, self._closing = current, closing
+        self._memory, self._current, self._closing = assignment.memory, current, closing
         self._envs: dict[int, Any] = {}
         self._latest: dict[int, Any] = {}  # each env's observation, for a reset of the others
         self._ended = dict.fromkeys(self._rows, False)
@@ -109,7 +92,8 @@ class _Worker:
             lambda _, env: (env.observation_space, env.action_space, env.metadata, env.render_mode)
         )
 
-    def attach(self, exchange: Exchange, mode: str) -> bytes:
+    def attach(self, obs: Node, action: Node, num_envs: int, mode: str) -> bytes:
+        exchange = Exchange(obs, action, num_envs, self._memory, creates=False)
         self._exchange, self._mode = exchange, mode
         # Quicker than arrays, both to open in C and to read an item from.
         self._targets = [[leaf.data for leaf in leaves] for leaves in exchange.slots]

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,7 +20,7 @@ from obsbuf._arguments import whole_number
 from obsbuf._buffers import saved
 from obsbuf._buffers.batch import Batch
 from obsbuf._buffers.declarations import SCALAR, env_numbers, random_state
-from obsbuf._buffers.prefetch import prefetched
+from obsbuf._buffers.prefetch import Prefetcher
 from obsbuf._buffers.replay import _AS_SAVED, ReplayBuffer
 from obsbuf._buffers.sampler import Prioritized, read_priorities, refuse_bad_priorities
 from obsbuf._buffers.storage import Settings
@@ -29,6 +28,7 @@ from obsbuf._device.names import parse_device
 from obsbuf._device.tensors import to_host
 from obsbuf._device.transfer import Delivery
 from obsbuf._errors import brief
+from obsbuf._threads import Background
 from obsbuf.integrations._ray import actors, saving
 from obsbuf.integrations._ray.learner import Learner
 from obsbuf.integrations._ray.ledger import Limit, Saved
@@ -184,11 +184,11 @@ class ShardedReplayBuffer:
         """Yield batches without end, fetching and copying the next two behind the caller."""
         size = whole_number("batch_size", batch_size, least=1)
 
-        def order(executor: Executor, spare_a_core: bool) -> Delivery:
-            fetching = executor.submit(self._order(size))
+        def order(background: Background, spare_a_core: bool) -> Delivery:
+            fetching = background.submit(self._order(size))
             return lambda: fetching.result()()
 
-        return prefetched(order, self._learner.batch)
+        return Prefetcher(order, self._learner.batch)
 
     def update_priorities(self, index: Any, priorities: Any) -> None:
         """As `ReplayBuffer.update_priorities`. Rows of a shard that died since are passed over."""

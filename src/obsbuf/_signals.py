@@ -1,0 +1,66 @@
+"""Puts off Python's signal handlers, for work that must not be interrupted or entered twice."""
+
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Self
+
+_Handler = Callable[[int, FrameType | None], Any]
+_NUMBERS = sorted(signal.valid_signals())
+
+
+def python_handlers() -> dict[int, _Handler]:
+    return {number: each for number in _NUMBERS if callable(each := signal.getsignal(number))}
+
+
+class HeldSignals:
+    """In its `with` block, handlers run only in `handle`, and at the end.
+
+    Python runs them on the main thread alone, so on any other this does nothing.
+    """
+
+    def __init__(self) -> None:
+        self._handlers: dict[int, _Handler] = {}
+        self._arrived: dict[int, FrameType | None] = {}
+        self._is_holding = False
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in python_handlers().items():
+                if handler != self._note:
+                    self._handlers[number] = handler
+                    signal.signal(number, self._note)
+            self._is_holding = True
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self._is_holding = False
+            for number, handler in self._handlers.items():
+                if signal.getsignal(number) == self._note:
+                    signal.signal(number, handler)
+        finally:
+            self._run_handlers()
+
+    def handle(self) -> None:
+        """Run the handlers of the signals that have arrived. They may raise."""
+        if self._arrived:
+            try:
+                self.__exit__()
+            finally:
+                self.__enter__()
+
+    def _run_handlers(self) -> None:
+        if self._arrived:
+            frame = self._arrived.pop(number := next(iter(self._arrived)))
+            try:
+                self._handlers[number](number, frame)
+            finally:
+                self._run_handlers()
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self._is_holding:
+            self._arrived[number] = frame
+        else:  # an interrupt came while the handlers were being swapped, and left this one
+            self._handlers[number](number, frame)

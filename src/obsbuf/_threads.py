@@ -1,0 +1,163 @@
+"""Work on other threads that neither Ctrl-C nor the end of the program can leave stuck.
+
+The standard library's events, futures and executors take locks in Python code, where a
+`KeyboardInterrupt` can leave one held for good. Nothing here waits for a lock to be given back.
+"""
+
+import atexit
+import contextlib
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+from obsbuf._signals import HeldSignals
+
+_T = TypeVar("_T")
+
+
+class Latch:
+    """Opens once, and any number of threads may wait for that."""
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self._bell = threading.Lock()
+        self._bell.acquire()
+
+    def open(self) -> None:
+        self.is_open = True
+        self._bell.release()
+
+    def wait(self) -> None:
+        while not self.is_open:
+            if self._bell.acquire(
+                timeout=0.1
+            ):  # the timeout, for a waiter that is interrupted here
+                self._bell.release()
+
+
+class Task(Generic[_T]):
+    """`done` may be kept without keeping the result alive."""
+
+    def __init__(self, function: Callable[[], _T]) -> None:
+        self.done, self._function = Latch(), function
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        try:
+            self._value = self._function()
+        except BaseException as error:
+            self._error = error
+        finally:
+            del self._function
+            self.done.open()
+
+    def result(self) -> _T:
+        self.done.wait()
+        try:
+            if self._error:
+                raise self._error
+            return self._value
+        finally:
+            self._error = None  # or its traceback and this task would keep each other alive
+
+
+class Background:
+    """A thread that runs tasks in order. When this is dropped, so are those that have not begun."""
+
+    def __init__(self, name: str) -> None:
+        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        with HeldSignals():  # `is_alive` and `start` are not safe from interrupts either
+            # Once the main thread has returned, Python may refuse threads, and callers do the work.
+            self._has_thread = threading.main_thread().is_alive()
+            if self._has_thread:
+                arguments = self._tasks, weakref.ref(self, self._tasks.put)
+                threading.Thread(None, _serve, name, arguments, daemon=True).start()
+
+    def submit(self, function: Callable[..., _T], *arguments: Any) -> Task[_T]:
+        task = Task(lambda: function(*arguments))
+        if self._has_thread:
+            self._tasks.put(task)
+        else:
+            task.run()
+        return task
+
+
+def _serve(tasks: "queue.SimpleQueue[Any]", owner: Callable[[], object]) -> None:
+    while isinstance(task := tasks.get(), Task):
+        if owner() is None:
+            task.done.open()
+        else:
+            with delaying_exit():
+                task.run()
+        del task  # so that a batch is free as soon as its user lets go
+
+
+@contextlib.contextmanager
+def delaying_exit() -> Iterator[None]:
+    """The program does not end while a daemon thread is in this block.
+
+    Python would stop the thread wherever it is, which crashes or hangs inside HDF5 or torch. A
+    thread that comes too late to enter just ends.
+    """
+    if not threading.current_thread().daemon:
+        yield
+        return
+    is_inside = threading.get_ident() in _exit.delays
+    if not is_inside:
+        _exit.delays[threading.get_ident()] = Latch()
+    try:
+        if _exit.has_begun and not is_inside:
+            raise SystemExit
+        yield
+    finally:
+        if not is_inside:
+            _exit.delays.pop(threading.get_ident()).open()
+
+
+def give_up_if_hurried() -> None:
+    """For long work in `delaying_exit`: Ctrl-C during the wait for it ends its thread here."""
+    if _exit.is_hurried:
+        raise SystemExit
+
+
+def after_exit_handlers(function: Callable[[], object]) -> None:
+    """Call this at exit, when no `atexit` handler and no `delaying_exit` block is left."""
+    _exit.last_calls.append(function)
+
+
+class _Exit:
+    def __init__(self) -> None:
+        self.has_begun = self.is_hurried = False
+        self.delays: dict[int, Latch] = {}
+        self.last_calls: list[Callable[[], object]] = []
+
+    def finish(self) -> None:
+        self.has_begun = True
+        while self.delays:
+            try:
+                for latch in list(self.delays.values()):
+                    latch.wait()
+            except (KeyboardInterrupt, SystemExit):
+                self.is_hurried = True
+        for function in self.last_calls:
+            function()
+
+
+class _AfterHandlers:
+    """`atexit` lets go of its handlers once all have run, whichever was registered first."""
+
+    def __call__(self) -> None:
+        pass
+
+    def __del__(self) -> None:
+        if not threading.main_thread().is_alive():  # else a forked child is clearing them
+            _exit.finish()
+
+
+_exit = _Exit()
+atexit.register(_AfterHandlers())
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_exit.delays.clear)

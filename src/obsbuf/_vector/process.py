@@ -1,0 +1,189 @@
+"""One worker's life: how it starts, how it takes signals, and how it ends.
+
+Signals are the parent's business. A worker leads a process group of its own, so what is sent to the
+job's group reaches neither it nor the simulators that its envs start, and those end with it.
+"""
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from obsbuf._core import native
+from obsbuf._signals import python_handlers
+
+POLL_SECONDS = 0.05  # how soon the parent notices a dead worker
+_GRACE_SECONDS = 1  # between SIGTERM and SIGKILL, for what a worker's envs left running
+_HAS_GROUPS = os.name == "posix"
+# What a scheduler may send to every process of a job, whatever its group.
+_JOB_SIGNALS = (
+    "SIGHUP",
+    "SIGINT",
+    "SIGQUIT",
+    "SIGTERM",
+    "SIGUSR1",
+    "SIGUSR2",
+    "SIGALRM",
+    "SIGXCPU",
+)
+_HELPERS = {"spawn": "resource_tracker", "forkserver": "forkserver"}
+
+
+class Stopwatch:
+    """Counts only time in which it is read at every poll.
+
+    A longer gap means that the job was stopped, or busy in a signal handler, and is no timeout.
+    """
+
+    def __init__(self) -> None:
+        self._seconds, self._read_at = 0.0, time.monotonic()
+
+    def seconds(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        self._seconds += min(self._read_at - before, 1.5 * POLL_SECONDS)
+        return self._seconds
+
+
+class WorkerProcess:
+    """Start it and `end` it while signals are held, so that it is never half there."""
+
+    def __init__(self, context: Any, name: str, main: Callable[[Any], None], task: Any) -> None:
+        with _blocking_signals(context.get_start_method()) as mask:
+            arguments = os.getpid(), mask, main, task
+            self._process = context.Process(None, _settle_in, name, arguments, daemon=True)
+            was_enabled = gc.isenabled()
+            gc.disable()  # so that no collection runs in a forked child before `_settle_in`
+            try:
+                self._process.start()
+            finally:
+                if was_enabled:
+                    gc.enable()
+        self._pid: int = self._process.pid
+        # The status of a forkserver's child comes from the server, which a job's signal may end.
+        self._handle = _handle_of(self._pid)
+        self._ending = ""
+
+    def ending(self, wait: float = 0) -> str:
+        """How it ended; empty while it runs."""
+        if not self._ending:
+            if self._handle is None:
+                self._process.join(wait)
+                has_ended = self._process.exitcode is not None or not _exists(self._pid)
+            elif has_ended := bool(multiprocessing.connection.wait([self._handle], wait)):
+                self._process.join(0 if self._process.exitcode is not None else POLL_SECONDS)
+            if has_ended:
+                self._ending = _describe(self._process.exitcode)
+        return self._ending
+
+    def kill(self) -> None:
+        if not self.ending():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+    def signal_group(self, number: int) -> bool:
+        """Once it has ended. False if nothing is left of its group."""
+        if _HAS_GROUPS:
+            with contextlib.suppress(OSError):
+                os.killpg(self._pid, number)
+                return True
+        return False
+
+    def close(self) -> None:
+        if self._handle is not None:
+            os.close(self._handle)
+        with contextlib.suppress(ValueError):  # raised if it left no status
+            self._process.close()
+
+
+def end(processes: Sequence[WorkerProcess]) -> None:
+    """Kill those that still run, and then whatever their envs left running."""
+    for process in processes:
+        process.kill()
+    for process in processes:
+        while not process.ending(POLL_SECONDS):
+            pass
+    left, watch = [each for each in processes if each.signal_group(signal.SIGTERM)], Stopwatch()
+    while left and watch.seconds() < _GRACE_SECONDS:
+        time.sleep(0.005)
+        left = [each for each in left if each.signal_group(0)]
+    for process in left:
+        process.signal_group(signal.SIGKILL)
+    for process in processes:
+        process.close()
+
+
+@contextlib.contextmanager
+def _blocking_signals(start_method: str) -> Iterator[set[Any] | None]:
+    """A child inherits the mask, and so runs no handler before `_settle_in`. Gives the old one."""
+    if not _HAS_GROUPS:
+        yield None
+        return
+    if helper := _HELPERS.get(start_method):  # which must not inherit it
+        importlib.import_module(f"multiprocessing.{helper}").ensure_running()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*python_handlers(), *_job_signals()])
+    try:
+        yield mask
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _settle_in(parent: int, mask: set[Any] | None, main: Callable[[Any], None], task: Any) -> None:
+    gc.freeze()  # freeing a CUDA object that was the parent's garbage would abort a forked child
+    gc.enable()
+    if _HAS_GROUPS:
+        os.setpgid(0, 0)
+        if any(map(os.isatty, range(3))):  # or using the terminal from this group would stop it
+            signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+            signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+    signal.set_wakeup_fd(-1)
+    handled = python_handlers()
+    for number in {*handled, *_job_signals()}:
+        if signal.signal(number, signal.SIG_IGN) != signal.SIG_IGN:  # this drops a pending one
+            signal.signal(number, signal.SIG_DFL)
+            if number in _job_signals():
+                native.shield_from(number, parent)
+    if mask is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    # The sentinel is second best: siblings forked later keep it open.
+    sentinel = multiprocessing.parent_process().sentinel  # type: ignore[union-attr]
+    native.exit_when_ready(sentinel if (handle := _handle_of(parent)) is None else handle)
+    main(task)
+
+
+def _job_signals() -> list[int]:
+    return [getattr(signal, name) for name in _JOB_SIGNALS if hasattr(signal, name)]
+
+
+def _handle_of(pid: int) -> int | None:
+    """A descriptor that turns readable when the process ends, where the system has such."""
+    try:
+        return native.process_handle(pid)
+    except OSError:
+        return None
+
+
+def _exists(pid: int) -> bool:
+    """Where SIGCHLD is ignored, a child vanishes without a status."""
+    try:
+        if sys.platform != "win32":
+            os.kill(pid, 0)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+def _describe(code: int | None) -> str:
+    if code is None:
+        return "ended"
+    if code >= 0:
+        return f"exited with status {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    hint = " (is memory running out?)" if names.get(-code) == "SIGKILL" else ""
+    return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"
