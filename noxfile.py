@@ -1,4 +1,4 @@
-"""`nox` runs the linters, the tests, the tests under sanitizers, and the installation checks."""
+"""Plain `nox` is the quick check of a change. `nox -s full` adds the slow tests and installs."""
 
 import shutil
 import subprocess
@@ -18,40 +18,40 @@ MOSTLY_OTHER_CODE = (
     "test_examples.py",
     "test_simulated_gpus.py",
 )
+WARNINGS = "-Wall -Wextra -Wno-unused-parameter -Werror" if sys.platform == "linux" else None
+SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 
 nox.options.default_venv_backend = "venv"
 
 
 def install(session, *groups, cflags=None, versions=PINNED):
     extras = nox.project.dependency_groups(PROJECT, *groups)
-    session.install(*versions, ".", *extras, env={"CFLAGS": cflags} if cflags else None)
+    env = {"CFLAGS": cflags} if cflags else None
+    # Compiling takes longer than installing, and the tests import a fraction of the files.
+    session.install("--no-compile", *versions, ".", *extras, env=env)
     if "peers" in groups:  # the tests use none of the simulators and exporters that these pull in
         session.install("--no-deps", *nox.project.dependency_groups(PROJECT, "bare-peers"))
 
 
-def pytest_on_each_kernel(session, *options, env):
-    session.run("pytest", *options, *session.posargs, env=env)
-    session.run("pytest", *options, "-m", "core", env={**env, "OBSBUF_KERNEL": "portable"})
+def pytest(session, *options, env=None):
+    """In two processes, each of which keeps torch to one thread."""
+    env = {"OMP_NUM_THREADS": "1", **(env or {})}
+    session.run("pytest", "-n", "2", "--dist", "worksteal", *options, env=env)
 
 
-@nox.session
-def tests(session):
-    """ruff, mypy, import-linter and pytest, with C warnings as errors."""
-    strict = "-Wall -Wextra -Wno-unused-parameter -Werror" if sys.platform == "linux" else None
-    install(session, "test", "peers", "lint", cflags=strict)
+def lint(session):
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports", "--no-cache")
-    pytest_on_each_kernel(session, env={})
 
 
-def install_sanitized(session):
-    """Returns the variables that a process needs to load that build."""
+def sanitize_core(session):
+    """Rebuilds it with ASan and UBSan. Returns the variables that a process needs to load it."""
     if sys.platform != "linux" or not shutil.which("gcc"):
-        session.skip("needs gcc on Linux")
-    checks = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-    install(session, "test", cflags=f"{checks} -fno-omit-frame-pointer -g1")
+        session.skip("the sanitizers need gcc on Linux")
+    flags = {"CFLAGS": f"{SANITIZERS} -fno-omit-frame-pointer -g1"}
+    session.install("--force-reinstall", "--no-deps", ".", env=flags)
     # Python is not built with ASan, so its runtime must load first. Without libstdc++ beside it,
     # torch's first C++ exception aborts.
     runtimes = [
@@ -65,13 +65,41 @@ def install_sanitized(session):
     }
 
 
-@nox.session
-def sanitize(session):
-    """The tests again, with the C core under AddressSanitizer and UndefinedBehaviorSanitizer."""
-    env = install_sanitized(session)
+def pytest_sanitized(session, *options, env):
     ignored = [f"--ignore=tests/{name}" for name in MOSTLY_OTHER_CODE]
     # Without capturing descriptors, a sanitizer's report gets through.
-    pytest_on_each_kernel(session, "--capture=sys", *ignored, env=env)
+    pytest(session, "--capture=sys", *ignored, *options, env=env)
+
+
+@nox.session
+def tests(session):
+    """The linters, all but the slow tests, and those of each C kernel again under sanitizers."""
+    install(session, "test", "peers", "lint", "docs", cflags=WARNINGS)
+    lint(session)
+    pytest(session, "-m", "not slow", *session.posargs)
+    env = sanitize_core(session)
+    for kernel in ("", "portable"):
+        pytest_sanitized(session, "-m", "core and not slow", env=env | {"OBSBUF_KERNEL": kernel})
+
+
+@nox.session(default=False)
+def full(session):
+    """The linters and every test, and then the sessions that need other installs."""
+    for name in ("sanitize", "package", "docs"):
+        session.notify(name, posargs=[])
+    install(session, "test", "peers", "lint", "docs", cflags=WARNINGS)
+    lint(session)
+    pytest(session, *session.posargs)
+    pytest(session, "-m", "core", env={"OBSBUF_KERNEL": "portable"})
+
+
+@nox.session(default=False)
+def sanitize(session):
+    """Under sanitizers, all tests but those that mostly run other libraries."""
+    install(session, "test")
+    env = sanitize_core(session)
+    pytest_sanitized(session, *session.posargs, env=env)
+    pytest_sanitized(session, "-m", "core", env=env | {"OBSBUF_KERNEL": "portable"})
 
 
 @nox.session(default=False)
@@ -79,7 +107,7 @@ def stress(session):
     """The fault campaign in full, then its C fuzzers under the sanitizers. Takes `-- --seed N`."""
     install(session, "test")
     session.run("pytest", "tests/stress", "--full", *session.posargs)
-    env = install_sanitized(session)
+    env = sanitize_core(session)
     for kernel in ("", "portable"):
         fuzzers = "tests/stress/test_native.py::test_no_call_leaves_its_arrays"
         session.run(
@@ -87,7 +115,7 @@ def stress(session):
         )
 
 
-@nox.session
+@nox.session(default=False)
 def package(session):
     """A wheel, an sdist and a git URL each install, and run the main job outside the checkout."""
     session.install(*PINNED, "build", *PROJECT["project"]["dependencies"], "ale-py")
@@ -107,7 +135,7 @@ def package(session):
 def newer(session):
     """The tests, on each later Python."""
     install(session, "test", "peers")
-    session.run("pytest", *session.posargs)
+    pytest(session, *session.posargs)
 
 
 @nox.session(default=False)
@@ -115,7 +143,7 @@ def oldest(session):
     """The tests, on the oldest version of each requirement."""
     floors = [line.replace(">=", "==") for line in PROJECT["project"]["dependencies"]]
     install(session, "test", versions=floors)
-    session.run("pytest", *session.posargs)
+    pytest(session, *session.posargs)
 
 
 @nox.session(default=False)
@@ -150,7 +178,7 @@ def bench(session):
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 
-@nox.session
+@nox.session(default=False)
 def docs(session):
     """Builds the manual into site/, strictly, and checks it. The source is read, not installed."""
     session.install(*nox.project.dependency_groups(PROJECT, "docs"))

@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -25,6 +26,19 @@ def pytest_addoption(parser):
     parser.addoption("--simulate", action="store_true", help="run tests/gpu on simulated GPUs")
     parser.addoption("--full", action="store_true", help="run tests/stress at full size")
     parser.addoption("--seed", type=int, default=0, help="the seed of tests/stress")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "mutant" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+    # The longest test goes first, so that the other process has work until it ends.
+    items.sort(key=lambda item: item.path.name != "test_simulated_gpus.py")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection in `no_leaks` walks through every imported framework
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -61,15 +62,14 @@ def is_running(pid):
 
 
 def leak_counts():
-    """Descriptors and mappings of shared blocks, entries in /dev/shm, and child processes."""
+    """Descriptors and mappings of shared blocks, and child processes."""
     gc.collect()
     if sys.platform != "linux":
         return len(multiprocessing.active_children())
     links = [os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()]
     return (
         sum("obsbuf-" in link for link in links),
-        Path("/proc/self/maps").read_text().count("memfd:obsbuf-"),
-        sorted(Path("/dev/shm").glob("obsbuf-*")),
+        len(re.findall("(?:memfd:|/dev/shm/)obsbuf-", Path("/proc/self/maps").read_text())),
         len(multiprocessing.active_children()),
     )
 

@@ -1,8 +1,10 @@
 import copy
+import gc
 import multiprocessing
 import pickle
 import subprocess
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from obsbuf import ArrayDict, DTypeError, Field, Schema, ShapeError, StructureError
+from obsbuf._memory import blocks
 from tests.support import (
     DTYPES,
     START_METHODS,
@@ -28,8 +31,14 @@ OBS = {"rgb": IMAGE, "agent": {"qpos": [1, 2]}}
 
 @pytest.fixture(params=["memfd", "standard library"])
 def backend(request, monkeypatch):
+    """Other processes use /dev/shm too, so only the names made here are looked for."""
+    names, new_name = [], blocks.new_name
+    monkeypatch.setattr(blocks, "new_name", lambda: names.append(new_name()) or names[-1])
     if request.param != "memfd":
-        monkeypatch.setattr("obsbuf._memory.blocks._HAS_MEMORY_FILES", False)
+        monkeypatch.setattr(blocks, "_HAS_MEMORY_FILES", False)
+    yield
+    gc.collect()
+    assert not [name for name in names if Path("/dev/shm", name).exists()]
 
 
 def numbered(batch, shared=False):

@@ -7,6 +7,7 @@ import pytest
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dqn", "ppo"])
 def test_the_example_starts_to_learn(name):
     command = [sys.executable, ROOT / f"examples/{name}.py", "--steps", "8192"]

@@ -24,18 +24,21 @@ def run_inside(*arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 @needs_ray
 def test_on_a_cluster_of_several_nodes():
     output = run_inside("-m", "pytest", "tests/integrations/ray_cluster.py", "--tb=short")
     assert re.search(r"= \d+ passed(, \d+ warnings?)? in", output), output
 
 
+@pytest.mark.slow
 @needs_ray
 def test_the_example_starts_to_learn():
     returns = re.findall(r"mean return +([\d.]+)", run_inside("examples/apex.py", "--updates=800"))
     assert max(map(float, returns)) > 35  # a random policy gets 22
 
 
+@pytest.mark.slow
 @needs_simulator
 def test_two_ranks_under_torchrun():
     options = "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29500"

@@ -13,6 +13,8 @@ import pytest
 from obsbuf import Field, Prioritized, ReplayBuffer, RolloutBuffer, VectorEnv, with_final_obs
 from tests import mutants
 
+pytestmark = pytest.mark.slow
+
 ENVS, ROUNDS, RUN = 256, 12, 10**9
 ON_HOST = {"num_envs": ENVS, "device": None}
 STACK = np.arange(3)[:, None] + np.zeros(8, int)
