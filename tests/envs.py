@@ -1,6 +1,7 @@
 """Small envs. They are in a module of their own so that spawned workers can import them."""
 
 import os
+import subprocess
 import time
 
 import gymnasium
@@ -32,6 +33,25 @@ class Counter(gymnasium.Env):
 
     def observe(self):
         return {"number": self.number, "deep": {"count": self.count}}
+
+
+class WithSimulator(Counter):
+    """Needs a process of its own, which it never ends. A `stubborn` one ignores SIGTERM."""
+
+    def __init__(self, number=0, stubborn=False):
+        super().__init__(number)
+        script = "trap '' TERM; " * stubborn + "echo; exec sleep 600"
+        quiet = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        self.simulator = subprocess.Popen(["sh", "-c", script], **quiet)
+        self.simulator.stdout.readline()
+        self.pids = os.getpid(), self.simulator.pid
+
+    def step(self, action):
+        assert self.simulator.poll() is None, "the simulator has ended"
+        return super().step(action)
+
+    def run(self, function):
+        return function()
 
 
 class Robot(gymnasium.Env):

@@ -1,7 +1,8 @@
-"""Puts off Python's signal handlers, for work that must not be interrupted or entered twice."""
+"""Living with signals: handlers that are put off, and timeouts that allow for a stopped job."""
 
 import signal
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
@@ -15,9 +16,10 @@ def python_handlers() -> dict[int, _Handler]:
 
 
 class HeldSignals:
-    """In its `with` block, handlers run only in `handle`, and at the end.
+    """For work that must be neither interrupted nor entered twice.
 
-    Python runs them on the main thread alone, so on any other this does nothing.
+    In the `with` block, Python's handlers run only in `handle`, and at the end. It runs them on the
+    main thread alone, so on any other this does nothing.
     """
 
     def __init__(self) -> None:
@@ -64,3 +66,18 @@ class HeldSignals:
             self._arrived[number] = frame
         else:  # an interrupt came while the handlers were being swapped, and left this one
             self._handlers[number](number, frame)
+
+
+class Stopwatch:
+    """For the timeout of a loop that reads it about every `poll` seconds.
+
+    A far longer gap means that the job was stopped, or busy in a handler, and does not count.
+    """
+
+    def __init__(self, poll: float) -> None:
+        self._longest_gap, self._seconds, self._read_at = 1.5 * poll, 0.0, time.monotonic()
+
+    def seconds(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        self._seconds += min(self._read_at - before, self._longest_gap)
+        return self._seconds

@@ -18,6 +18,15 @@ from obsbuf._signals import HeldSignals
 _T = TypeVar("_T")
 
 
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def fork_safe_lock() -> contextlib.AbstractContextManager[Any]:
+    """Free in a forked child, which lacks the holding thread. A signal handler may re-enter."""
+    _locks.add(lock := threading.RLock())
+    return lock
+
+
 class Latch:
     """Opens once, and any number of threads may wait for that."""
 
@@ -157,7 +166,16 @@ class _AfterHandlers:
             _exit.finish()
 
 
+def _start_in_child() -> None:
+    _exit.delays.clear()
+    for lock in _locks:
+        if lock.acquire(blocking=False):  # free, or this thread's own to release
+            lock.release()
+        else:
+            lock._at_fork_reinit()
+
+
 _exit = _Exit()
 atexit.register(_AfterHandlers())
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_exit.delays.clear)
+    os.register_at_fork(after_in_child=_start_in_child)

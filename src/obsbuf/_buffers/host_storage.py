@@ -2,7 +2,6 @@
 
 import functools
 import os
-import threading
 import warnings
 import weakref
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from obsbuf._device.tensors import to_host
 from obsbuf._device.transfer import Delivery, couriers
 from obsbuf._memory.packing import Array
 from obsbuf._memory.private import DROPPED, lose_when_dropped
-from obsbuf._threads import Background, Latch
+from obsbuf._threads import Background, Latch, fork_safe_lock
 
 _NEEDS_MEMORY = -1  # from Store.add
 _MASSES = -1.0  # as beta
@@ -37,6 +36,7 @@ class HostStorage:
     def __init__(self, settings: Settings, records: Records) -> None:
         self.settings, self._records, self._store = settings, records, records.store
         self._adviser = Adviser(settings)
+        self._adding = fork_safe_lock()
         self._adds = self._forks = 0
         self._start()
         _storages.add(self)
@@ -45,7 +45,6 @@ class HostStorage:
 
     def _start(self) -> None:
         """All that a forked child must not inherit."""
-        self._adding = threading.RLock()
         self._reservations: list[_Reservation] = []
         self._courier = couriers(self.settings.sample_specs, self.settings.device)
 

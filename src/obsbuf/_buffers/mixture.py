@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -49,6 +50,8 @@ class Mixture:
         ends = np.cumsum([float(shares[source]) for source in self._sources])
         self._ends = ends / ends[-1]
         self._random = np.random.default_rng(seed)
+        self._has_warned = False
+        self._compare_gammas(stacklevel=3)
 
     def sample(self, batch_size: int) -> Batch:
         return self._mix(batch_size, lambda source, size: source.sample(size))
@@ -70,8 +73,19 @@ class Mixture:
             if sampler:
                 source.update_priorities(index[origins == number], priorities[origins == number])
 
+    def _compare_gammas(self, stacklevel: int) -> None:
+        gammas = {source.gamma for source in self._sources if hasattr(source, "gamma")}
+        if len(gammas) > 1 and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"obsbuf: the sources of this mixture differ in gamma, {sorted(gammas)}, and each "
+                "row's discount is that of its source. Give every source the same gamma.",
+                stacklevel=stacklevel,
+            )
+
     def _mix(self, batch_size: int, sample: Callable[[Any, int], Batch]) -> Batch:
         size = whole_number("batch_size", batch_size, least=1)
+        self._compare_gammas(stacklevel=4)  # one may have been assigned since
         ends = np.floor((self._ends * size).round(6) + self._random.random()).clip(max=size)
         counts = np.diff(ends, prepend=0).astype(int).tolist()
         # At least one row each, so that a batch's form does not depend on the rounding.

@@ -1,6 +1,5 @@
 """A rollout in host memory."""
 
-import threading
 import warnings
 from contextlib import AbstractContextManager
 from typing import Any
@@ -19,6 +18,7 @@ from obsbuf._device.transfer import couriers
 from obsbuf._memory.limits import available_cores, promise, require_memory
 from obsbuf._memory.packing import Array, Packing, Shape, Spec
 from obsbuf._memory.private import lose_when_dropped, private_block
+from obsbuf._threads import fork_safe_lock
 
 _TELLING_ROWS = 10
 _RESET_ROWS = (
@@ -34,7 +34,7 @@ _REAL_ROWS = (
 
 class HostColumns(Columns):
     def __init__(self, settings: Settings) -> None:
-        self._using = threading.Lock()
+        self._using = fork_safe_lock()
         super().__init__(settings)
         # The core takes hold of a memoryview sooner than of an array.
         self._targets = [self.columns[path].data for path in self.plan.fields]

@@ -45,6 +45,9 @@ class SharedStorage(HostStorage):
         self.block.remove_file()
 
     def take(self, claim: Claim, lanes: Iterable[int]) -> None:
+        if claim is not self._claim:
+            with self._adding:
+                self._claim.release()  # which an interrupt may have kept `add` from doing
         if (lane := claim.take(lanes)) == self.settings.envs:
             raise RuntimeError("Another process is in `extend`: call it from one at a time.")
         if lane is not None:

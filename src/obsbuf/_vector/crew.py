@@ -13,11 +13,11 @@ from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from obsbuf._memory.blocks import BlockToCome
-from obsbuf._signals import HeldSignals
+from obsbuf._signals import HeldSignals, Stopwatch
 from obsbuf._vector import worker
 from obsbuf._vector.channel import ParentEnd, channel_memory, new_channels
 from obsbuf._vector.codec import Codec
-from obsbuf._vector.process import POLL_SECONDS, Stopwatch, WorkerProcess, end
+from obsbuf._vector.process import POLL_SECONDS, WorkerProcess, end
 
 _START_SECONDS = 120  # the least time that a new interpreter gets for its imports
 _CLOSE_SECONDS = 10  # for `env.close`, which may have a video to finish
@@ -103,7 +103,7 @@ class Crew:
 
     def _begin(self, task: str) -> None:
         self.require_running()
-        self._task, self._stopwatch = task, Stopwatch()
+        self._task, self._stopwatch = task, Stopwatch(POLL_SECONDS)
 
     def _items(self, reply: bytearray) -> list[Any]:
         kind, data = reply[:1], memoryview(reply)[1:]
@@ -136,7 +136,7 @@ class Crew:
 
 def _stop(members: list[Member]) -> None:
     """May be interrupted, and called again, from a signal handler too."""
-    stopwatch = Stopwatch()
+    stopwatch = Stopwatch(POLL_SECONDS)
     try:
         limits = {
             m.process: _BUSY_SECONDS if m.channel.is_busy else _CLOSE_SECONDS for m in members

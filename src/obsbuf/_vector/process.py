@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from obsbuf._core import native
-from obsbuf._signals import python_handlers
+from obsbuf._signals import Stopwatch, python_handlers
 
 POLL_SECONDS = 0.05  # how soon the parent notices a dead worker
 _GRACE_SECONDS = 1  # between SIGTERM and SIGKILL, for what a worker's envs left running
@@ -34,21 +34,6 @@ _JOB_SIGNALS = (
     "SIGXCPU",
 )
 _HELPERS = {"spawn": "resource_tracker", "forkserver": "forkserver"}
-
-
-class Stopwatch:
-    """Counts only time in which it is read at every poll.
-
-    A longer gap means that the job was stopped, or busy in a signal handler, and is no timeout.
-    """
-
-    def __init__(self) -> None:
-        self._seconds, self._read_at = 0.0, time.monotonic()
-
-    def seconds(self) -> float:
-        before, self._read_at = self._read_at, time.monotonic()
-        self._seconds += min(self._read_at - before, 1.5 * POLL_SECONDS)
-        return self._seconds
 
 
 class WorkerProcess:
@@ -109,7 +94,10 @@ def end(processes: Sequence[WorkerProcess]) -> None:
     for process in processes:
         while not process.ending(POLL_SECONDS):
             pass
-    left, watch = [each for each in processes if each.signal_group(signal.SIGTERM)], Stopwatch()
+    left, watch = (
+        [each for each in processes if each.signal_group(signal.SIGTERM)],
+        Stopwatch(POLL_SECONDS),
+    )
     while left and watch.seconds() < _GRACE_SECONDS:
         time.sleep(0.005)
         left = [each for each in left if each.signal_group(0)]

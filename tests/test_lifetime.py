@@ -1,0 +1,341 @@
+"""What becomes of buffers, workers and simulators at a signal, a fork or the end of the program."""
+
+import os
+import signal
+import subprocess
+import threading
+import time
+
+import pytest
+
+from obsbuf import Field, ReplayBuffer, RolloutBuffer, VectorEnv
+from obsbuf._signals import HeldSignals
+from tests.envs import WithSimulator
+from tests.support import (
+    START_METHODS,
+    in_fork,
+    is_running,
+    linux_only,
+    run_script,
+    start_script,
+    wait_until,
+)
+
+pytestmark = linux_only
+COUNT = Field((), "int64")
+
+
+def in_worker(function):
+    with VectorEnv([WithSimulator], context="fork") as envs:
+        return envs.call("run", function)[0]
+
+
+USES = {
+    "len": lambda buffer, _: len(buffer),
+    "sample": lambda buffer, _: buffer.sample(1),
+    "prefetch": lambda buffer, _: next(buffer.prefetch(1)),
+    "get": lambda buffer, _: buffer.get([0]),
+    "add": lambda buffer, _: buffer.add([0], [0], [0], [0], [False], [False]),
+    "clear": lambda buffer, _: buffer.clear(),
+    "save": lambda buffer, _: buffer.save("saved.h5"),
+    "extend": lambda buffer, _: ReplayBuffer(9, obs=COUNT, action=COUNT).extend(buffer),
+    "minibatches": lambda _, rollout: next(rollout.minibatches(1)),
+    "sequences": lambda _, rollout: next(rollout.sequence_minibatches(1)),
+}
+
+
+def test_a_buffer_that_a_worker_dropped_raises(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    buffer, shared = (
+        ReplayBuffer(9, obs=COUNT, action=COUNT, device=None, shared=each) for each in (False, True)
+    )
+    rollout = RolloutBuffer(1, obs=COUNT, action=COUNT, device=None)
+    for each in (buffer, shared):
+        each.add([7], [7], [1.0], [8], [False], [False])
+    rollout.add([7], [7], [1.0], [False], [False], value=[1.0], log_prob=[0.0])
+    rollout.finish([0.0])
+    buffer.save("saved.h5")
+
+    class Env(WithSimulator):
+        def use(self, name):
+            return USES[name](buffer, rollout)
+
+        def read_shared(self):
+            return shared.sample(1).obs.item(), in_fork(lambda: shared.sample(1).obs.item())
+
+    with VectorEnv([Env], context="fork") as envs:
+        for name in USES:
+            with pytest.raises(RuntimeError, match="belongs to the parent"):
+                envs.call("use", name)
+        assert envs.call("read_shared") == ((7, 7),)
+    assert ReplayBuffer.load("saved.h5").sample(1).obs == buffer.sample(1).obs == 7
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_a_simulator_starts_with_the_signals_that_it_would_have_without_workers(tmp_path, method):
+    source = f"""
+        import pathlib, signal
+        from obsbuf import VectorEnv
+        from tests.envs import WithSimulator
+
+        def masks(pid):
+            lines = pathlib.Path(f"/proc/{{pid}}/status").read_text().splitlines()
+            return [line for line in lines if line.startswith(("SigBlk", "SigIgn"))]
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as under nohup
+        signal.signal(signal.SIGWINCH, print)
+        if __name__ == "__main__":
+            alone = WithSimulator().simulator
+            with VectorEnv([WithSimulator], context={method!r}) as envs:
+                print(masks(envs.get_attr("pids")[0][1]) == masks(alone.pid))
+                print(envs.call("run", lambda: signal.getsignal(signal.SIGWINCH).name))
+            alone.kill()
+    """
+    out, _ = run_script(tmp_path, source, stdin=subprocess.DEVNULL)
+    assert out.split() == ["True", "('SIG_DFL',)"]
+
+
+@pytest.mark.parametrize("stubborn", [False, True])
+@pytest.mark.parametrize("ending", ["close", "timeout", "crash", "terminate"])
+def test_a_simulator_ends_with_its_worker(ending, stubborn):
+    envs = VectorEnv(
+        [lambda: WithSimulator(stubborn=stubborn)], timeout=1 + 9 * (ending != "timeout")
+    )
+    [(worker, simulator)] = envs.get_attr("pids")
+    if ending == "close":
+        envs.close()
+    else:
+        if ending != "timeout":
+            os.kill(worker, signal.SIGKILL if ending == "crash" else signal.SIGTERM)
+        with pytest.raises((RuntimeError, TimeoutError), match=r"was killed|timeout"):
+            envs.call("run", lambda: time.sleep(99))
+    wait_until(lambda: not is_running(simulator), "the simulator to end", 2)
+
+
+def test_a_stubborn_simulator_ends_when_the_parent_is_killed(tmp_path):
+    source = """
+        import os
+        from obsbuf import VectorEnv
+        from tests.envs import WithSimulator
+        envs = VectorEnv([lambda: WithSimulator(stubborn=True)], context="fork")
+        print(*envs.get_attr("pids")[0], flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    pids = run_script(tmp_path, source, status=-9)[0].split()
+    wait_until(lambda: not any(map(is_running, pids)), "both to end", 5)
+    assert len(pids) == 2
+
+
+def test_an_envs_own_alarm_and_children_behave_as_usual():
+    def end_a_child():
+        if not (child := os.fork()):
+            time.sleep(9)
+            os._exit(0)
+        os.kill(child, signal.SIGTERM)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert in_worker(end_a_child) == -signal.SIGTERM
+    with pytest.raises(RuntimeError, match="killed by SIGALRM"):
+        in_worker(lambda: (signal.setitimer(signal.ITIMER_REAL, 0.01), time.sleep(9)))
+
+
+def test_an_env_may_write_to_the_terminal_and_set_it_up(tmp_path):
+    source = """
+        import os, pty, sys, termios
+        from obsbuf import VectorEnv
+        from tests.envs import WithSimulator
+
+        def use_it():
+            settings = termios.tcgetattr(1)
+            settings[3] |= termios.TOSTOP
+            termios.tcsetattr(1, termios.TCSANOW, settings)
+            os.write(1, b"hello")
+
+        child, terminal = pty.fork()
+        if not child:
+            with VectorEnv([WithSimulator], timeout=9, context="fork") as envs:
+                envs.call("run", use_it)
+            sys.exit()
+        print(os.read(terminal, 5), os.waitpid(child, 0)[1])
+    """
+    assert run_script(tmp_path, source)[0] == "b'hello' 0\n"
+
+
+def test_time_in_a_stop_or_a_handler_is_no_timeout(tmp_path):
+    source = """
+        import os, signal, time
+        from obsbuf import VectorEnv
+        from tests.envs import Scripted
+        parent = os.getpid()
+
+        def stop_both():
+            print(os.getpid(), flush=True)
+            os.kill(parent, signal.SIGSTOP), os.kill(os.getpid(), signal.SIGSTOP)
+            time.sleep(0.1)
+
+        def start_handler():
+            os.kill(parent, signal.SIGUSR1), time.sleep(1.3)
+
+        signal.signal(signal.SIGUSR1, lambda *_: time.sleep(1.2))
+        envs = VectorEnv([lambda: Scripted(start_handler, stop_both)], timeout=1, context="fork")
+        envs.reset()
+        envs.step([0])
+    """
+    with start_script(tmp_path, source) as job:
+        worker = int(job.stdout.readline())
+        time.sleep(1.5)
+        os.kill(worker, signal.SIGCONT), job.send_signal(signal.SIGCONT)
+        assert (job.communicate(timeout=30)[1], job.returncode) == ("", 0)
+
+
+@pytest.mark.skipif(not hasattr(os, "getuid") or os.getuid(), reason="needs root, to drop it")
+def test_workers_and_shared_buffers_work_after_root_is_dropped(tmp_path):
+    source = """
+        import os
+        from obsbuf import Field, ReplayBuffer, VectorEnv
+        from tests.envs import Counter
+        def run():
+            count = Field((), "int64")
+            buffer = ReplayBuffer(9, obs=count, action=count, shared=True, device=None)
+            buffer.writer().add([0], [0], [1.0], [1], [False], [False])
+            with VectorEnv([Counter] * 2, groups=2, context="fork") as envs:
+                envs.reset()
+                print(envs.step([0, 0])[0]["deep"]["count"].sum(), len(buffer))
+        run()  # imports everything while it can be read
+        os.setgid(65534), os.setuid(65534)
+        run()
+    """
+    assert run_script(tmp_path, source)[0] == "4.0 1\n" * 2
+
+
+def test_a_python_without_the_newer_system_calls_uses_no_dev_shm(tmp_path):
+    source = """
+        import fcntl, os, pathlib
+        for module in (os, fcntl):
+            for name in dir(module):
+                if name.startswith(("memfd_", "MFD_", "pidfd_", "F_SEAL", "F_ADD_SEALS", "F_OFD")):
+                    delattr(module, name)
+        from obsbuf import Field, ReplayBuffer, VectorEnv
+        from tests.envs import Counter
+        count = Field((), "int64")
+        buffer = ReplayBuffer(9, obs=count, action=count, shared=True, device=None)
+        buffer.writer().add([0], [0], [1.0], [1], [False], [False])
+        with VectorEnv([Counter], context="fork") as envs:
+            envs.reset()
+            print(len(buffer), "/dev/shm" in pathlib.Path("/proc/self/maps").read_text())
+    """
+    assert run_script(tmp_path, source)[0] == "1 False\n"
+
+
+FILLED = """
+        import atexit, sys, threading, time
+        import numpy as np
+        from obsbuf import Demos, Field, ReplayBuffer, convert
+        fields = {"obs": Field("5000", "float32"), "action": Field((), "int64")}
+        buffer = ReplayBuffer(900, **fields, device=None)
+        obs, steps = np.random.rand(901, 5000), np.arange(900)
+        buffer.extend(obs[:-1], steps, steps, obs[1:], steps == 899, steps < 0)
+
+        def last_wishes():
+            buffer.save("saved.h5")
+            convert("saved.h5", "out.h5", to="robomimic", force=True)
+            assert len(ReplayBuffer.load("saved.h5")) == len(next(buffer.prefetch(900)).obs)
+            print(len(Demos.open("out.h5", device=None).sample(7).action))
+"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        FILLED + "        atexit.register(last_wishes)",
+        FILLED + "        atexit.register(last_wishes); import h5py",
+        FILLED + "        atexit.register(last_wishes); buffer.save('saved.h5')",
+        "\n        import atexit; atexit.register(lambda: last_wishes())" + FILLED,
+        FILLED + "        threading.Timer(0.1, last_wishes).start()",
+    ],
+    ids=["first use", "h5py comes later", "after a save", "before the import", "in a thread"],
+)
+def test_files_and_batches_can_be_had_after_the_main_thread_has_returned(tmp_path, source):
+    assert run_script(tmp_path, source) == ("7\n", "")
+    assert len(ReplayBuffer.load(tmp_path / "saved.h5")) == 900
+
+
+def test_a_save_in_a_daemon_thread_is_finished_at_exit(tmp_path):
+    source = """
+        from obsbuf._buffers import saving
+        write, has_begun = saving.write, threading.Event()
+        saving.write = lambda *a: (has_begun.set(), time.sleep(0.3), write(*a))
+        threading.Thread(target=buffer.save, args=["saved.h5"], daemon=True).start()
+        has_begun.wait()
+    """
+    assert run_script(tmp_path, FILLED + source) == ("", "")
+    assert len(ReplayBuffer.load(tmp_path / "saved.h5")) == 900
+
+
+def test_ctrl_c_gives_up_that_save(tmp_path):
+    source = """
+        import os, signal
+        from obsbuf._buffers import saving
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        has_begun = threading.Event()
+
+        def write_for_ever(*arguments):
+            has_begun.set(), time.sleep(0.5), os.kill(os.getpid(), signal.SIGINT)
+            while True:
+                arguments[-1]()
+
+        buffer.save("saved.h5")
+        saving.write = write_for_ever
+        threading.Thread(target=buffer.save, args=["saved.h5"], daemon=True).start()
+        has_begun.wait()
+    """
+    assert run_script(tmp_path, FILLED + source, seconds=30) == ("", "")
+    assert len(ReplayBuffer.load(tmp_path / "saved.h5")) == 900
+
+
+def test_daemon_threads_that_never_stop_do_not_spoil_the_exit(tmp_path):
+    source = """
+        last_wishes()
+        batches, demos = buffer.prefetch(99), Demos.open("out.h5", device=None)
+        def repeat(call):
+            while True:
+                call()
+        for call in (
+            lambda: buffer.save("other.h5"),
+            lambda: ReplayBuffer.load("saved.h5"),
+            lambda: next(batches),
+            lambda: demos.sample(64),
+            lambda: Demos.open("out.h5")[0].obs,
+        ):
+            threading.Thread(target=repeat, args=[call], daemon=True).start()
+        time.sleep(0.2)
+    """
+    assert run_script(tmp_path, FILLED + source, seconds=60) == ("7\n", "")
+
+
+def test_held_signals_all_arrive_even_if_a_handler_raises():
+    arrived = []
+    old = signal.signal(signal.SIGUSR1, lambda *_: arrived.append("handler"))
+    try:
+        with pytest.raises(KeyboardInterrupt), HeldSignals():  # noqa: PT012
+            signal.raise_signal(signal.SIGINT), signal.raise_signal(signal.SIGUSR1)
+            arrived.append("block")
+    finally:
+        signal.signal(signal.SIGUSR1, old)
+    assert arrived == ["block", "handler"]
+
+
+def test_a_child_that_is_forked_while_a_thread_uses_a_rollout_can_use_it():
+    rollout = RolloutBuffer(1, obs=COUNT, action=COUNT, device=None)
+    inside, forked = threading.Event(), threading.Event()
+
+    def hold():
+        with rollout._columns.in_order():
+            inside.set(), forked.wait()
+
+    threading.Thread(target=hold).start()
+    inside.wait()
+    status = in_fork(rollout.clear, seconds=3)
+    forked.set()
+    assert status == 0
