@@ -67,7 +67,7 @@ nav:
       - saving.md
       - demos.md
       - demo-formats.md
-  - Scale up: [devices.md, processes.md, ray.md]
+  - Scale up: [devices.md, processes.md, signals.md, ray.md]
   - Frameworks:
       - sb3.md
       - cleanrl.md

@@ -1,11 +1,30 @@
 """An attribute named like a constructor argument takes effect when it is assigned, or raises."""
 
+import inspect
 import pickle
 
 import numpy as np
 import pytest
 
-from obsbuf import DTypeError, Field, Prioritized, ReplayBuffer, RolloutBuffer
+import obsbuf
+from obsbuf import (
+    ArrayDict,
+    Batch,
+    CheckedEnv,
+    Demos,
+    DTypeError,
+    Field,
+    Mixture,
+    On,
+    Prioritized,
+    ReplayBuffer,
+    RolloutBatch,
+    RolloutBuffer,
+    Schema,
+    VectorEnv,
+)
+from tests.envs import Counter
+from tests.support import ROOT
 
 COUNT = Field((), "int64")
 
@@ -88,3 +107,46 @@ def test_a_subclass_may_keep_attributes_of_its_own():
 
     mine = Mine(0.5, 3)
     assert (mine.gamma, mine.seed, mine.device) == (0.5, 3, "mine")
+
+
+def test_a_mixture_warns_once_if_its_sources_differ_in_gamma():
+    first, second = counting(), counting()
+    mixture = Mixture({first: 1, second: 1})
+    mixture.sample(4)
+    second.gamma = 0.5
+    with pytest.warns(UserWarning, match=r"differ in gamma, \[0.5, 0.99\]") as said:
+        assert mixture.sample(4).discount.min() <= 0.5
+    assert said[0].filename == __file__
+    mixture.sample(4)
+    with Demos.open(ROOT / "tests/data/demos-1.h5") as demos, pytest.warns(match="differ in gamma"):
+        Mixture({second: 1, demos: 1})
+
+
+def examples():
+    yield counting()
+    yield RolloutBuffer(2, obs=COUNT, action=COUNT)
+    yield Mixture({counting(): 1})
+    yield from (COUNT, Schema(COUNT), Prioritized(), On("cpu"), ArrayDict.zeros({"a": COUNT}, 2))
+    yield CheckedEnv(Counter())
+    with Demos.open(ROOT / "tests/data/demos-1.h5") as demos, VectorEnv([Counter]) as envs:
+        yield from (demos, envs)
+
+
+# These take effect, as the tests above and those of their classes show.
+ASSIGNABLE = {
+    ReplayBuffer: {"n_step", "gamma"},
+    RolloutBuffer: {"gamma", "gae_lambda"},
+    Prioritized: {"beta"},
+}
+
+
+def test_every_other_argument_of_every_exported_class_is_refused():
+    untried = {value for value in vars(obsbuf).values() if isinstance(value, type)}
+    untried -= {kind for kind in untried if issubclass(kind, Exception)} | {Batch, RolloutBatch}
+    for example in examples():
+        untried.remove(kind := type(example))
+        names = set(inspect.signature(getattr(kind, "open", kind)).parameters)
+        for name in names - ASSIGNABLE.get(kind, set()) - {"options"}:
+            with pytest.raises(AttributeError):
+                setattr(example, name, None)
+    assert not untried

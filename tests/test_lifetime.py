@@ -96,6 +96,42 @@ def test_a_simulator_starts_with_the_signals_that_it_would_have_without_workers(
     assert out.split() == ["True", "('SIG_DFL',)"]
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_spawned_worker_reads_its_scripts_buffer_but_never_saves_it_at_exit(tmp_path, shared):
+    source = f"""
+        import atexit
+        from obsbuf import Field, ReplayBuffer, VectorEnv
+        from tests.envs import WithSimulator
+        count = Field((), "int64")
+        buffer = ReplayBuffer(9, obs=count, action=count, device=None, shared={shared})
+        buffer.add([7], [0], [1.0], [8], [False], [False])
+        atexit.register(buffer.save, "saved.h5")
+
+        class Env(WithSimulator):
+            def read(self):
+                import __mp_main__
+                return __mp_main__.buffer.sample(1).obs.item()
+
+        if __name__ == "__main__":
+            buffer.add([8], [0], [1.0], [9], [False], [False])
+            envs = VectorEnv([Env], context="spawn")
+            print(envs.call("read"))
+    """
+    assert run_script(tmp_path, source)[0] == "(7,)\n"
+    assert len(ReplayBuffer.load(tmp_path / "saved.h5")) == 2
+
+
+def test_an_exit_handler_that_outlasts_the_workers_gets_an_error(tmp_path):
+    source = """
+        import atexit
+        atexit.register(lambda: envs.reset())
+        from obsbuf import VectorEnv
+        from tests.envs import Counter
+        envs = VectorEnv([Counter], context="fork")
+    """
+    assert "as the program is ending" in run_script(tmp_path, source, seconds=30)[1]
+
+
 @pytest.mark.parametrize("stubborn", [False, True])
 @pytest.mark.parametrize("ending", ["close", "timeout", "crash", "terminate"])
 def test_a_simulator_ends_with_its_worker(ending, stubborn):

@@ -105,6 +105,19 @@ def test_errors_reach_the_caller(monkeypatch):
         next(filled(4, 1).prefetch(1))
 
 
+def test_the_iterator_outlasts_an_empty_buffer():
+    buffer = filled(4, 1)
+    next(batches := buffer.prefetch(2))
+    buffer.clear()
+    assert [serials(next(batches)) for _ in range(2)] == [[0, 0]] * 2  # drawn before
+    with pytest.raises(ValueError, match="empty"):
+        next(batches)
+    add(buffer, 1)
+    assert serials(next(batches)) == [1, 1]
+    batches.close()
+    assert list(batches) == []
+
+
 def test_the_thread_stops_when_the_iterator_is_dropped():
     buffer = filled(4, 2)
     for _ in buffer.prefetch(64):

@@ -40,8 +40,7 @@ class HostStorage:
         self._adds = self._forks = 0
         self._start()
         _storages.add(self)
-        if records.block is None:
-            lose_when_dropped(self, "_store", "_records")
+        lose_when_dropped(self, records.mapping, "_store", "_records")
 
     def _start(self) -> None:
         """All that a forked child must not inherit."""

@@ -68,11 +68,11 @@ class Records:
                 self.block = FileBlock.on_disk(self.path, size, last_ring)
             elif self._shared:
                 self.block = cast(FileBlock, BlockToCome().create(size))
-        self._mapping = self.block.mapping if self.block else private_block(size, sparse)
+        self.mapping = self.block.mapping if self.block else private_block(size, sparse)
         if self.path and self.block:
-            return self._mapping, self.block.fd
-        promise(self._mapping, last_ring)
-        return self._mapping, -1
+            return self.mapping, self.block.fd
+        promise(self.mapping, last_ring)
+        return self.mapping, -1
 
     def _require_room(self) -> None:
         settings, plan = self._settings, self._settings.plan
@@ -116,7 +116,7 @@ class Records:
             self._extendable = size
             return
         if size > _GRANT_BYTES and (needed := needed + _HEADROOM) > (room := self._available()):
-            room += native.untouched_bytes(memoryview(self._mapping)[: self._promised_bytes])
+            room += native.untouched_bytes(memoryview(self.mapping)[: self._promised_bytes])
             if needed > room:
                 fix = "Lower the capacity, or use a disk with storage=Path(...)."
                 raise shortage(f"Extending by {steps:,} steps", {"steps": needed}, room, fix)
@@ -137,7 +137,7 @@ class Records:
         return 0 if self.store.lend(False) else self._last_ring
 
     def _available(self) -> float:
-        promise(self._mapping, self._promised_bytes)
+        promise(self.mapping, self._promised_bytes)
         return available_memory()
 
 

@@ -42,7 +42,6 @@ class HostColumns(Columns):
         self._threads = available_cores()
         self._courier = couriers(_batch_specs, settings.device)
         self._suspects: int | None = 0  # None: it is settled
-        lose_when_dropped(self, "plan", "columns")
 
     def in_order(self) -> AbstractContextManager[Any]:
         return self._using
@@ -65,6 +64,7 @@ class HostColumns(Columns):
         require_memory(what, sizes, "Take fewer steps, or declare smaller fields.")
         packing = Packing(specs.values())
         promise(mapping := private_block(packing.nbytes, packing.nbytes), packing.nbytes)
+        lose_when_dropped(self, mapping, "plan", "columns")
         return packing.views(np.frombuffer(mapping, np.uint8))
 
     def _write(self, step: tuple[Any, ...], refuse_timeouts: bool) -> None:

@@ -2,14 +2,18 @@
 
 import contextlib
 import mmap
+import os
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # named from Python 3.13
 
-_blocks: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
-_users: weakref.WeakKeyDictionary[Any, tuple[str, ...]] = weakref.WeakKeyDictionary()
+# Each block with the process that mapped it, and each user with the attributes that it would lose.
+_blocks: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
+_users: weakref.WeakKeyDictionary[Any, tuple[mmap.mmap | None, tuple[str, ...]]]
+_users = weakref.WeakKeyDictionary()
 
 
 def private_block(size: int, dense: int) -> mmap.mmap:
@@ -28,25 +32,35 @@ def private_block(size: int, dense: int) -> mmap.mmap:
         with contextlib.suppress(OSError):  # a kernel built without huge pages
             mapping.madvise(mmap.MADV_NOHUGEPAGE)
             mapping.madvise(mmap.MADV_HUGEPAGE, 0, dense)
-    _blocks.add(mapping)
+    _blocks[mapping] = os.getpid()
     return mapping
 
 
-def lose_when_dropped(user: object, *attributes: str) -> None:
-    """After `drop_inherited_blocks`, any use of these attributes of `user` raises."""
-    _users[user] = attributes
+def lose_when_dropped(user: object, block: mmap.mmap | None, *attributes: str) -> None:
+    """Once a worker has dropped `block`, or is ending, any use of these attributes raises."""
+    _users[user] = block, attributes
 
 
-def drop_inherited_blocks() -> None:
-    """Free this forked child's view of the parent's private blocks.
+@contextlib.contextmanager
+def as_a_worker() -> Iterator[None]:
+    """Frees the private blocks that a fork gave to this process, and at the end gives up the rest.
 
-    Otherwise it would keep the old copy of every page that the parent overwrites, and a replay
-    buffer would come to take twice its size.
+    It would keep the old copy of every page that the parent overwrites, and a replay buffer would
+    come to take twice its size. Without a fork, it has run the top of the parent's script, whose
+    `atexit` handler would save an empty buffer over the parent's file.
     """
+    users = list(_users.items())
+    inherited = [block for block, pid in list(_blocks.items()) if pid != os.getpid()]
     if sys.platform == "linux":
-        for mapping in list(_blocks):
-            mapping.madvise(mmap.MADV_DONTNEED)
-        for user, attributes in list(_users.items()):
+        for block in inherited:
+            block.madvise(mmap.MADV_DONTNEED)
+    for user, (its_block, attributes) in users:
+        if its_block in inherited:
+            vars(user).update(dict.fromkeys(attributes, DROPPED))
+    try:
+        yield
+    finally:
+        for user, (_, attributes) in users:
             vars(user).update(dict.fromkeys(attributes, DROPPED))
 
 

@@ -91,8 +91,9 @@ class Crew:
         return [item for reply in replies if reply for item in self._items(reply)]
 
     def require_running(self) -> None:
-        if self._stopped:
-            raise ClosedEnvironmentError(f"The vector env {self._stopped}. Make a new one.")
+        if self._stopped or not self.members:
+            reason = self._stopped or "was closed, as the program is ending"
+            raise ClosedEnvironmentError(f"The vector env {reason}. Make a new one.")
         if os.getpid() != self._owner:
             raise RuntimeError("A vector env works only in the process that made it.")
 

@@ -14,7 +14,7 @@ from obsbuf._contract.tree import Node
 from obsbuf._errors import ContractError, with_origin
 from obsbuf._memory.blocks import BlockToCome, SharedBlock
 from obsbuf._memory.packing import Array
-from obsbuf._memory.private import drop_inherited_blocks
+from obsbuf._memory.private import as_a_worker
 from obsbuf._vector.channel import WorkerEnd, channel_memory, seats_memory
 from obsbuf._vector.codec import Codec
 from obsbuf._vector.exchange import Exchange
@@ -40,7 +40,6 @@ class Assignment(NamedTuple):
 
 
 def main(assignment: Assignment) -> None:
-    drop_inherited_blocks()
     multiprocessing.current_process().daemon = False  # lets an env start processes of its own
     # Forked workers would otherwise all draw the same numbers from the global generators.
     np.random.seed([np.random.randint(2**31), assignment.serial, assignment.number])
@@ -50,7 +49,7 @@ def main(assignment: Assignment) -> None:
 
     channel = WorkerEnd(channel_memory(assignment.channels, assignment.number))
     seat = Seat(seats_memory(assignment.channels, assignment.workers), assignment.number)
-    with contextlib.ExitStack() as closing:
+    with as_a_worker(), contextlib.ExitStack() as closing:
         channel.serve(_Worker(assignment, channel.current_env, closing).answer, seat.look_around)
 
 

@@ -45,7 +45,7 @@ class Outbox(HostStorage):
         specs += [_LINK._replace(shape=(min(stack_of(field)[1], 2),)) for field in fields]
         specs += [Spec((), np.dtype(bool)), *settings.plan.specs(())[2 * len(fields) :]]
         places, size, end = envs * self._slots, records._record_bytes, 0
-        rings = np.frombuffer(records._mapping, np.uint8)[: records._last_ring][-places * size :]
+        rings = np.frombuffer(records.mapping, np.uint8)[: records._last_ring][-places * size :]
         self._columns: list[tuple[Array, Spec]] = []
         for spec in specs:  # the order and alignment of `lay_out_record`
             start = round_up(end, _LINE if spec.nbytes >= _LARGE_FIELD else 1)
