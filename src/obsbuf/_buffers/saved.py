@@ -18,6 +18,7 @@ from obsbuf._contract.schema import Schema
 from obsbuf._contract.serial import MAX_CHARACTERS
 from obsbuf._contract.tree import Branch, Node, fields_of
 from obsbuf._errors import DeviceError, brief, printable
+from obsbuf._files.hdf5 import obstacle, open_to_read
 from obsbuf._files.names import dataset_names
 from obsbuf._memory.packing import Array, Shape
 
@@ -152,18 +153,20 @@ class SavedSteps:
 @contextlib.contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[SavedSteps]:
     """Whatever goes wrong with the file's contents, in the block too, is one `ValueError`."""
-    import h5py
-
     Path(path).open("rb").close()  # a file that is absent or forbidden gets its usual error
     try:
-        with h5py.File(path, "r") as file:
+        with open_to_read(path) as file:
             yield SavedSteps(file)
     except DeviceError:
         raise
     except (OSError, ValueError, LookupError, TypeError, ArithmeticError, RuntimeError) as error:
+        reason = obstacle(error)
         if isinstance(error, FileExistsError) or (isinstance(error, OSError) and error.errno):
+            if reason:
+                raise OSError(error.errno, f"The file {reason}", os.fspath(path)) from error
             raise
-        cause = error if isinstance(error, _Unsound) else f"it is damaged ({brief(error)})"
+        cause = f"it {reason}" if reason else f"it is damaged ({brief(error)})"
+        cause = str(error) if isinstance(error, _Unsound) else cause
         raise ValueError(f"Cannot load {os.fspath(path)!r}: {cause}.") from error
 
 

@@ -1,54 +1,98 @@
-"""The threads that inflate, decode and compress. All three release the GIL."""
+"""The threads that inflate, decode and compress. All three release the GIL.
 
+A caller does whatever no helper has begun, so nothing depends on a helper: at exit none may start.
+Only C's locks and queues are used. Those written in Python, as in `concurrent.futures` and
+`Thread.start`, can stay locked for good after a `KeyboardInterrupt`.
+"""
+
+import _thread
+import contextlib
 import functools
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TypeVar
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
 
 from obsbuf._memory.limits import available_cores
 
 _Item = TypeVar("_Item")
 _MOST = 8  # each holds a few megabytes, and beyond this they wait for the GIL
-_this_thread = threading.local()
+
+
+class Task(Generic[_Item]):
+    """A call that is made once, by a helper or else by whoever asks for its result."""
+
+    def __init__(self, call: Callable[[], _Item]) -> None:
+        self._calls, self._running = [call], threading.Lock()
+        self._error: Exception | None = None
+
+    def start(self) -> "Task[_Item]":
+        tasks, count = _helpers_of(os.getpid())
+        if count:
+            tasks.put(self)
+        return self
+
+    def finish(self) -> None:
+        with self._running:
+            try:
+                if self._calls:  # popped, since a finished task may stay queued for a while
+                    self._result = self._calls.pop()()
+            except Exception as error:
+                self._error = error
+
+    def result(self) -> _Item:
+        self.finish()
+        try:
+            if self._error:
+                raise self._error
+            return self._result
+        finally:
+            self._error = None  # its traceback refers to this task, and may hold open files
 
 
 @functools.cache
-def _threads_of(pid: int) -> tuple[ThreadPoolExecutor, int]:
-    count = min(available_cores(), _MOST)
-    return ThreadPoolExecutor(count, "obsbuf-demos"), count
+def _helpers_of(pid: int) -> tuple[SimpleQueue[Task[Any]], int]:
+    tasks: SimpleQueue[Task[Any]] = SimpleQueue()
 
+    def serve() -> None:
+        while True:
+            tasks.get().finish()
 
-def pool() -> ThreadPoolExecutor:
-    return _threads_of(os.getpid())[0]
+    count, most = 0, min(available_cores(), _MOST)
+    with contextlib.suppress(RuntimeError):  # at exit, or at the limit on threads
+        while count < most:
+            _thread.start_new_thread(serve, ())
+            count += 1
+    return tasks, count
 
 
 def spread(job: Callable[[_Item], object], items: Iterable[_Item]) -> None:
     """Do a job for each item, on this thread and on whichever others are free."""
-    # A cancelled helper stays queued in the pool for a while, so `work` must not hold `job`.
-    queue = deque((job, item) for item in items)
-    is_nested = getattr(_this_thread, "is_busy", False)
+    queue = deque(items)
 
     def work() -> None:
-        _this_thread.is_busy = True
         try:
             while True:
                 try:
-                    run, item = queue.popleft()
+                    item = queue.popleft()
                 except IndexError:
                     return
-                run(item)
+                job(item)
         finally:
             queue.clear()
-            _this_thread.is_busy = is_nested
 
-    executor, count = _threads_of(os.getpid())
-    helpers = [executor.submit(work) for _ in range(0 if is_nested else min(count, len(queue)) - 1)]
+    count = len(queue) > 1 and min(_helpers_of(os.getpid())[1], len(queue))
+    tasks = [Task(work) for _ in range(count - 1)]
     try:
+        for task in tasks:
+            task.start()
         work()
-    finally:
-        wait(started := [helper for helper in helpers if not helper.cancel()])
-    for helper in started:
-        helper.result()
+        for task in tasks:
+            task.result()
+    except BaseException:  # no helper may go on writing to memory that the caller will use again
+        queue.clear()
+        for task in tasks:
+            task.finish()
+        raise

@@ -1,10 +1,10 @@
 """Writes columns as gzip chunks, compressed on several threads, a few megabytes at a time."""
 
 import contextlib
+import functools
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from obsbuf._demos.columns import Column, pieces
 from obsbuf._demos.hdf5.deflate import deflate
 from obsbuf._demos.hdf5.files import LOCK, bound_cache
 from obsbuf._demos.hdf5.tree import plain
-from obsbuf._demos.threads import pool
+from obsbuf._demos.threads import Task
 from obsbuf._files.atomic import replacing_hdf5
 from obsbuf._files.names import dataset_names
 from obsbuf._memory.packing import Array, Spec
@@ -40,7 +40,7 @@ class Writer:
     def __init__(self, file: Any, check: Callable[[], None], output: Output, total: int) -> None:
         self.file, self._check, self._output = file, check, output
         self._done, self._total = 0, total
-        self._pending: deque[tuple[Any, int, int, Future[list[bytes]]]] = deque()
+        self._pending: deque[tuple[Any, int, int, Task[list[bytes]]]] = deque()
         self._pending_bytes = 0
 
     def write(self, name: str, columns: list[Column]) -> None:
@@ -66,7 +66,7 @@ class Writer:
         for block in _regrouped(parts, band * max(1, _TASK_BYTES // (band * item.nbytes))):
             if rows is None:
                 dataset.resize(at + len(block), axis=0)
-            task = pool().submit(_compress, block, band, self._output.level)
+            task = Task(functools.partial(_compress, block, band, self._output.level)).start()
             self._pending.append((dataset, at, block.nbytes, task))
             self._pending_bytes += block.nbytes
             at += len(block)

@@ -161,14 +161,17 @@ class Stored(Column):
         if not (chunks := self._chunks) or chunks.shape != (1, *self.item.shape):
             return super().each(rows)
         with self._file.reading(self.name):
-            dataset = self._file.dataset(self.name).id
+            dataset = self._file.dataset(self.name)
             corner = (0,) * len(self.item.shape)
             return [self._chunk(dataset, chunks, (row, *corner))[0] for row in rows]
 
     def _chunk(self, dataset: Any, chunks: _Chunks, corner: Shape) -> Array:
         with LOCK:
-            skipped_filters, data = dataset.read_direct_chunk(corner)
-        if chunks.is_deflated and not skipped_filters:
+            skipped_filters, data = dataset.id.read_direct_chunk(corner)
+        if chunks.is_deflated and not skipped_filters & 1:
+            if len(data) == chunks.nbytes:  # perhaps an edge left unfiltered, which no mask shows
+                part = dataset[tuple(map(slice, corner, np.add(corner, chunks.shape)))]
+                return np.pad(part, [(0, n) for n in np.subtract(chunks.shape, part.shape)])
             data = inflate(data, chunks.nbytes)
         if data is None or len(data) != chunks.nbytes:
             raise self._error(f"is damaged near row {corner[0]:,}. Copy the file again.")
@@ -182,7 +185,7 @@ class Stored(Column):
         return rows
 
     def _assemble(self, chunks: _Chunks, picks: Sequence[_Pick], count: int) -> Array:
-        dataset = self._file.dataset(self.name).id
+        dataset = self._file.dataset(self.name)
 
         def place(job: tuple[_Pick, Shape]) -> None:
             (first, at, rows), corner = job

@@ -13,6 +13,7 @@ import h5py
 from obsbuf._demos.errors import DemoError, shown
 from obsbuf._demos.inputs import LFS_ADVICE, LFS_START, regular_file
 from obsbuf._errors import printable
+from obsbuf._files.hdf5 import obstacle, open_to_read
 
 # HDF5 is not thread-safe, and some of h5py's low-level calls do not take its lock themselves.
 LOCK = h5py._objects.phil
@@ -48,11 +49,11 @@ class Handles:
     def _open_file(self, path: Path, pid: int) -> Any:
         if self.is_closed:
             raise DemoError("The demonstrations are closed.")
-        status = regular_file(path)
+        file, status = open_hdf5(path), regular_file(path)
         stamp = status.st_size, status.st_mtime_ns
         if self.stamps.setdefault(path, stamp) != stamp:
             raise DemoError(f"{shown(path)} has changed since it was opened. Open it again.")
-        return open_hdf5(path)
+        return file
 
     def _open_dataset(self, path: Path, name: str, pid: int) -> Any:
         file = self.file(path, pid)
@@ -102,7 +103,7 @@ def decoded(name: bytes) -> str:
 def open_hdf5(path: Path) -> Any:
     regular_file(path)
     try:
-        file = h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE)
+        file = open_to_read(path, rdcc_nbytes=_CHUNK_CACHE)
     except _HDF5_ERRORS as error:
         raise DemoError(f"{shown(path)} {_why_not(path, error)}") from None
     bound_cache(file)
@@ -126,8 +127,6 @@ def _why_not(path: Path, error: Exception) -> str:
         return LFS_ADVICE
     if sizes := re.search(r"truncated file: eof = (\d+).*stored_eof = (\d+)", str(error)):
         return f"is truncated: it has {int(sizes[1]):,} of {int(sizes[2]):,} bytes. Copy it again."
-    if "lock" in str(error).replace("block", "") or "already open" in str(error):
-        return "is open for writing, or was never closed. Let its recorder finish."
     if "signature not found" not in str(error):
         return _damage(error)
     kind = next((f" (it is {k})" for magic, k in _LOOKALIKES.items() if head.startswith(magic)), "")
@@ -135,6 +134,8 @@ def _why_not(path: Path, error: Exception) -> str:
 
 
 def _damage(error: Exception) -> str:
+    if reason := obstacle(error):
+        return f"{reason}."
     cause = "Copy it again, or check that its recorder finished."
     if "bad object header version" in str(error):
         cause = "The likely cause is a recorder that was never closed."

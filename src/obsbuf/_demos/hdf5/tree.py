@@ -1,5 +1,6 @@
 """What an HDF5 file holds, as a tree that is safe to walk. No data is read to make it."""
 
+import contextlib
 import functools
 import os
 import re
@@ -16,7 +17,7 @@ from obsbuf._demos.hdf5.datasets import Stored
 from obsbuf._demos.hdf5.files import LOCK, File, decoded, encoded
 from obsbuf._demos.hdf5.links import Fence
 from obsbuf._demos.inputs import MAX_TEXT_BYTES, natural
-from obsbuf._memory.packing import Shape
+from obsbuf._files.hdf5 import obstacle
 
 _MAX_VALUES = 1 << 20
 
@@ -73,7 +74,10 @@ def _attributes(file: File, name: str, *only: str) -> dict[str, Any]:
     """As JSON's types. Those that have none, such as pickles, are left out."""
     with file.reading(name):
         found = file.open()[encoded(name or "/")].attrs
-        values = {plain(key): plain(found.get(key)) for key in only or found}
+        values = {}
+        for key in only or found:
+            with contextlib.suppress(TypeError):  # of a type that NumPy lacks
+                values[plain(key)] = plain(found.get(key))
     return {key: value for key, value in values.items() if value is not None}
 
 
@@ -135,7 +139,7 @@ class Walk:
         try:
             return h5py.h5o.open(parent, encoded(key))
         except (KeyError, RuntimeError) as error:
-            if parent.links.get_info(encoded(key)).type == h5py.h5l.TYPE_HARD:
+            if obstacle(error) or parent.links.get_info(encoded(key)).type == h5py.h5l.TYPE_HARD:
                 raise
             if "too many links" in str(error):
                 raise _CycleError(f"{shown(name)} is a link in a cycle of links.") from None
@@ -145,7 +149,7 @@ class Walk:
         name, layout = join(folder, key), dataset.get_create_plist()
         if layout.get_external_count() or layout.get_layout() == h5py.h5d.VIRTUAL:
             self._fence.check_storage(h5py.Dataset(dataset), name)
-        if kind := _other_kind(dataset.shape, dataset.dtype):
+        if kind := _other_kind(dataset):
             return Other(self._file, name, kind)
         column = Stored(self._file, folder, key, dataset)
         if column.plan(dataset, layout, is_local=self._fence.is_alone):
@@ -162,8 +166,12 @@ def _identity(group: Any) -> object:
     return file.st_dev, file.st_ino, h5py.h5g.get_objinfo(group).objno
 
 
-def _other_kind(shape: Shape | None, dtype: np.dtype[Any]) -> str | None:
+def _other_kind(dataset: Any) -> str | None:
     """What a dataset is, unless it is a column."""
+    try:
+        shape, dtype = dataset.shape, dataset.dtype
+    except TypeError:
+        return "of a type that NumPy lacks"
     if shape is None:
         return "empty"
     if dtype.kind in "biuf" and dtype.itemsize <= 8:
