@@ -333,6 +333,7 @@ def _minari(out, monkeypatch):
     "name",
     ["minari/cartpole-pixels-v0", "maniskill3/pickcube_rgbd.h5", "robomimic/reach_low_dim.hdf5"],
 )
+@pytest.mark.filterwarnings("ignore:Ignored. truncated")
 def test_minari_loads_an_export(name, out, monkeypatch):
     convert(real(name), out, to="minari", truncated=False, limit=1)
     convert(real(name), out, to="minari", truncated=False, force=True)

@@ -48,8 +48,13 @@ def read_lane(
 
 def pieces_of(given: dict[str, Any], settings: Settings) -> Iterator[tuple[object, Array]]:
     """For `extend`: steps in the plan's order, and which of them are known to start an episode."""
-    if given["next_obs"] is not None:
-        pieces: Iterable[Any] = [given]
+    is_demos = getattr(given["obs"], "_is_demos", False)
+    if is_demos:
+        extras = settings.parts["extras"]
+        is_wanted = given["extras"] is None and fields_of(extras)
+        pieces: Iterable[Any] = given.pop("obs")._transitions(extras if is_wanted else None)
+    elif given["next_obs"] is not None:
+        pieces = [given]
         given = {}
     elif hasattr(source := given.pop("obs"), "_transitions"):
         pieces = source._transitions()
@@ -58,7 +63,7 @@ def pieces_of(given: dict[str, Any], settings: Settings) -> Iterator[tuple[objec
     if isinstance(pieces, np.ndarray | str) or not isinstance(pieces, Iterable):
         raise _not_steps(pieces)
     for piece in pieces:
-        yield _ordered(_as_mapping(piece, settings), given, settings)
+        yield _ordered(_as_mapping(piece, settings), given, settings, is_demos)
 
 
 def _not_steps(found: object) -> StructureError:
@@ -83,7 +88,7 @@ def _as_mapping(piece: Any, settings: Settings) -> Mapping[str, Any]:
 
 
 def _ordered(
-    piece: Mapping[str, Any], fills: dict[str, Any], settings: Settings
+    piece: Mapping[str, Any], fills: dict[str, Any], settings: Settings, is_demos: bool
 ) -> tuple[object, Array]:
     values = {name: piece.get(name) for name in PARTS}
     for name, fill in fills.items():
@@ -91,12 +96,15 @@ def _ordered(
             fix = f"Leave out {name}=, which only fills in what is missing."
             raise StructureError(name, "it in the steps or as a keyword", "both", fix)
         if "first" in piece and name in ("terminated", "truncated") and np.any(fill):
-            fix = f'It would go into every step. Pass {name}="last" to Demos.open instead.'
+            instead = f'Pass {name}="last" to Demos.open' if is_demos else "Put it in the steps"
+            fix = f"It would go into every step. {instead} instead."
             raise ContractError(name, "False", brief(fill), fix)
     given = [name for name in PARTS if values[name] is not None or fills.get(name) is not None]
     if missing := [name for name in reversed(PARTS[:-1]) if name not in given]:
         keywords = [f"{name}={_FILLS[name]}" for name in missing if name in _FILLS and fills]
         fix = f"To fill in, pass {', '.join(keywords)}." if keywords else "Pass them."
+        if is_demos and "obs" in missing:
+            fix = 'Name the observations in Demos.open, as in fields={"state": "extras/states"}.'
         raise StructureError(", ".join(missing), "a value for each step", "none", fix)
     rows = _row_count(values, settings)
     for name in [name for name in given if values[name] is None]:

@@ -1,9 +1,12 @@
 """`obsbuf collect`: the whole path, from envs in workers to batches on a device."""
 
+import contextlib
 import functools
 import json
 import os
 import time
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +19,7 @@ from obsbuf._cli.env_ids import make_env
 from obsbuf._cli.mistakes import reported
 from obsbuf._core import native
 from obsbuf._device.names import parse_device, resolve_device
-from obsbuf._errors import printable
+from obsbuf._errors import DTypeError, ShapeError, StructureError, printable
 from obsbuf._vector.env import VectorEnv
 from obsbuf._vector.final_obs import with_final_obs
 
@@ -37,7 +40,7 @@ def collect(
         parse_device(device)
         _check_out(out)
         vector = VectorEnv([functools.partial(make_env, env_id)] * envs)
-    with vector, reported():
+    with vector, reported(), _advice_for_this_command():
         device = resolve_device(device)
         action = vector.single_action_space
         buffer = ReplayBuffer(steps, obs=vector.schema, action=action, num_envs=envs, device=device)
@@ -67,6 +70,22 @@ def collect(
     print(f"bytes per step  {results['bytes_per_step']:,.0f}")
     print(f"batches         {batches:,} of {_BATCH_SIZE}, on {device}")
     print(f"kernel          {native.KERNEL}")
+
+
+@contextlib.contextmanager
+def _advice_for_this_command() -> Iterator[None]:
+    """The usual fixes name arguments of `Field` and `ReplayBuffer`, which its user cannot give."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "obsbuf: .*history=")
+            yield
+    except (ShapeError, DTypeError, StructureError) as error:
+        for each in error.errors:
+            each.fix = "Make the env and its spaces agree; `obsbuf check` lists where they do not."
+        raise
+    except MemoryError as error:
+        facts = str(error).partition("Lower the capacity")[0]
+        raise MemoryError(f"{facts}Lower --steps.") from None
 
 
 def _check_out(out: Path | None) -> None:

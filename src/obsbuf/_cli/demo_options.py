@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
@@ -67,7 +68,7 @@ def _options(
         "obs": _schema(given.pop("schema")),
         "action": _schema(given.pop("action_schema")),
         "fields": _fields(given.pop("field") or []),
-        "successful": given.pop("successful_by") or successful,
+        "successful": successful if given.pop("successful_by") is None else successful_by,
         **{name: False for name in ("terminated", "truncated") if given[name] == "false"},
     }
     options: Any = {name: value for name, value in given.items() if value is not None}
@@ -81,14 +82,26 @@ def with_demo_options(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         with reported(DemoError, OSError):
-            options = _options(**{name: arguments.pop(name) for name in shared})
-            command(**arguments, options=options)
+            try:
+                options = _options(**{name: arguments.pop(name) for name in shared})
+                command(**arguments, options=options)
+            except ContractError as error:
+                for each in error.errors:
+                    each.fix = _for_json(each.fix)
+                raise
 
     *own, _ = inspect.signature(command).parameters.values()
     parameters = [*own, *shared.values()]
     vars(run)["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def _for_json(fix: str) -> str:
+    """A fix that names arguments of `Field` or `Schema`, as a schema's file spells them."""
+    fix = fix.replace("lossy=True", '"lossy": true')
+    fix = fix.replace('Schema(..., unknown="ignore")', '"unknown": "ignore"')
+    return re.sub(r'\b(source|history)=(")?', lambda m: f'"{m[1]}"' + ': "' * bool(m[2]), fix)
 
 
 def _schema(path: Path | None) -> Schema | None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from obsbuf._cli.demo_options import with_demo_options
-from obsbuf._demos.errors import shown
+from obsbuf._demos.errors import DemoError, shown
 from obsbuf._demos.options import Options, checked
 from obsbuf._errors import printable
 from obsbuf._memory.limits import in_units
@@ -30,7 +30,11 @@ def inspect(
     from obsbuf._demos.loading import load
     from obsbuf._demos.report import report
 
+    if sheet and video and sheet.resolve() == video.resolve():
+        raise DemoError(f"--sheet and --video: expected two names, found {shown(sheet)} for both.")
     collection, handles = load([file], checked(options), skip_odd_lengths=True)
+    if episode is not None and not (sheet or video):
+        collection.ignored.append("--episode has no effect, as it is for --sheet and --video")
     with contextlib.closing(handles):
         results = report(collection, scan_all=scan_all)
         if video:

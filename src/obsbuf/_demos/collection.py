@@ -34,6 +34,11 @@ TIMING = "the timing of observations"
 BEFORE_ACTION, AFTER_ACTION = "before the action", "after the action"
 JOINING = "the order of the parts of"  # starts the name of one
 
+UNSEEN_FLAGS = (
+    '"last" sets a flag on steps that have no stored successor, so no transition has it;'
+    " drop_last=True (--drop-last) sets it on the steps before them"
+)
+
 Columns = dict[str, Column]
 
 
@@ -66,6 +71,11 @@ class Recording:
     def has_successors(self) -> bool:
         """Whether the observation after the last step is stored."""
         return self.rows("obs") > self.steps or self.rows("next_obs") > 0
+
+    @property
+    def lacks_last_obs(self) -> bool:
+        """Whether the last step is no transition. Without any observations, every step is one."""
+        return bool(self.of("obs")) and not self.has_successors
 
     def rows(self, role: str) -> int:
         for path, column in self.columns.items():
@@ -130,7 +140,9 @@ class Collection:
     notes: dict[str, dict[str, None]] = field(default_factory=dict)
     """Warnings, each with the names that it concerns."""
     used: set[str] = field(default_factory=set)
-    """The options that a reader asked for with `option`."""
+    """Of the options that only some files have a use for, those that had one."""
+    ignored: list[str] = field(default_factory=list)
+    """The warnings that something which the user gave had no effect."""
 
     @property
     def steps(self) -> int:
@@ -138,7 +150,8 @@ class Collection:
 
     @property
     def warnings(self) -> list[str]:
-        return [f"{text}: {listed(names)}" if names else text for text, names in self.notes.items()]
+        notes = (f"{text}: {listed(each)}" if each else text for text, each in self.notes.items())
+        return [*self.ignored, *notes]
 
     @property
     def skipped(self) -> list[str]:
@@ -180,8 +193,9 @@ class Collection:
         if (known := self.conventions.setdefault(convention, value)) != value:
             raise DemoError(
                 f"{where}{shown(convention)} is {brief(value)}, but {brief(known)} before it."
-                " Episodes whose conventions differ cannot be mixed: convert them separately."
-                + " Or list the parts one by one in fields=."
+                " Episodes whose conventions differ cannot be mixed"
+                + (": open or convert them separately." if where else ".")
+                + " Or list the parts one by one in fields= (--field NAME=A,B)."
                 * convention.startswith(JOINING)
             )
 

@@ -3,15 +3,16 @@
 import contextlib
 import errno
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Unpack
 
-from obsbuf._arguments import whole_number
-from obsbuf._demos.collection import Collection, Fault
+from obsbuf._arguments import flag, whole_number
+from obsbuf._demos.collection import UNSEEN_FLAGS, Collection, Fault
 from obsbuf._demos.columns import pieces
-from obsbuf._demos.errors import DemoError, shown
+from obsbuf._demos.errors import DemoError, shown, warn_of_ignored
 from obsbuf._demos.inputs import MINARI_DATA, input_files, input_paths
 from obsbuf._demos.options import FileName, Options, checked, spelled
 
@@ -51,6 +52,7 @@ def convert(
         FileExistsError: `target` exists, and `force` is not set.
     """
     from obsbuf._demos.exports import WRITERS, export
+    from obsbuf._demos.exports.occupants import may_be_an_input
     from obsbuf._demos.exports.writer import Output
     from obsbuf._demos.loading import load
 
@@ -59,10 +61,13 @@ def convert(
     if whole_number("compression", compression, least=0) > 9:
         raise ValueError(f"compression: expected a gzip level from 0 to 9, found {compression}.")
     paths, path, options = input_paths(source), Path(target).absolute(), checked(options)
+    force = flag("force", force)
 
     def check_vacant() -> None:
         if os.path.lexists(path) and not force:
             text = f"The output exists; pass {spelled('force')} to replace it"
+            if may_be_an_input(path, paths, to):
+                text = "The output exists, and looks like an input. Name a new output, last"
             raise FileExistsError(errno.EEXIST, text, os.fspath(target))
 
     check_vacant()
@@ -72,6 +77,9 @@ def convert(
         if not collection.episodes:
             reasons = (f" {text[0].upper()}{text[1:]}." for text in collection.warnings)
             raise DemoError(f"There is no episode to write.{''.join(reasons)}")
+        warn_of_ignored(collection.ignored)
+        if to == "obsbuf" and UNSEEN_FLAGS in collection.notes:
+            warnings.warn(f"obsbuf: {UNSEEN_FLAGS}.", stacklevel=2)
         output = Output(path, compression, check_vacant, progress or (lambda done, total: None))
         try:
             written = export(collection, to, output)

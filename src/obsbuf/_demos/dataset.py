@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from obsbuf._arguments import fixed_arguments
 from obsbuf._memory.packing import Array
 
 
+@fixed_arguments("length", "next_obs", "pad", "obs_length")
 class Steps(Dataset[dict[str, Any]]):
     """Each item is a dict of the fields of a `Batch` that the file has, as NumPy arrays."""
 

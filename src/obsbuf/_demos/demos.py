@@ -11,19 +11,20 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
-from obsbuf._arguments import whole_number
+from obsbuf._arguments import fixed_arguments, flag, whole_number
 from obsbuf._buffers.batch import Batch
 from obsbuf._buffers.declarations import fraction, random_state
 from obsbuf._contract.schema import Schema
-from obsbuf._demos.collection import ROLES, Collection
-from obsbuf._demos.episodes import Episode, Nest, nesting, read_episode, transitions
-from obsbuf._demos.errors import DemoError, listed
+from obsbuf._contract.tree import Node
+from obsbuf._demos.collection import ROLES, UNSEEN_FLAGS, Collection
+from obsbuf._demos.episodes import Episode, nesting, read_episode, transitions
+from obsbuf._demos.errors import DemoError, listed, warn_of_ignored
 from obsbuf._demos.inputs import input_paths
 from obsbuf._demos.options import FileName, Options, checked
 from obsbuf._demos.registry import READERS, Reader
 from obsbuf._demos.sampling import Reading, Sampler
 from obsbuf._device.names import resolve_device
-from obsbuf._device.transfer import Courier, Staging, staging_for
+from obsbuf._device.transfer import Courier, staging_for
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array
 
@@ -31,14 +32,18 @@ if TYPE_CHECKING:
     from obsbuf._demos.dataset import Steps
 
 _ABSENT: dict[str, Any] = dict.fromkeys((*ROLES, "discount"))
+_GAMMA = 0.99
 _COPIES = itertools.count()  # so that no two unpickled copies draw the same stream
 
 
+@fixed_arguments("paths", "options", "source", "device", "gamma", "seed", *Options.__annotations__)
 class Demos:
     """Episodes that stay on disk until they are asked for. Make one with `Demos.open`.
 
     Any thread or process may read: it survives a fork, and pickles as the names of its files.
     """
+
+    _is_demos = True  # for `extend`, which cannot import this class
 
     def __init__(
         self, paths: list[Path], options: Options, device: str | None, gamma: float, seed: int
@@ -50,6 +55,13 @@ class Demos:
         self._collection, self._handles = load(paths, options)
         self._streams = {os.getpid(): np.random.default_rng(seed)}
         self._courier: tuple[object, Courier] | None = None
+        self._has_unseen_flags = UNSEEN_FLAGS in self._collection.notes
+        # Not `cached_property`, whose lock a fork in another thread would leave held on 3.11.
+        self._schema = functools.cache(functools.partial(_schema_of, self._collection))
+        self._nest = functools.cache(functools.partial(nesting, self._collection))
+        self._sampler = functools.cache(functools.partial(Sampler, self._collection))
+        self._staging = functools.cache(functools.partial(staging_for, device))
+        self._steps = self._collection.steps
 
     @classmethod
     def open(
@@ -57,7 +69,7 @@ class Demos:
         source: FileName | Sequence[FileName],
         *,
         device: Any = "cpu",
-        gamma: float = 0.99,
+        gamma: float = _GAMMA,
         seed: int | None = None,
         **options: Unpack[Options],
     ) -> Self:
@@ -79,7 +91,12 @@ class Demos:
         place = None if device is None else resolve_device(device)
         paths, gamma = input_paths(source), fraction("gamma", gamma)
         demos = cls(paths, options, place, gamma, random_state(seed))
-        if faults := demos._collection.faults:
+        collection = demos._collection
+        if gamma != _GAMMA and collection.steps and not collection.model.of("terminated"):
+            fix = "without terminated there is no discount, and terminated=False fills that in"
+            collection.ignored.append(f"gamma has no effect, as {fix}")
+        warn_of_ignored(collection.ignored)
+        if faults := collection.faults:
             titles = listed(fault.title for fault in faults)
             warnings.warn(f"Skipped {titles}; `skipped` has the reasons.", stacklevel=2)
         return demos
@@ -93,19 +110,19 @@ class Demos:
     def format(self) -> str:
         return self._collection.format
 
-    @functools.cached_property
+    @property
     def schema(self) -> Schema | None:
         """That of one observation, or None if the file has no observations."""
-        return Schema(tree) if (tree := self._collection.tree("obs")) else None
+        return self._schema("obs")
 
-    @functools.cached_property
+    @property
     def action_schema(self) -> Schema | None:
-        return Schema(tree) if (tree := self._collection.tree("action")) else None
+        return self._schema("action")
 
-    @functools.cached_property
+    @property
     def steps(self) -> int:
         """The number of actions."""
-        return self._collection.steps
+        return self._steps
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -126,7 +143,7 @@ class Demos:
         return len(self._collection.episodes)
 
     def __getitem__(self, index: int) -> Episode:
-        return read_episode(self._open().episodes[operator.index(index)], self._nest)
+        return read_episode(self._open().episodes[operator.index(index)], self._nest())
 
     def __iter__(self) -> Iterator[Episode]:
         return (self[index] for index in range(len(self)))
@@ -168,49 +185,50 @@ class Demos:
         from obsbuf._demos.dataset import Steps
 
         reading = _reading(length, next_obs, pad, obs_length)
-        return Steps(self._sampler.count(reading), functools.partial(self._items, reading))
+        self._open()
+        self._warn_of_unseen_flags(reading.next_obs, stacklevel=3)
+        return Steps(self._sampler().count(reading), functools.partial(self._items, reading))
 
     def _draw(self, batch_size: int, reading: Reading) -> Batch:
         self._open()
         size = whole_number("batch_size", batch_size, least=1)
-        sampler, pid = self._sampler, os.getpid()
+        self._warn_of_unseen_flags(reading.next_obs, stacklevel=4)
+        sampler, pid = self._sampler(), os.getpid()
         specs, key = sampler.layout(reading, size), (reading, size, pid)
         if (kept := self._courier) is None or kept[0] != key:
             sizes = {path: spec.nbytes for path, spec in specs.items()}
             require_memory("The batch", sizes, "Draw fewer steps.")
-            courier = Courier([*specs], [*specs.values()], self._device, self._staging)
+            courier = Courier([*specs], [*specs.values()], self._device, self._staging())
             kept = self._courier = key, courier
         if pid not in self._streams:
             self._streams[pid] = np.random.default_rng(random_state(self._seed, pid, next(_COPIES)))
         numbers = self._streams[pid].integers(sampler.count(reading), size=size)
         leaves = kept[1].ship(functools.partial(sampler.fill, reading, numbers, self._gamma))()
-        return Batch(**_ABSENT | self._nest(dict(zip(specs, leaves, strict=True))))
+        return Batch(**_ABSENT | self._nest()(dict(zip(specs, leaves, strict=True))))
 
     def _items(self, reading: Reading, numbers: Array) -> list[dict[str, Any]]:
         self._open()
-        specs = self._sampler.layout(reading, len(numbers))
+        specs = self._sampler().layout(reading, len(numbers))
         arrays = {path: np.empty(*spec) for path, spec in specs.items()}
-        self._sampler.fill(reading, numbers, self._gamma, list(arrays.values()))
+        self._sampler().fill(reading, numbers, self._gamma, list(arrays.values()))
         return [
-            self._nest({path: array[i, ...] for path, array in arrays.items()})
+            self._nest()({path: array[i, ...] for path, array in arrays.items()})
             for i in range(len(numbers))
         ]
 
-    def _transitions(self) -> Iterator[dict[str, Any]]:
+    def _transitions(self, extras: Node | None = None) -> Iterator[dict[str, Any]]:
         """For `extend`: every step that has a successor, in order and in bounded pieces."""
-        return transitions(self._open())
+        collection = self._open()
+        self._warn_of_unseen_flags(True, stacklevel=5)
+        least = 1 + collection.model.lacks_last_obs
+        if all(episode.steps < least for episode in collection.episodes):
+            warnings.warn("obsbuf: nothing was added, as no step has a successor.", stacklevel=4)
+        return transitions(collection, extras)
 
-    @functools.cached_property
-    def _nest(self) -> Nest:
-        return nesting(self._collection)
-
-    @functools.cached_property
-    def _sampler(self) -> Sampler:
-        return Sampler(self._open())
-
-    @functools.cached_property
-    def _staging(self) -> Staging | None:
-        return staging_for(self._device)
+    def _warn_of_unseen_flags(self, needs_successors: bool, stacklevel: int) -> None:
+        if self._has_unseen_flags and needs_successors:
+            warnings.warn(f"obsbuf: {UNSEEN_FLAGS}.", stacklevel=stacklevel)
+            self._has_unseen_flags = False
 
     def _open(self) -> Collection:
         if self._handles.is_closed:
@@ -221,8 +239,8 @@ class Demos:
         """Close the files. Episodes and batches that were handed out stay valid."""
         self._handles.close()
         self._courier = None
-        for name in ("_sampler", "_staging"):
-            vars(self).pop(name, None)
+        self._sampler.cache_clear()
+        self._staging.cache_clear()
 
     def __enter__(self) -> Self:
         return self
@@ -239,6 +257,10 @@ class Demos:
         return f"<Demos: {len(self):,} {self.format} episodes of {self.steps:,} steps in all>"
 
 
+def _schema_of(collection: Collection, role: str) -> Schema | None:
+    return Schema(tree) if (tree := collection.tree(role)) else None
+
+
 def _reopen(kind: type[Demos], arguments: Any, readers: dict[str, Reader], stamps: Any) -> Demos:
     READERS.update(readers)
     demos = kind(*arguments)
@@ -251,9 +273,10 @@ def _reopen(kind: type[Demos], arguments: Any, readers: dict[str, Reader], stamp
 def _reading(
     length: int | None, next_obs: bool, pad: bool = False, obs_length: int | None = None
 ) -> Reading:
+    next_obs, pad = flag("next_obs", next_obs), flag("pad", pad)
     if length is None and (pad or obs_length is not None):
         raise ValueError("pad and obs_length are for sequences: give a length.")
     length = None if length is None else whole_number("length", length, least=1)
     if obs_length is not None and whole_number("obs_length", obs_length, least=1) > (length or 1):
         raise ValueError(f"obs_length: expected at most the length, {length}, found {obs_length}.")
-    return Reading(length, bool(next_obs), bool(pad), obs_length)
+    return Reading(length, next_obs, pad, obs_length)

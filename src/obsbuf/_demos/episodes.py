@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._contract.tree import fields_of, join, nester
-from obsbuf._demos.collection import SCALARS, Collection, Recording, nested, role_of
+from obsbuf._contract.tree import Node, fields_of, join, nester
+from obsbuf._demos.collection import FLAGS, SCALARS, Collection, Recording, nested, role_of
 from obsbuf._demos.columns import Ahead, NotRepeatedError, rows_per_piece
+from obsbuf._demos.errors import listed
+from obsbuf._errors import StructureError
 from obsbuf._memory.limits import require_memory
 
-_NESTS = ("obs", "next_obs", "action")
-_ABSENT = dict.fromkeys((*SCALARS, *_NESTS))
+_NESTS = ("obs", "next_obs", "action", "reward")
+_ABSENT = dict.fromkeys((*FLAGS, *_NESTS))
 Nest = Callable[[dict[str, Any]], dict[str, Any]]
 
 
@@ -53,12 +55,14 @@ def read_episode(episode: Recording, nest: Nest) -> Episode:
     )
 
 
-def transitions(collection: Collection) -> Iterator[dict[str, Any]]:
-    """Every step that has a stored successor."""
-    model, nest, roles = collection.model, nesting(collection), (*_NESTS, *SCALARS)
-    ahead, size = Ahead(model.of(*roles).values()), rows_per_piece(model.of(*roles).values())
+def transitions(collection: Collection, extras: Node | None) -> Iterator[dict[str, Any]]:
+    """Every step that has a stored successor, with the extras that are declared."""
+    model, nest, roles = collection.model, nesting(collection), (*_NESTS, *FLAGS)
+    names = _extra_paths(collection, extras) if extras else []
+    columns = [c for path, c in model.columns.items() if role_of(path) in roles or path in names]
+    ahead, size = Ahead(columns), rows_per_piece(columns) if columns else 1
     for episode in collection.episodes:
-        steps = episode.steps - (bool(model.of("obs")) and not model.has_successors)
+        steps = episode.steps - model.lacks_last_obs
         shifted = {} if episode.of("next_obs") else episode.of("obs")
         others = {path: c for path, c in episode.of(*roles).items() if path not in shifted}
         for start in range(0, steps, size):
@@ -69,11 +73,27 @@ def transitions(collection: Collection) -> Iterator[dict[str, Any]]:
             for path, column in shifted.items():
                 rows = np.concatenate([last[path], column.read(start + 1, stop + 1, ahead)])
                 arrays[path], arrays[f"next_{path}"], last[path] = rows[:-1], rows[1:], rows[-1:]
-            yield _ABSENT | nest(arrays) | {"first": np.arange(start, stop) == 0}
+            piece = _ABSENT | nest(arrays) | {"first": np.arange(start, stop) == 0}
+            if extras:
+                leaves = [episode.columns[name].read(start, stop, ahead) for name in names]
+                piece["extras"] = nester(extras)(leaves)
+            yield piece
+
+
+def _extra_paths(collection: Collection, tree: Node) -> list[str]:
+    """The columns for a buffer's extras, which each episode must have. A bare one is `value`."""
+    paths = [join("extras", path or "value") for path in fields_of(tree)]
+    for episode in collection.episodes:
+        steps, extras = episode.steps, episode.of("extras")
+        fitting = [path for path, column in extras.items() if column.rows in (steps, steps + 1)]
+        if steps and (missing := [path for path in paths if path not in fitting]):
+            fix = f"Pass extras= to fill in, or declare those that it has: {listed(fitting, 20)}."
+            raise StructureError(missing[0], "a row for each step", f"none in {episode.title}", fix)
+    return paths
 
 
 def nesting(collection: Collection) -> Nest:
-    """A function that gives observations and actions, among leaves by path, their structure."""
+    """A function that gives the `_NESTS`, among leaves by path, their structure."""
     nests = [
         (role, [join(role, path) for path in fields_of(tree)], nester(tree))
         for role in _NESTS

@@ -1,6 +1,7 @@
 """The error for a file that cannot be read, and the wording that such errors share."""
 
 import os
+import warnings
 from collections.abc import Iterable
 
 from obsbuf._errors import printable
@@ -17,6 +18,12 @@ def shown(name: str | os.PathLike[str]) -> str:
     """A name from a file, or of one, as text of a sane length."""
     text = os.fspath(name)
     return printable(text if len(text) <= 300 else f"{text[:150]}...{text[-150:]}")
+
+
+def warn_of_ignored(texts: Iterable[str]) -> None:
+    """Without the prefix that strict programs stop at: one set of options may serve many files."""
+    for text in texts:
+        warnings.warn(f"Ignored: {text}.", stacklevel=3)
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:

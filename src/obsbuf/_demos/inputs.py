@@ -1,5 +1,6 @@
 """Finds the files that a user names, and reads the small text files that go with them."""
 
+import itertools
 import json
 import os
 import re
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from obsbuf._demos.errors import DemoError, shown
+from obsbuf._demos.errors import DemoError, listed, shown
 from obsbuf._demos.options import FileName
 from obsbuf._errors import brief
 
@@ -18,6 +19,7 @@ LFS_START = b"version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer, not the data. Run `git lfs pull`, or download the file itself."
 SIDECAR_ADVICE = "Repair it, or move it away to read the arrays without it."
 _SUFFIXES = (".h5", ".hdf5", ".hdf")
+_SEARCHED_FOLDERS = 100  # below each subfolder, which may hold a folder of pictures for each step
 
 
 def input_paths(inputs: FileName | Sequence[FileName]) -> list[Path]:
@@ -40,12 +42,37 @@ def input_files(path: Path) -> list[Path]:
         )
         raise DemoError(f"{shown(path)}: expected a Minari dataset in HDF5, but {found}.")
     try:
-        files = [f for f in path.iterdir() if f.suffix.lower() in _SUFFIXES and f.name[0] != "."]
+        files = [file for file in path.iterdir() if _has_hdf5_name(file.name)]
     except OSError as error:
         raise DemoError(f"{shown(path)}: {error.strerror}.") from None
     if not files:
-        raise DemoError(f"{shown(path)} is a folder with no .h5 or .hdf5 file directly in it.")
+        below = [folder.name for folder in passed_over([path])]
+        fix = f" Name the files or subfolders that you mean. Some are in: {listed(below)}."
+        raise DemoError(
+            f"{shown(path)} is a folder with no .h5 or .hdf5 file directly in it.{fix * any(below)}"
+        )
     return sorted(files, key=lambda file: natural(file.name))
+
+
+def passed_over(inputs: list[Path]) -> list[Path]:
+    """The subfolders of these inputs that hold HDF5 files, and that no other input leads into."""
+
+    def holds_hdf5(folder: Path) -> bool:
+        levels = itertools.islice(os.walk(folder), _SEARCHED_FOLDERS)
+        return any(_has_hdf5_name(name) for _, _, names in levels for name in names)
+
+    named = {folder for path in inputs for folder in (path, *path.parents)}
+    return [
+        folder
+        for path in inputs
+        if not ((path / "data" / MINARI_DATA).exists() or (path / MINARI_DATA).exists())
+        for folder in sorted(path.glob("[!.]*/"))
+        if folder not in named and holds_hdf5(folder)
+    ]
+
+
+def _has_hdf5_name(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES) and name[0] != "."
 
 
 def natural(name: str) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from obsbuf._arguments import whole_number
+from obsbuf._arguments import flag, whole_number
 from obsbuf._demos.errors import DemoError
 from obsbuf._errors import brief
 
@@ -48,8 +48,8 @@ _CHOICES = {
     **dict.fromkeys(("terminated", "truncated"), (False, "last")),
 }
 _TYPES: dict[str, Any] = {
+    "mapping": str | os.PathLike,
     "split": str,
-    "successful": bool | str,
     "reward": int | float | np.integer | np.floating,
     "fields": Mapping,
 }
@@ -66,14 +66,25 @@ def checked(options: Options) -> Options:
             raise ValueError(f"{name}: expected one of {_CHOICES[name]}, found {brief(value)}.")
         if not isinstance(value, _TYPES.get(name, object)):
             raise TypeError(f"{name}: expected {known[name]}, found {brief(value)}.")
-        if name == "reward" and not abs(value) <= float(np.finfo(np.float32).max):
+        if name in ("mapping", "successful") and isinstance(value, str) and not value:
+            raise DemoError(f"{name}: expected a name, found ''.")
+        if name == "successful" and not isinstance(value, str):
+            given[name] = flag(name, value)
+        if name == "reward" and not _is_float32(value):
             raise DemoError(f"reward: expected a finite float32, found {brief(value)}.")
         if name in ("max_steps", "limit"):
             given[name] = whole_number(name, value, least=1)
     return Options(**given)  # type: ignore[typeddict-item]
 
 
+def _is_float32(number: Any) -> bool:
+    """By the rules for casts: a float may be rounded, and an integer may not."""
+    is_finite = abs(number) <= float(np.finfo(np.float32).max)
+    is_float = isinstance(number, float | np.floating)
+    return bool(is_finite and (is_float or int(np.float32(number)) == int(number)))
+
+
 def spelled(name: str, value: object = True) -> str:
     """An option for a message, as Python and the command line each write it."""
-    flag = f"--{name.replace('_', '-')}"
-    return f"{name}={value!r} ({flag if value is True else f'{flag} {str(value).lower()}'})"
+    word = f"--{name.replace('_', '-')}"
+    return f"{name}={value!r} ({word if value is True else f'{word} {str(value).lower()}'})"

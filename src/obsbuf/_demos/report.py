@@ -77,12 +77,16 @@ def _scan_values(collection: Collection, path: str, columns: list[Column], most:
 
 
 def _check_flags(collection: Collection) -> None:
-    episodes = collection.episodes
+    episodes, model = collection.episodes, collection.model
     stops = np.cumsum([episode.steps for episode in episodes])
-    for flag in collection.model.of(*FLAGS):
+    for flag in model.of(*FLAGS):
         at = 0
         for piece in pieces([episode.columns[flag] for episode in episodes if episode.steps]):
             rows, at = at + np.flatnonzero(piece), at + len(piece)
             owners = np.searchsorted(stops, rows, "right")
+            if flag == "terminated" and model.lacks_last_obs and (rows == stops[owners] - 1).any():
+                collection.note(
+                    "terminated is set on last steps, which only next_obs=False samples"
+                )
             for owner in np.unique(owners[rows < stops[owners] - 1]):
                 collection.note(f"{flag} is set before the last step", episodes[owner].name)

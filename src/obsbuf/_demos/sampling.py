@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from obsbuf._contract.field import Field
 from obsbuf._contract.tree import fields_of, join
+from obsbuf._demos.casts import conformed
 from obsbuf._demos.collection import FLAGS, Collection, role_of
 from obsbuf._demos.columns import Column, joined, rows_per_piece
 from obsbuf._demos.errors import DemoError
@@ -15,6 +17,10 @@ from obsbuf._memory.packing import Array, Spec
 
 _KEPT_BYTES = 96 << 20
 _SMALL_ROW = 1 << 12
+_REWARD_FIX = (
+    "Batches of demonstrations have float32 rewards. Rescale them in the file, or read them as they"
+    " are from episodes, or with `extend` into a buffer that declares their dtype."
+)
 _Wish = tuple[Array, Array, Array]  # episodes, rows in them, and the array that they go to
 _Run = dict[int, list[tuple[Array, int]]]  # rows that lie close together, and where each goes
 
@@ -36,10 +42,7 @@ class _Table:
         self._starts = np.cumsum([0, *(column.rows for column in columns)])
         self.nbytes = int(self._starts[-1]) * self.item.nbytes
         self.is_kept = False
-
-    @functools.cached_property
-    def _whole(self) -> Array:
-        return joined(self.columns)
+        self._whole: Array | None = None
 
     def jobs(self, wanted: list[_Wish]) -> Iterator[Callable[[], None]]:
         """Calls that fill the targets. Each reads one run."""
@@ -48,6 +51,8 @@ class _Table:
             places.append((self._starts[episodes] + rows).ravel())
             targets.append(target.reshape(rows.size, *self.item.shape))
         if self.is_kept:
+            if self._whole is None:
+                self._whole = joined(self.columns)
             for target, rows in zip(targets, places, strict=True):
                 target[...] = self._whole[rows]
             return
@@ -87,7 +92,12 @@ class Sampler:
         self._trees = {role: collection.tree(role) for role in ("obs", "action")}
         self._steps = np.array([episode.steps for episode in episodes])
         self._firsts = np.cumsum(self._steps) - self._steps
-        self._lacks_last = bool(model.of("obs")) and not model.has_successors
+        self._lacks_last = model.lacks_last_obs
+        self._reward_casts = {
+            path: conformed(path, Field(column.item.shape, "float32"), _REWARD_FIX)
+            for path, column in model.of("reward").items()
+            if column.item.dtype != np.float32
+        }
         self._numbering = functools.lru_cache(8)(self._number)
         self.layout = functools.lru_cache(8)(self._layout)
         room = _KEPT_BYTES  # for small rows, which cost as much to seek as a frame
@@ -104,10 +114,12 @@ class Sampler:
         needed = 1 if reading.pad else reading.length or 1
         starts = np.cumsum([0, *np.maximum(usable - needed + 1, 0)])
         if not starts[-1] and not usable.any():
-            raise DemoError("No step has a stored successor. Pass next_obs=False.")
+            fix = "Sampled by themselves, the demonstrations give their steps with next_obs=False."
+            raise DemoError(f"No step has a stored successor. {fix}")
         if not starts[-1]:
             longest = f"the longest episode has {usable.max():,} that can be sampled"
-            raise DemoError(f"length: {needed:,} steps do not fit, as {longest}. Pass pad=True.")
+            fix = "Lower it. Sampled by themselves, the demonstrations also take pad=True."
+            raise DemoError(f"length: {needed:,} steps do not fit, as {longest}. {fix}")
         return usable, starts
 
     def _layout(self, reading: Reading, size: int) -> dict[str, Spec]:
@@ -126,8 +138,9 @@ class Sampler:
         dtypes |= {"index": "int64", "weight": "float32"}
         if reading.length:
             dtypes["first"] = "bool"
-        if "reward" in self._tables:
-            specs["reward"] = Spec((*lead, *self._tables["reward"].item.shape), np.dtype("float32"))
+        for path, table in self._tables.items():
+            if role_of(path) == "reward":
+                specs[path] = Spec((*lead, *table.item.shape), np.dtype("float32"))
         return specs | {name: Spec(lead, np.dtype(dtype)) for name, dtype in dtypes.items()}
 
     def fill(self, reading: Reading, numbers: Array, gamma: float, arrays: list[Array]) -> None:
@@ -145,7 +158,13 @@ class Sampler:
         frames = rows[:, : reading.obs_length] if reading.length else rows
 
         wanted: dict[str, list[_Wish]] = {path: [] for path in self._tables}
-        for path, target in targets.items():
+        stored = {
+            path: np.empty(
+                (rows.size, *self._tables[path].item.shape), self._tables[path].item.dtype
+            )
+            for path in self._reward_casts
+        }
+        for path, target in (targets | stored).items():
             if path in wanted:
                 is_frame = role_of(path) in ("obs", "next_obs")
                 wanted[path].append((episodes, frames if is_frame else rows, target))
@@ -155,5 +174,7 @@ class Sampler:
             job for path, each in wanted.items() if each for job in self._tables[path].jobs(each)
         ]
         spread(lambda job: job(), jobs)
+        for path, rewards in stored.items():
+            targets[path][...] = self._reward_casts[path](rewards).reshape(targets[path].shape)
         if "discount" in targets:
             targets["discount"][...] = np.where(targets["terminated"], 0, gamma)

@@ -25,10 +25,10 @@ def open_to_read(path: str | os.PathLike[str], **options: Any) -> Any:
             file = h5py.File(path, "r", driver="sec2", locking=locking, **options)
             break
         except OSError as error:
-            if locking == "best-effort" or not (_lacks_locks(error) or _OTHER_LOCKING in str(error)):
+            if locking == "best-effort" or not (
+                _lacks_locks(error) or _OTHER_LOCKING in str(error)
+            ):
                 raise
-    if file.mode != "r":  # shared with a writer in this process, whose rows may not be on disk yet
-        file.flush()
     return file
 
 

@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
+from obsbuf._contract.values import read_array
 from obsbuf._demos.collection import FLAGS, Collection, Recording
 from obsbuf._demos.errors import DemoError
 from obsbuf._demos.exports.writer import Writer, as_json
@@ -58,8 +57,7 @@ def _as_attribute(value: Any) -> Any:
     if isinstance(value, str):
         return _as_text(value)
     with contextlib.suppress(ValueError):
-        if (array := np.asarray(value)).dtype.kind in "biuf":
-            return array
+        return read_array(value, "")  # which refuses numbers that no one dtype holds exactly
     return as_json(value)
 
 

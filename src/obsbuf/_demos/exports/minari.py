@@ -34,7 +34,8 @@ def write(collection: Collection, output: Output) -> None:
     if not collection.model.has_successors:
         raise DemoError(
             "Minari needs the observation after each episode's last step, which the input lacks."
-            f" Pass {spelled('drop_last')} to leave that step out."
+            f" Pass {spelled('drop_last')} to leave that step out, with its reward and flags, or"
+            " convert to the obsbuf or robomimic format, which keep it."
         )
     drop_empty(collection)
     names, metadata = _names(collection), _metadata(collection, output.path.name)
@@ -75,7 +76,8 @@ def _paths(node: Any, path: str, name: str) -> Iterator[tuple[str, str]]:
     for key, child in node.children.items():
         is_empty = not isinstance(child, Field) and not child.children
         if "/" in key or key == "." or not key.isprintable() or is_empty:
-            fix = "Rename it with fields= (--field NAME=SOURCE)."
+            fix = "Convert to the obsbuf format, which can."
+            fix += " Or rename it with fields= (--field NAME=SOURCE)." * (role_of(path) == "obs")
             raise DemoError(f"Minari cannot hold the key {shown(join(path, key))}. {fix}")
         yield from _paths(child, join(path, key), f"{name}/{'_index_' * node.is_tuple}{key}")
 

@@ -57,8 +57,8 @@ def _check_fields(collection: Collection) -> None:
         if axis is not None and (axis, field.shape[axis]) not in ((2, 1), (2, 3)):
             raise DemoError(
                 f"{shown(join('obs', path))}: robomimic needs frames channels-last, with 3 channels"
-                f" or 1, found {field.shape}. Keep each camera as a field of its own, such as"
-                ' Field("H=128 W=128 C=3", "uint8"), or convert to the obsbuf or minari format.'
+                f" or 1, found {field.shape}. Keep each camera as a field of its own, declared as"
+                ' in "H=128 W=128 C=3", or convert to the obsbuf or minari format.'
             )
 
 

@@ -26,7 +26,7 @@ _NEVER_OBSERVED = ("episodes", "reward", *FLAGS)
 
 def read(root: Group, into: Collection, path: FileName) -> None:
     table = _parse(Path(path))
-    for nest in ("obs", "next_obs", "action"):
+    for nest in _NESTS:
         if keys := _strays(table, nest):
             into.note(f"read as part of {nest}; if it is not, move it above [{nest}]", *keys)
     into.metadata = root.attributes()
@@ -117,20 +117,27 @@ def _matches(root: Group, pattern: str) -> list[str]:
 
 
 def _parts(group: Group, table: dict[str, Any], into: Collection) -> tuple[dict[str, Any], Any]:
-    frames, count = {}, entry_counter()
+    frames, unread, count = {}, {}, entry_counter()
     for name in table["jpeg"]:
         if not holds_bytes(node := _entry(group, name)):
             raise DemoError(f"jpeg: {shown(name)} does not hold a string of bytes in each row.")
-        frames[node] = Jpeg(node, into.option("jpeg_order", "rgb"))
+        frames[node], unread[node] = Jpeg(node, into.option("jpeg_order", "rgb")), name
 
     def resolve(value: Any) -> Any:
         count()
         node = _entry(group, value) if isinstance(value, str) else value
+        if isinstance(value, str) and isinstance(node, Group) and not node:
+            into.note("left out, as it is an empty group", value)
         if isinstance(node, dict) and (frames or not isinstance(node, Group)):
             return {key: resolve(child) for key, child in node.items()}
-        return frames.get(node, node) if holds_bytes(node) else node
+        if not holds_bytes(node):
+            return node
+        unread.pop(node, None)
+        return frames.get(node, node)
 
     parts = {role: resolve(table[role]) for role in ROLES if role in table}
+    if unread:
+        into.note("left out, as only jpeg names it; name it in obs too", *unread.values())
     if not into.flatten({"action": parts["action"]}):
         name = brief(table["action"])
         raise DemoError(f"the mapping names {name}, which holds no numbers. {contents(group)}")

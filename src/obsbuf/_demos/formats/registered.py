@@ -29,7 +29,12 @@ def read(root: Group, into: Collection) -> bool:
                 raise DemoError(f"The {shown(name)} reader gave {listed(unknown)}; use {keys}.")
             with into.attempt(title := str(given.get("name", f"episode_{number}"))):
                 parts = {role: _lazy(given[role], root, file) for role in ROLES if role in given}
-                success = None if given.get("success") is None else bool(given["success"])
+                success = given.get("success")
+                if success is not None and (np.size(success) != 1 or success not in (True, False)):
+                    raise DemoError(
+                        f"its reader gave {brief(success)} for success, and not a bool."
+                    )
+                success = None if success is None else bool(success)
                 metadata = dict(given.get("metadata", {}))
                 into.add(title, parts, metadata=metadata.copy, success=success)
         return True

@@ -27,7 +27,7 @@ def read(root: Group, into: Collection) -> None:
             file.verify()
     except ValueError as error:
         raise DemoError(str(error)) from None
-    into.declared = {role: file.schemas[role].stored._tree for role in ("obs", "action")}
+    into.declared = {role: file.schemas[role].stored._tree for role in ("obs", "action", "reward")}
     columns = {}
     for role in ROLES:
         tree = file.parts[role]

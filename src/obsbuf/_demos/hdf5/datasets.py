@@ -75,10 +75,10 @@ class Stored(Column):
     def name(self) -> str:
         return join(self._folder, self._key)
 
-    def plan(self, dataset: Any, layout: Any, *, is_local: bool) -> int:
+    def plan(self, dataset: Any, layout: Any, *, is_on_disk: bool) -> int:
         """Choose the fastest way to read it. Returns the bytes that were never written.
 
-        `is_local` says that no link can have led to another file.
+        `is_on_disk` says that the file's own bytes have the rows: no link can have led elsewhere.
         """
         kind, size, unwritten = layout.get_layout(), self.rows * self.item.nbytes, 0
         if kind == h5py.h5d.CHUNKED:
@@ -89,7 +89,7 @@ class Stored(Column):
             unwritten = max(0, size - mapped)
         elif not (stored := dataset.get_storage_size()) and kind == h5py.h5d.CONTIGUOUS:
             unwritten = size
-        elif stored == size and is_local and not layout.get_external_count():
+        elif stored == size and is_on_disk and not layout.get_external_count():
             is_direct = hasattr(os, "preadv") and dataset.dtype.isnative and _is_plain(dataset)
             self._offset = dataset.get_offset() if is_direct else None
         empty = unwritten if self.item.nbytes else self.rows

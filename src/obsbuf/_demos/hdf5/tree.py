@@ -102,6 +102,7 @@ class Walk:
         self._fence = Fence(None if allow_external else file.path.parent)
         self._groups: dict[object, Group] = {}  # a group with several names is walked once
         opened = file.open()
+        self._is_settled = opened.mode == "r"  # or this process writes it, and HDF5 holds rows back
         try:
             with LOCK, file.reading(""):
                 self._fence.check_links(file.path)
@@ -152,7 +153,7 @@ class Walk:
         if kind := _other_kind(dataset):
             return Other(self._file, name, kind)
         column = Stored(self._file, folder, key, dataset)
-        if column.plan(dataset, layout, is_local=self._fence.is_alone):
+        if column.plan(dataset, layout, is_on_disk=self._is_settled and self._fence.is_alone):
             self.unwritten.append(name)
         return column
 

@@ -1,13 +1,14 @@
 """From names of files and options to one collection of episodes that agree."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
-from obsbuf._demos.collection import Collection, Fault
-from obsbuf._demos.errors import DemoError, shown
+from obsbuf._demos.collection import FLAGS, Collection, Fault
+from obsbuf._demos.errors import DemoError, listed, shown
 from obsbuf._demos.formats import read_file
 from obsbuf._demos.hdf5.files import File, Handles
-from obsbuf._demos.inputs import input_files
-from obsbuf._demos.loading.corrections import correct
+from obsbuf._demos.inputs import input_files, passed_over
+from obsbuf._demos.loading.corrections import correct, fill_in
 from obsbuf._demos.loading.merging import merged
 from obsbuf._demos.loading.outliers import drop_outliers
 from obsbuf._demos.loading.reshaping import reshape
@@ -18,6 +19,11 @@ _FOR_SOME_FILES = {
     "jpeg_order": "JPEG frames",
     "episode_ends": "D4RL files",
     "max_steps": "D4RL files and flat mappings",
+}
+_IDLE_WHEN = {
+    "dones": "no end flag",
+    "reward": "rewards of its own, which are kept",
+    **dict.fromkeys(FLAGS, "that flag already, which is kept"),
 }
 
 
@@ -31,6 +37,7 @@ def load(
         whole = _apply(options, inputs)
         if whole.faults and not (skip_odd_lengths or options.get("skip_bad")):
             raise _refusal(whole.faults)
+        whole.ignored = list(_ignored(paths, options, whole))
     except BaseException:
         handles.close()
         raise
@@ -69,12 +76,26 @@ def _apply(options: Options, inputs: list[Collection]) -> Collection:
             reshape(each, "obs", options.get("obs"), options.get("fields"))
         if "action" in options:
             reshape(each, "action", options["action"])
+        fill_in(each, options)
     whole = merged(inputs)
     if len(inputs) > 1:
         drop_outliers(whole)
         _refuse_faults([whole], options)
     whole.episodes = whole.episodes[: options.get("limit")]
     return whole
+
+
+def _ignored(paths: list[Path], options: Options, whole: Collection) -> Iterator[str]:
+    if folders := passed_over(paths):
+        names = listed(folder.name for folder in folders)
+        yield f"subfolders are not read, unless they are named as inputs: {names}"
+    if not options.get("fields", True):
+        yield "fields has no effect, as it is empty: no field is dropped for it"
+    for name in options if whole.episodes else ():
+        if name not in whole.used and name in _IDLE_WHEN:
+            yield f"{name} has no effect, as the input has {_IDLE_WHEN[name]}"
+        elif name not in whole.used and name in _FOR_SOME_FILES:  # perhaps for a skipped file
+            yield f"{name} has no effect, as it is for {_FOR_SOME_FILES[name]}"
 
 
 def _refuse_faults(parts: list[Collection], options: Options) -> None:

@@ -12,13 +12,14 @@ from obsbuf._demos.collection import (
     FRAMES,
     SCALARS,
     TIMING,
+    UNSEEN_FLAGS,
     UPRIGHT,
     UPSIDE_DOWN,
     Collection,
     Recording,
     role_of,
 )
-from obsbuf._demos.columns import Derived, Held, constant
+from obsbuf._demos.columns import Column, Derived, Held, constant
 from obsbuf._demos.errors import DemoError
 from obsbuf._demos.frames import channel_axis
 from obsbuf._demos.options import Options, spelled
@@ -39,11 +40,24 @@ def correct(collection: Collection, options: Options) -> None:
         collection.note(f"each observation was taken after the action in its row; {fix}")
     if options.get("dones") == "truncated":
         _as_timeouts(collection)
-    has_successors = collection.model.has_successors
+    if "terminated" in collection.model.columns:
+        collection.used.add("dones")
+
+
+def fill_in(collection: Collection, options: Options) -> None:
+    """After `fields`, which decides whether each last step has a successor."""
+    model = collection.model
+    drops_last = options.get("drop_last") and model.lacks_last_obs
+    lacking = [name for name in SCALARS if name in options and not model.of(name)]
+    collection.used.update(lacking)
     for episode in collection.episodes:
-        if options.get("drop_last") and not has_successors and episode.rows("obs"):
+        if drops_last:
             _keep_steps(episode, 0, max(episode.steps - 1, 0))
-        _fill(episode, options)
+        for name in lacking:
+            episode.columns[name] = _filler(name, episode.steps, options.get(name))
+    flags = [name for name in lacking if options.get(name) == "last"]
+    if flags and model.lacks_last_obs and not drops_last:
+        collection.note(UNSEEN_FLAGS, *flags)
 
 
 def _flip(collection: Collection, *, is_asked: bool) -> None:
@@ -91,12 +105,9 @@ def _as_timeouts(collection: Collection) -> None:
         episode.columns["terminated"] = constant(flags[0].rows, FLAG)
 
 
-def _fill(episode: Recording, options: Options) -> None:
-    columns, steps = episode.columns, episode.steps
-    if "reward" in options and "reward" not in columns:
-        columns["reward"] = constant(steps, Spec((), np.dtype(np.float32)), options["reward"])
-    for name in FLAGS:
-        if name in options and name not in columns:
-            flags = np.zeros(steps, bool)
-            flags[-1:] = options.get(name) == "last"
-            columns[name] = Held(flags)
+def _filler(name: str, steps: int, value: object) -> Column:
+    if name == "reward":
+        return constant(steps, Spec((), np.dtype(np.float32)), value)
+    flags = np.zeros(steps, bool)
+    flags[-1:] = value == "last"
+    return Held(flags)

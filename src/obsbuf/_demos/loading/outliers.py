@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from obsbuf._contract.field import Field
+from obsbuf._demos.casts import conformed
 from obsbuf._demos.collection import ROLES, Collection, Fault, Recording, role_of
-from obsbuf._demos.columns import Column, constant
+from obsbuf._demos.columns import Column, Derived, constant
 from obsbuf._demos.errors import listed, shown
-from obsbuf._demos.loading.reshaping import conformed
 from obsbuf._memory.packing import Spec
 
 _MAIN = ROLES[:-1]
@@ -133,13 +133,17 @@ def _odd_end(episode: Recording, model: Recording) -> str | None:
 def _unify_dtypes(collection: Collection) -> None:
     rewards = {e.columns["reward"].item.dtype for e in collection.episodes if "reward" in e.columns}
     widest = np.result_type(bool, *rewards)
-    cast = functools.cache(lambda path, item: conformed(path, Field(item.shape, item.dtype)))
+    fix = (
+        "Rewards take one dtype in all episodes, and next_obs takes that of obs. Store them so, or"
+        " leave this out with a mapping."
+    )
+    cast = functools.cache(lambda path, i: conformed(path, Field(i.shape, i.dtype), fix=fix))
     for episode in collection.episodes:
         for path, column in episode.of("reward", "next_obs").items():
             like = episode.columns.get(path.removeprefix("next_"), column).item
             item = Spec(like.shape, widest) if path == "reward" else like
             if column.item != item:
-                episode.columns[path] = cast(path, item)(column)
+                episode.columns[path] = Derived(cast(path, item), item, column)
 
 
 def _drop_ragged_extras(collection: Collection) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._contract.field import Field, replaced
-from obsbuf._contract.plan import Plan
+from obsbuf._contract.field import Field
 from obsbuf._contract.schema import as_schema
 from obsbuf._contract.tree import Branch, Node, fields_of, join, map_fields, walk
 from obsbuf._core import native
+from obsbuf._demos.casts import check_fit, conformed
 from obsbuf._demos.collection import JOINING, ROLES, Collection, Columns, Recording, nested
 from obsbuf._demos.columns import Column, Derived
 from obsbuf._demos.errors import DemoError, listed, shown
@@ -37,7 +37,7 @@ def reshape(collection: Collection, role: str, declaration: Any, fields: Any = N
     makers, errors = {}, []
     for path, names in sources.items():
         try:
-            makers[path] = _maker(path, [model.columns[n].item for n in names], declared.get(path))
+            makers[path] = _maker(path, [model.columns[n] for n in names], declared.get(path))
         except ContractError as error:
             errors.append(error)
     if errors:
@@ -70,7 +70,7 @@ def _named(model: Recording, fields: Mapping[str, str | Sequence[str]]) -> _Sour
         names = [given] if isinstance(given, str) else given
         are_text = isinstance(names, Sequence) and all(isinstance(n, str) for n in (key, *names))
         if not (are_text and names) or (key and "" in key.split("/")):
-            fix = 'Write fields={"state": "agent/qpos", "rgb": ["hand/rgb", "base/rgb"]}.'
+            fix = 'Write fields={"rgb": ["hand/rgb", "base/rgb"]} (--field rgb=hand/rgb,base/rgb).'
             expected = "a name with one or more sources"
             raise StructureError("fields", expected, brief({key: given}), fix)
         found = [_below(model, name) for name in names]
@@ -110,7 +110,7 @@ def _matched(model: Recording, role: str, tree: Node, named: _Sources) -> _Sourc
         above = [node for at, node in branches.items() if path.startswith(f"{at}/")]
         if path not in wanted and (named or not (above and above[-1].ignores_unknown)):
             fix = 'Declare it, or drop such keys with Schema(..., unknown="ignore").'
-            fix = "Declare it, or take it out of fields=." if named else fix
+            fix = "Declare it, or take it out of fields= (--field)." if named else fix
             errors.append(StructureError(path, "only declared fields", "this one too", fix))
     if errors:
         raise together(errors)
@@ -143,37 +143,33 @@ def _stepwise(episode: Recording, name: str) -> Column:
     return column
 
 
-def _maker(path: str, items: list[Spec], field: Field | None) -> _Maker:
-    """Checks now, on shapes and dtypes alone, whatever does not depend on the values."""
-    casts = []
-    if field and len({item.dtype for item in items}) > 1:  # each part by its own dtype's rule
-        casts = [conformed(path, Field(i.shape, field.dtype, lossy=field.lossy), i) for i in items]
-        items = [Spec(item.shape, field.dtype) for item in items]
+def _maker(path: str, examples: list[Column], field: Field | None) -> _Maker:
+    """Checks now whatever does not depend on the values."""
+    casts: list[_Maker] = [lambda column: column] * len(examples)
+    if field and len({each.item.dtype for each in examples}) > 1:  # each by its own dtype's rule
+        parts = [Field(each.item.shape, field.dtype, lossy=field.lossy) for each in examples]
+        casts = [_caster(path, *pair) for pair in zip(parts, examples, strict=True)]
+    items = [cast(each).item for cast, each in zip(casts, examples, strict=True)]
     join_rows, item = _joiner(path, items, field) if len(items) > 1 else (None, items[0])
-    conform = field and conformed(path, field, item)
 
-    def make(*columns: Column) -> Column:
-        if casts:
-            columns = tuple(cast(column) for cast, column in zip(casts, columns, strict=True))
-        column = Derived(join_rows, item, *columns) if join_rows else columns[0]
-        return conform(column) if conform else column
+    def joined(*columns: Column) -> Column:
+        parts = [cast(column) for cast, column in zip(casts, columns, strict=True)]
+        return Derived(join_rows, item, *parts) if join_rows else parts[0]
 
-    return make
+    if not field:
+        return joined
+    rows = min(each.rows for each in examples)
+    conform = _caster(path, field, joined(*(each.part(0, rows) for each in examples)))
+    return lambda *columns: conform(joined(*columns))
 
 
-def conformed(path: str, field: Field, item: Spec | None = None) -> Callable[[Column], Column]:
-    """A function that gives a column the layout and dtype of a field."""
-    plan = Plan(Branch({path: replaced(field, device=None)}))
+def _caster(path: str, field: Field, example: Column) -> _Maker:
+    """A function that gives such a column the layout and dtype of a field."""
+    check_fit(path, field, example)
     target = Spec(field.shape, field.dtype)
-
-    def conform(rows: Array) -> Array:
-        return plan.conform({path: rows}, (len(rows),))[0]
-
-    if item is not None:
-        conform(np.zeros((1, *item.shape), item.dtype))
-    if item == target and not field._layouts[0].moves_data:
+    if example.item == target and not field._layouts[0].moves_data:
         return lambda column: column
-    return functools.partial(Derived, conform, target)
+    return functools.partial(Derived, conformed(path, field), target)
 
 
 def _joiner(path: str, items: list[Spec], field: Field | None) -> tuple[Callable[..., Array], Spec]:
@@ -194,6 +190,7 @@ def _joiner(path: str, items: list[Spec], field: Field | None) -> tuple[Callable
             elif not native.copy(target, part.reshape(target.shape), False):
                 raise DemoError(
                     f"{shown(path)}: {item.dtype} cannot hold a {part.dtype} value of it."
+                    " Keep that part as a field of its own."
                 )
         return result
 
@@ -217,5 +214,5 @@ def _joining_axis(
     if len(axes) == 1 and axes[0] in results:
         return axes[0], results[axes[0]]
     expected = f"parts that join into {field.shape} in one way" if field else "parts that join"
-    fix = "Declare the joined shape in obs=; a field with one axis takes the parts flattened."
+    fix = "Declare the joined shape in obs= (--schema); one with a single axis flattens the parts."
     raise ShapeError(path, expected, brief(shapes), fix)
