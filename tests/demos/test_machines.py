@@ -253,7 +253,6 @@ def test_a_fork_while_another_thread_reads_for_the_first_time(large, monkeypatch
 def test_reading_and_converting_after_the_main_thread_has_ended(large):
     script = """
         import atexit, threading
-        import h5py
         from obsbuf import Demos, convert
 
         def work(name):
@@ -265,3 +264,23 @@ def test_reading_and_converting_after_the_main_thread_has_ended(large):
     """
     out, err = run_script(large.parent, script)
     assert out == "late.h5 (8, 64, 64, 3)\nexit.h5 (8, 64, 64, 3)\n", err
+
+
+def test_a_daemon_thread_inside_hdf5_does_not_hang_the_exit(large):
+    script = """
+        import threading, time
+        from obsbuf import Demos
+
+        def slowly(*arguments):
+            with datasets.LOCK:  # as during any read, but for longer
+                inside.set()
+                time.sleep(0.1)
+            return inflate(*arguments)
+
+        demos, inside = Demos.open("large.h5", device=None), threading.Event()
+        from obsbuf._demos.hdf5 import datasets
+        inflate, datasets.inflate = datasets.inflate, slowly
+        threading.Thread(target=demos.sample, args=(1,), daemon=True).start()
+        inside.wait()
+    """
+    run_script(large.parent, script, seconds=30)

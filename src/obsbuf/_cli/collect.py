@@ -77,7 +77,7 @@ def _advice_for_this_command() -> Iterator[None]:
     """The usual fixes name arguments of `Field` and `ReplayBuffer`, which its user cannot give."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "obsbuf: .*history=")
+            warnings.filterwarnings("ignore", ".* keeps shifting like a stack")
             yield
     except (ShapeError, DTypeError, StructureError) as error:
         for each in error.errors:

@@ -35,7 +35,7 @@ BEFORE_ACTION, AFTER_ACTION = "before the action", "after the action"
 JOINING = "the order of the parts of"  # starts the name of one
 
 UNSEEN_FLAGS = (
-    '"last" sets a flag on steps that have no stored successor, so no transition has it;'
+    '"last" sets a flag on steps that have no stored successor;'
     " drop_last=True (--drop-last) sets it on the steps before them"
 )
 

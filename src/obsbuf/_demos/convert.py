@@ -15,6 +15,7 @@ from obsbuf._demos.columns import pieces
 from obsbuf._demos.errors import DemoError, shown, warn_of_ignored
 from obsbuf._demos.inputs import MINARI_DATA, input_files, input_paths
 from obsbuf._demos.options import FileName, Options, checked, spelled
+from obsbuf._files.library import using_h5py
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Conversion:
     warnings: list[str]
 
 
+@using_h5py()
 def convert(
     source: FileName | Sequence[FileName],
     target: FileName,
@@ -77,9 +79,9 @@ def convert(
         if not collection.episodes:
             reasons = (f" {text[0].upper()}{text[1:]}." for text in collection.warnings)
             raise DemoError(f"There is no episode to write.{''.join(reasons)}")
-        warn_of_ignored(collection.ignored)
+        warn_of_ignored(collection.ignored, stacklevel=3)
         if to == "obsbuf" and UNSEEN_FLAGS in collection.notes:
-            warnings.warn(f"obsbuf: {UNSEEN_FLAGS}.", stacklevel=2)
+            warnings.warn(f"obsbuf: a flag is never seen: {UNSEEN_FLAGS}.", stacklevel=3)
         output = Output(path, compression, check_vacant, progress or (lambda done, total: None))
         try:
             written = export(collection, to, output)

@@ -25,8 +25,10 @@ from obsbuf._demos.registry import READERS, Reader
 from obsbuf._demos.sampling import Reading, Sampler
 from obsbuf._device.names import resolve_device
 from obsbuf._device.transfer import Courier, staging_for
+from obsbuf._files.library import using_h5py
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array
+from obsbuf._threads import delaying_exit
 
 if TYPE_CHECKING:
     from obsbuf._demos.dataset import Steps
@@ -48,11 +50,12 @@ class Demos:
     def __init__(
         self, paths: list[Path], options: Options, device: str | None, gamma: float, seed: int
     ) -> None:
-        from obsbuf._demos.loading import load
-
         self._arguments = paths, options, device, gamma, seed
         self._device, self._gamma, self._seed = device, gamma, seed
-        self._collection, self._handles = load(paths, options)
+        with using_h5py():
+            from obsbuf._demos.loading import load
+
+            self._collection, self._handles = load(paths, options)
         self._streams = {os.getpid(): np.random.default_rng(seed)}
         self._courier: tuple[object, Courier] | None = None
         self._has_unseen_flags = UNSEEN_FLAGS in self._collection.notes
@@ -142,6 +145,7 @@ class Demos:
     def __len__(self) -> int:
         return len(self._collection.episodes)
 
+    @delaying_exit()
     def __getitem__(self, index: int) -> Episode:
         return read_episode(self._open().episodes[operator.index(index)], self._nest())
 
@@ -203,9 +207,11 @@ class Demos:
         if pid not in self._streams:
             self._streams[pid] = np.random.default_rng(random_state(self._seed, pid, next(_COPIES)))
         numbers = self._streams[pid].integers(sampler.count(reading), size=size)
-        leaves = kept[1].ship(functools.partial(sampler.fill, reading, numbers, self._gamma))()
+        with delaying_exit():
+            leaves = kept[1].ship(functools.partial(sampler.fill, reading, numbers, self._gamma))()
         return Batch(**_ABSENT | self._nest()(dict(zip(specs, leaves, strict=True))))
 
+    @delaying_exit()
     def _items(self, reading: Reading, numbers: Array) -> list[dict[str, Any]]:
         self._open()
         specs = self._sampler().layout(reading, len(numbers))
@@ -223,11 +229,12 @@ class Demos:
         least = 1 + collection.model.lacks_last_obs
         if all(episode.steps < least for episode in collection.episodes):
             warnings.warn("obsbuf: nothing was added, as no step has a successor.", stacklevel=4)
-        return transitions(collection, extras)
+        pieces = transitions(collection, extras)
+        return iter(delaying_exit()(lambda: next(pieces, None)), None)
 
     def _warn_of_unseen_flags(self, needs_successors: bool, stacklevel: int) -> None:
         if self._has_unseen_flags and needs_successors:
-            warnings.warn(f"obsbuf: {UNSEEN_FLAGS}.", stacklevel=stacklevel)
+            warnings.warn(f"obsbuf: a flag is never seen: {UNSEEN_FLAGS}.", stacklevel=stacklevel)
             self._has_unseen_flags = False
 
     def _open(self) -> Collection:

@@ -20,10 +20,10 @@ def shown(name: str | os.PathLike[str]) -> str:
     return printable(text if len(text) <= 300 else f"{text[:150]}...{text[-150:]}")
 
 
-def warn_of_ignored(texts: Iterable[str]) -> None:
+def warn_of_ignored(texts: Iterable[str], stacklevel: int = 2) -> None:
     """Without the prefix that strict programs stop at: one set of options may serve many files."""
     for text in texts:
-        warnings.warn(f"Ignored: {text}.", stacklevel=3)
+        warnings.warn(f"Ignored: {text}.", stacklevel=stacklevel + 1)
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
