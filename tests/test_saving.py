@@ -222,3 +222,25 @@ def test_a_buffer_in_a_file_needs_no_memory_and_leaves_nothing(tmp_path, monkeyp
     with pytest.raises(DeviceError, match="use Path"):
         counting(storage=str(path))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("saves", [1, 2])
+@pytest.mark.parametrize("resets_by_hand", [False, True])
+def test_a_cleared_buffer_still_knows_a_reset_row_once_loaded(tmp_path, saves, resets_by_hand):
+    def obs(*serials):
+        return {"stack": np.add.outer(serials, [0, 1, 2]), "state": np.array(serials)}
+
+    fields = {"stack": Field("T=3", "int64", history="T"), "state": SERIAL}
+    options = {"num_envs": 2, "autoreset_mode": "NextStep", "device": None, "seed": 0}
+    loaded = buffer = ReplayBuffer(8, obs=fields, action=SERIAL, **options)
+    buffer.add(obs(0, 10), [0, 0], [1.0, 1.0], obs(1, 11), [False, True], [False, False])
+    buffer.clear()
+    for _ in range(saves):
+        loaded.save(tmp_path / "b.h5")
+        loaded = ReplayBuffer.load(tmp_path / "b.h5")
+    assert len(loaded) == 0
+    for each in (buffer, loaded):
+        before = obs(1, 50 if resets_by_hand else 11)
+        each.add(before, [1, 1], [0.0, 0.0], obs(2, 51), [False, False], [False, False])
+        assert len(each) == 1 + resets_by_hand
+    assert_same(as_dict(loaded.sample(16)), as_dict(buffer.sample(16)))

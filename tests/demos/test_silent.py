@@ -3,7 +3,6 @@
 import json
 
 import gymnasium
-import h5py
 import numpy as np
 import pytest
 
@@ -262,23 +261,6 @@ def test_force_is_not_advised_where_the_output_was_left_out(tmp_path):
         run("convert", *arguments)
         assert "--force" in run("convert", *arguments).stderr
         assert run("convert", *arguments, "--force").exit_code == 0
-    assert not list(tmp_path.glob("*.replaced"))
-
-
-def test_the_command_keeps_a_recording_that_force_replaces(tmp_path):
-    days = [robomimic(tmp_path / f"day{day}.hdf5", demo(day, 2)) for day in (1, 2)]
-    recording = days[1].read_bytes()
-    assert run("convert", *days, "--force", "--split", "none").exit_code == 2
-    assert sorted(tmp_path.iterdir()) == days
-    assert "kept as" in run("convert", *days, "--force").stderr
-    assert (tmp_path / "day2.hdf5.replaced").read_bytes() == recording
-    assert Demos.open(days[1])[0].action[0] == 1000
-
-    convert(maniskill(tmp_path / "a.h5"), out := tmp_path / "pick-v0", to="minari")
-    (out / "data/metadata.json").write_text("{}")  # as if Minari had recorded it
-    run("convert", tmp_path / "a.h5", out, "--to", "minari", "--force", "--limit", 1)
-    with h5py.File(tmp_path / "pick-v0.replaced/data/main_data.hdf5") as kept:
-        assert (len(kept), len(Demos.open(out))) == (3, 1)
 
 
 class Misdeclared(gymnasium.Env):

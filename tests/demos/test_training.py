@@ -224,6 +224,7 @@ def test_a_saved_buffer_opens_as_episodes(tmp_path, history):
         Demos.open(tmp_path / "bad.h5")
 
 
+@pytest.mark.slow
 def test_the_example_trains_from_demonstrations():
     options = "--workers", "2", "--updates", "1", "--episodes", "2"
     command = [sys.executable, ROOT / "examples/dapg.py", *options]

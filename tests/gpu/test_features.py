@@ -98,3 +98,24 @@ def test_a_mixture_arrives_on_the_one_gpu_that_a_source_names(gpu, other_gpu):
     assert (batch.obs.device, batch.obs.cpu().tolist()) == (gpu.device, [0, 0, 10, 10])
     with pytest.raises(DeviceError, match="same device"):
         Mixture({holding(0, 1, device=other_gpu, **options): 1, on_gpu: 1}).sample(4)
+
+
+def test_n_step_and_gamma_can_be_assigned_and_a_cleared_buffer_saved(gpu, tmp_path):
+    count = Field((), "int64")
+    options = {"obs": count, "action": count, "device": None, "autoreset_mode": "NextStep"}
+    buffers = [ReplayBuffer(40, storage=home, seed=0, **options) for home in (gpu.name, "cpu")]
+    for buffer in buffers:
+        for t in range(30):
+            buffer.add([t], [0], [t % 7], [t + 1], [t == 29], [False])
+    for n_step, gamma in (5, 0.5), (2, 0.25), (9, 1):
+        for buffer in buffers:
+            buffer.n_step, buffer.gamma = n_step, gamma
+        found, expected = (buffer.sample(64) for buffer in buffers)
+        for name in ("reward", "next_obs", "discount"):
+            np.testing.assert_array_equal(getattr(found, name), getattr(expected, name))
+
+    buffers[0].clear()
+    buffers[0].save(tmp_path / "b.h5")
+    loaded = ReplayBuffer.load(tmp_path / "b.h5")
+    loaded.add([30], [0], [0], [100], [False], [False])  # the reset row
+    assert len(loaded) == 0

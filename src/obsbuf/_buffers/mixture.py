@@ -74,7 +74,9 @@ class Mixture:
                 source.update_priorities(index[origins == number], priorities[origins == number])
 
     def _compare_gammas(self, stacklevel: int) -> None:
-        gammas = {source.gamma for source in self._sources if hasattr(source, "gamma")}
+        gammas: set[Any] = {getattr(source, "_batch_gamma", None) for source in self._sources} - {
+            None
+        }
         if len(gammas) > 1 and not self._has_warned:
             self._has_warned = True
             warnings.warn(

@@ -290,6 +290,7 @@ class ReplayBuffer:
             ValueError: The file is damaged, or is not a saved buffer.
             DeviceError: A device does not exist here. Pass another.
         """
+        shared = shared if shared is _AS_SAVED else flag("shared", shared)  # or it reads as damage
         with using_h5py(), saved.opened(path) as file:
             header = file.header
             if storage is _AS_SAVED:
@@ -364,6 +365,8 @@ class ReplayBuffer:
     @gamma.setter
     def gamma(self, value: float) -> None:
         self._change_returns(gamma=fraction("gamma", value))
+
+    _batch_gamma = gamma  # what a `Mixture` compares
 
     def _change_returns(self, **change: Any) -> None:
         if "_settings" not in vars(self):  # a subclass's `__init__`, before it calls this one's

@@ -93,17 +93,20 @@ class SavedSteps:
     def read(self, start: int, stop: int) -> list[Array]:
         """One or more rows: the leaves of a step, then the mass if there is any, and `first`."""
         leaves, n = [self._rows(name, start, stop) for name in self._names], len(self._obs)
-        for i, (name, field) in enumerate(zip(self._frame_names, self._obs, strict=True)):
-            (axis, depth), starts = stack_of(field), np.stack([leaves[i], leaves[n + i]])
-            low, high = int(starts.min()), int(starts.max()) + depth
-            is_sound = low >= 0 and high <= min(
-                len(self._datasets[name]), low + depth * starts.size
-            )
-            _expect(is_sound, f"{printable(name)} lacks frames")
-            frames = self._rows(name, low, high)[(starts - low)[..., None] + np.arange(depth)]
-            stacks = np.moveaxis(frames, 2, 2 + axis).reshape(*starts.shape, *field.shape)
-            leaves[i], leaves[n + i] = stacks
+        for i in range(n):
+            leaves[i], leaves[n + i] = self.values(i, np.stack([leaves[i], leaves[n + i]]))
         return leaves
+
+    def values(self, leaf: int, starts: Array) -> Array:
+        """Of one leaf of the observation, the values that start at these nearby rows of frames."""
+        name, field = self._frame_names[leaf], self._obs[leaf]
+        axis, depth = stack_of(field)
+        low, high = int(starts.min()), int(starts.max()) + depth
+        is_sound = low >= 0 and high <= min(len(self._datasets[name]), low + depth * starts.size)
+        _expect(is_sound, f"{printable(name)} lacks frames")
+        frames = self._rows(name, low, high)[(starts - low)[..., None] + np.arange(depth)]
+        stacks: Array = np.moveaxis(frames, starts.ndim, starts.ndim + axis)
+        return stacks.reshape(*starts.shape, *field.shape)
 
     def verify(self) -> None:
         """Check every byte. Rows that were read in order are not read again."""

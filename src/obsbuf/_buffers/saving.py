@@ -50,9 +50,14 @@ def write(
         start = int(span[0])
         if count != span[1]:  # another process has moved on: use numbers that no step has had
             start, cut = count, True
-        elif not steps and ended:  # there is nothing to tell a reset row by, so expect one
-            cut = False
         header["lanes"].append({"start": start, "steps": steps, "ended": ended, "cut": cut})
+
+    for lane, saved in enumerate(header["lanes"][:-1] if settings.drops_reset_rows else ()):
+        if saved["ended"] and not saved["steps"]:  # a reset row is known by the step before it
+            last = np.array([saved["start"] - 1, saved["start"]])
+            for leaves in read_lane(storage, settings, lane, last):
+                pairs = zip(logs, leaves[n:], strict=False)
+                saved["last_obs"] = [int(log.enter(obs, obs)[0][0]) for log, obs in pairs]
 
     header["crc32"] = {each.name: each.finish() for each in [*columns, *logs]}
     text = np.array([json.dumps(header).encode()])
@@ -62,6 +67,15 @@ def write(
 
 def restore(file: SavedSteps, storage: Storage, settings: Settings) -> None:
     """Fill a new storage."""
+    for lane, saved in enumerate(file.header["lanes"]):
+        if "last_obs" in saved:
+            step = [np.zeros(*spec) for spec in settings.plan.specs((1,))]
+            obs = [file.values(i, np.array([row])) for i, row in enumerate(saved["last_obs"])]
+            step[: 2 * len(obs)] = obs + obs
+            storage.set_lane(lane, saved["start"] - 1, False, True)
+            storage.extend(settings.plan.nest(step), np.ones(1, bool), lane)
+    storage.clear()
+
     row, rows = 0, settings.rows_per_piece
     for lane, saved in zip(range(settings.envs + 1), file.header["lanes"], strict=True):
         start, steps = saved["start"], saved["steps"]

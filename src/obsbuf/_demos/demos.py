@@ -237,6 +237,12 @@ class Demos:
             warnings.warn(f"obsbuf: a flag is never seen: {UNSEEN_FLAGS}.", stacklevel=stacklevel)
             self._has_unseen_flags = False
 
+    @property
+    def _batch_gamma(self) -> float | None:
+        """What a `Mixture` compares. Without `terminated`, batches have no discount."""
+        has_discount = self._steps and "terminated" in self._collection.model.columns
+        return self._gamma if has_discount else None
+
     def _open(self) -> Collection:
         if self._handles.is_closed:
             raise DemoError("The demonstrations are closed.")

@@ -21,14 +21,14 @@ _Item = TypeVar("_Item")
 _MOST = 8  # each holds a few megabytes, and beyond this they wait for the GIL
 
 
-class Task(Generic[_Item]):
+class PoolTask(Generic[_Item]):
     """A call that is made once, by a helper or else by whoever asks for its result."""
 
     def __init__(self, call: Callable[[], _Item]) -> None:
         self._calls, self._running = [call], threading.Lock()
         self._error: Exception | None = None
 
-    def start(self) -> "Task[_Item]":
+    def start(self) -> "PoolTask[_Item]":
         tasks, count = _helpers_of(os.getpid())
         if count:
             tasks.put(self)
@@ -53,8 +53,8 @@ class Task(Generic[_Item]):
 
 
 @functools.cache
-def _helpers_of(pid: int) -> tuple[SimpleQueue[Task[Any]], int]:
-    tasks: SimpleQueue[Task[Any]] = SimpleQueue()
+def _helpers_of(pid: int) -> tuple[SimpleQueue[PoolTask[Any]], int]:
+    tasks: SimpleQueue[PoolTask[Any]] = SimpleQueue()
 
     def serve() -> None:
         while True:
@@ -84,7 +84,7 @@ def spread(job: Callable[[_Item], object], items: Iterable[_Item]) -> None:
             queue.clear()
 
     count = len(queue) > 1 and min(_helpers_of(os.getpid())[1], len(queue))
-    tasks = [Task(work) for _ in range(count - 1)]
+    tasks = [PoolTask(work) for _ in range(count - 1)]
     try:
         for task in tasks:
             task.start()

@@ -8,7 +8,7 @@ from obsbuf._demos.formats.groups import CONVENTIONS
 from obsbuf._demos.formats.native import FORMAT
 from obsbuf._demos.hdf5.files import open_hdf5
 from obsbuf._demos.hdf5.tree import plain
-from obsbuf._demos.inputs import MINARI_DATA, MINARI_METADATA, read_sidecar
+from obsbuf._demos.inputs import MINARI_METADATA, read_sidecar
 
 
 def may_be_an_input(path: Path, inputs: list[Path], to: str) -> bool:
@@ -16,12 +16,6 @@ def may_be_an_input(path: Path, inputs: list[Path], to: str) -> bool:
     if _is_conversion(path) and path.is_dir() == (to == "minari"):
         return any(map(_is_conversion, inputs))
     return path.is_dir() or path.suffix.lower() in (".json", ".toml") or _is_hdf5(path)
-
-
-def is_recording(path: Path) -> bool:
-    """Whether it is an HDF5 file or a Minari dataset that `convert` did not write."""
-    file = path / "data" / MINARI_DATA if path.is_dir() else path
-    return _is_hdf5(file) and not _is_conversion(path)
 
 
 def _is_hdf5(path: Path) -> bool:

@@ -16,7 +16,7 @@ from obsbuf._demos.columns import Column, pieces
 from obsbuf._demos.hdf5.deflate import deflate
 from obsbuf._demos.hdf5.files import LOCK, bound_cache
 from obsbuf._demos.hdf5.tree import plain
-from obsbuf._demos.threads import Task
+from obsbuf._demos.threads import PoolTask
 from obsbuf._files.atomic import replacing_hdf5
 from obsbuf._files.names import dataset_names
 from obsbuf._memory.packing import Array, Spec
@@ -40,7 +40,7 @@ class Writer:
     def __init__(self, file: Any, check: Callable[[], None], output: Output, total: int) -> None:
         self.file, self._check, self._output = file, check, output
         self._done, self._total = 0, total
-        self._pending: deque[tuple[Any, int, int, Task[list[bytes]]]] = deque()
+        self._pending: deque[tuple[Any, int, int, PoolTask[list[bytes]]]] = deque()
         self._pending_bytes = 0
 
     def write(self, name: str, columns: list[Column]) -> None:
@@ -66,7 +66,7 @@ class Writer:
         for block in _regrouped(parts, band * max(1, _TASK_BYTES // (band * item.nbytes))):
             if rows is None:
                 dataset.resize(at + len(block), axis=0)
-            task = Task(functools.partial(_compress, block, band, self._output.level)).start()
+            task = PoolTask(functools.partial(_compress, block, band, self._output.level)).start()
             self._pending.append((dataset, at, block.nbytes, task))
             self._pending_bytes += block.nbytes
             at += len(block)
