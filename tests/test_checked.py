@@ -512,7 +512,7 @@ def test_conform_converts_a_copy_and_passes_on_what_fits():
         (UInt8[np.ndarray, "C=3 H=3 W=3"] | None, u8(3, 3, 3), ShapeError, "source="),
         (Float[np.ndarray, "2"], u8(2), DTypeError, "Cast it"),
         (Float64[np.ndarray, "1"], np.array([2**53 + 1]), DTypeError, "wider"),
-        (int, 1.5, DTypeError, "lossy"),
+        (int, 1.5, DTypeError, "np.array(value).round()"),
         (Row, None, StructureError, "Pass an array"),
     ],
 )

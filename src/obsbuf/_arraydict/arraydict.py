@@ -100,6 +100,7 @@ class ArrayDict(Mapping[str, Any], Conformed):
             written = on_host and _is_everything(key) and plan.native.write(value, leaves, -1, True)
         if not written:
             index, shape = self._select(key)
+            plan = plan if shape else schema._item_plan
             devices = [None if on_host else device_of(leaf) for leaf in leaves]
             for leaf, new in zip(leaves, conform_onto(plan, value, shape, devices), strict=True):
                 indexable(leaf)[index] = indexable(new)

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 
+from obsbuf._buffers.declarations import adapter_capacity
 from obsbuf._buffers.stack_finder import RECENT_STEPS, stack_warning
 from obsbuf._buffers.storage import Settings, Storage
 
@@ -31,7 +32,7 @@ _WARNINGS = {
 }
 _FORKED = (
     "obsbuf: this process adds to its own copy of a buffer that it inherited in a fork, and the "
-    "parent will not see the steps. Pass shared=True to the buffer."
+    "parent will not see the steps."
 )
 _FIRST_LOOK, _LAST_LOOK = 16, 4096  # adds, after which to look for an undeclared stack
 _NEVER = sys.maxsize
@@ -53,8 +54,11 @@ class Adviser:
     def advise(self, storage: Storage, adds: int, flags: int, lane: int | None) -> list[str]:
         """`lane` is one that the last add wrote to."""
         messages = [self._unsaid.pop(flag) for flag in list(self._unsaid) if flags & flag]
-        messages += [_FORKED] * self._is_inherited
-        self._is_inherited = False
+        if self._is_inherited:
+            self._is_inherited = False
+            is_wrapped = adapter_capacity(self._settings.plan.fields.values())
+            fix = "Add them in the parent." if is_wrapped else "Pass shared=True to the buffer."
+            messages.append(f"{_FORKED} {fix}")
         if adds >= self.next_look:
             stacks = [] if lane is None else _undeclared_stacks(self._settings, storage, lane)
             self.next_look = _NEVER if stacks or adds >= _LAST_LOOK else max(_FIRST_LOOK, 4 * adds)

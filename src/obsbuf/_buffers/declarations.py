@@ -6,14 +6,18 @@ from typing import Any
 import numpy as np
 
 from obsbuf._arguments import whole_number
-from obsbuf._contract.field import Field, is_ambiguous, replaced
+from obsbuf._contract.field import Field, is_ambiguous, replaced, with_remedies
+from obsbuf._contract.remedies import FIXED, Remedies
 from obsbuf._contract.schema import as_schema
 from obsbuf._contract.tree import Node, fields_of, join, map_fields
 from obsbuf._device.tensors import is_tensor, to_host
 from obsbuf._errors import ShapeError, brief
 
-FLAG = Field((), "bool")
-SCALAR = Field((), "float32")
+FLAG = with_remedies(Field((), "bool"), FIXED)
+SCALAR = with_remedies(Field((), "float32"), FIXED)
+REWARD = with_remedies(  # the default of a `reward=` argument
+    SCALAR, Remedies("reward=", 'pass reward=Field((), "{}")', "pass reward={field}")
+)
 
 
 def storable(name: str, declaration: Any) -> Node:
@@ -26,6 +30,11 @@ def storable(name: str, declaration: Any) -> Node:
             raise ShapeError(join(name, path), "a shape that shows its layout", found, fix)
     # A scalar for each env may also arrive as a column.
     return map_fields(tree, lambda field: field if field.shape else replaced(field, source="1"))
+
+
+def adapter_capacity(fields: Iterable[Field]) -> str:
+    """For the buffer inside an adapter, that adapter's name for the capacity; else empty."""
+    return max((field._remedies.capacity for field in fields), default="")
 
 
 def fraction(name: str, value: Any) -> float:

@@ -22,7 +22,7 @@ from obsbuf._memory.packing import Array, Spec
 def range_faults(fields: Mapping[str, Field], outcome: str) -> dict[str, ContractError]:
     """The error for a late range check of each field."""
     found = f"a value beyond that in an `add`, {outcome}"
-    return {path: range_fault(path, field.dtype.name, found) for path, field in fields.items()}
+    return {path: range_fault(path, f.dtype.name, found, f._remedies) for path, f in fields.items()}
 
 
 class Residence:
@@ -59,7 +59,7 @@ class Residence:
                 self._tensors += [tensor.zero_() for tensor in tensors]
         except torch.OutOfMemoryError:
             sizes = {name: spec.nbytes for name, spec in specs.items()}
-            fix = "Lower the capacity, or use the CPU."
+            fix = 'Store fewer steps, or use storage="cpu".'
             raise shortage(f"{what} on {self.device}", sizes, None, fix) from None
         self._last_use = self.gpu and self.gpu.mark()
         return tensors

@@ -76,7 +76,10 @@ def bad_index(found: object) -> ContractError:
 
 
 def bad_priority(found: object) -> ContractError:
-    fix = "No priority of that call was applied. Pass the errors' absolute values."
+    fix = (
+        "No priority of that call was applied. Pass the errors' absolute values; if those are not "
+        "finite, the loss has diverged."
+    )
     return ContractError("priorities", "numbers from 0 up that fit a float32", found, fix)
 
 

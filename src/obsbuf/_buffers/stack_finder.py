@@ -3,7 +3,7 @@
 import numpy as np
 
 from obsbuf._contract import axes
-from obsbuf._contract.field import Field
+from obsbuf._contract.field import Field, replaced
 from obsbuf._errors import printable
 from obsbuf._memory.packing import Array
 
@@ -13,7 +13,7 @@ _MOVING_STEPS = 6  # in which the older frames change too, as a still picture fi
 
 def stack_warning(path: str, field: Field, obs: Array, next_obs: Array) -> str | None:
     """`obs` and `next_obs` hold the field's values in some recent steps."""
-    found = find_stack(obs, next_obs) if field.history is None else None
+    found = find_stack(obs, next_obs) if field.history is None and field._remedies.option else None
     return _advice(path, field, *found) if found else None
 
 
@@ -34,9 +34,12 @@ def _advice(path: str, field: Field, axis: int, depth: int) -> str:
     names = list(field._names)
     name = names[axis] = names[axis] or ("frames" if "T" in names else "T")
     history = name if depth == field.shape[axis] else (name, depth)
+    source = (field.source or "").split()
+    if source and not field._names[axis]:
+        source[field._layouts[-1].order[axis]] = name
     shape = axes.shape_text(tuple(names), field.shape)
+    stacked = replaced(field, shape=shape, history=history, source=" ".join(source) or None)
     return (
         f"obsbuf: {printable(path)} keeps shifting like a stack of {depth} frames, so each frame "
-        f"is stored {depth} times. To store it once, declare "
-        f"Field({shape!r}, {field.dtype.name!r}, history={history!r})."
+        f"is stored {depth} times. To store it once, declare {stacked!r}."
     )

@@ -15,10 +15,12 @@ from obsbuf._checked.guides import Step
 from obsbuf._checked.plain import kind_fault
 from obsbuf._checked.shapes import Pattern
 from obsbuf._checked.walk import Rule, Scope, Walk
-from obsbuf._contract.field import DTYPES, Field, is_ambiguous
+from obsbuf._contract.faults import cast_fix
+from obsbuf._contract.field import DTYPES, Field, is_ambiguous, with_remedies
 from obsbuf._contract.plan import MAX_BATCH_AXES
+from obsbuf._contract.remedies import ANNOTATION
 from obsbuf._contract.schema import Schema
-from obsbuf._contract.tree import Node
+from obsbuf._contract.tree import Node, offering
 from obsbuf._contract.values import read_array
 from obsbuf._device.names import device_of
 from obsbuf._device.tensors import dtype_name, is_tensor
@@ -48,10 +50,9 @@ class ArrayRule(Rule):
             walk.faults.append(kind_fault(path, expected, value))
             return value
         if self._pattern.check(value, path, walk) and not self._takes(value.dtype):
-            cast = f"to(torch.{self._dtype})" if is_tensor(value) else f'astype("{self._dtype}")'
-            fix = f"Cast it{f' with .{cast}' if self._dtype else ''}, or change the annotation."
-            if self._dtype == "uint8" and "float" in _name(value.dtype):
-                fix = f"Check that its scale is 0..255. {fix}"
+            fix = "Cast it, or change the annotation."
+            if self._dtype and (is_tensor(value) or dtype_name(value) in DTYPES):
+                fix = cast_fix(value, _field((), self._dtype, None))
             walk.faults.append(DTypeError(path, self._family, _name(value.dtype), fix))
         return value
 
@@ -116,14 +117,15 @@ class SchemaRule(Rule):
     gives_shapes = True
 
     def __init__(self, schema: Schema, batch: str) -> None:
-        self._schema, self._batch = schema, Pattern(batch)
+        naming = 'name the batch axis: Annotated[..., schema, "N"]'
+        self._schema, self._batch = Schema(offering(schema._tree, batch=naming)), Pattern(batch)
         self._always_moves = any(map(is_ambiguous, schema.fields.values()))
 
     def check(self, value: Any, path: str, walk: Walk) -> Any:
         found = list(_batches(self._schema._tree, value)) if self._batch.axes else []
         batch = max(found, key=lambda shape: self._batch.fits(shape, walk), default=())
         count = len(walk.faults)
-        with walk.noting(path, batch_fix=', or name the batch axis: Annotated[..., schema, "N"].'):
+        with walk.noting(path):
             value = self._fitted(value, batch, walk.conform)
         axes = np.broadcast_to(0, batch)
         if len(walk.faults) == count and not self._batch.check(axes, path, walk):
@@ -203,7 +205,7 @@ def _batches(node: Node, value: Any, lead: Shape = ()) -> Iterator[Shape]:
 
 @functools.lru_cache(maxsize=256)
 def _field(shape: Shape, dtype: str, device: Any) -> Field:
-    return Field(shape, dtype, device=device or None)
+    return with_remedies(Field(shape, dtype, device=device or None), ANNOTATION)
 
 
 def _name(dtype: Any) -> str:

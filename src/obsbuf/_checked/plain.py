@@ -10,7 +10,8 @@ import numpy as np
 from obsbuf._checked import guides
 from obsbuf._checked.guides import Step
 from obsbuf._checked.walk import Rule, Scope, Walk
-from obsbuf._contract.field import Field
+from obsbuf._contract.field import Field, with_remedies
+from obsbuf._contract.remedies import Remedies
 from obsbuf._device.tensors import dtype_name, is_tensor
 from obsbuf._errors import ContractError, DTypeError, StructureError, brief, printable
 
@@ -41,7 +42,8 @@ class Number(Rule):
     """`bool`, `int` or `float`. Spaces and vector envs hand out NumPy's scalars for them."""
 
     def __init__(self, kind: type) -> None:
-        self._kind, (self.kinds, self._field) = kind, NUMBERS[kind]
+        self._kind, (self.kinds, field) = kind, NUMBERS[kind]
+        self._field = with_remedies(field, Remedies("the annotation"))
 
     def check(self, value: Any, path: str, walk: Walk) -> Any:
         if isinstance(value, self._kind):

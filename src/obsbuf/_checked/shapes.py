@@ -186,7 +186,7 @@ def shape_fix(array: Any, fits: Callable[[Shape], bool], batches: Shape) -> str 
     if len(shape) == 2 and fits(shape[::-1]):
         return "Its axes are swapped: use .T."
     if shape and fits(shape[1:]):
-        return "It has a leading axis too many: pass one item, or declare the batch axis."
+        return "It has a leading axis too many: pass one item, or expect a batch."
     if any(fits((size, *shape)) for size in batches):
         return "It lacks the leading axis: give an item for each place on it."
     return None

@@ -14,8 +14,11 @@ from obsbuf._checked.guides import Step
 from obsbuf._checked.plain import InTurn
 from obsbuf._checked.shapes import shape_fix
 from obsbuf._checked.walk import Rule, Scope, Walk
-from obsbuf._contract.field import DTYPES
+from obsbuf._contract.faults import cast_fix
+from obsbuf._contract.field import DTYPES, Field, with_remedies
+from obsbuf._contract.remedies import SPACE, Remedies
 from obsbuf._contract.schema import Schema
+from obsbuf._contract.tree import offering
 from obsbuf._contract.values import read_array
 from obsbuf._device.names import device_of
 from obsbuf._device.tensors import dtype_name, is_tensor, to_host
@@ -65,7 +68,8 @@ class Numbers(Rule):
             if (shape := tuple(array.shape)) != self._shape:
                 raise ShapeError("", self._shape, shape, self._shape_fix(array))
             if not self._takes(found := dtype_name(array)):
-                fix = f"Cast it, or change {self._name}." if self._name else "Cast it."
+                field = with_remedies(Field((), self._dtype), self._remedies())
+                fix = cast_fix(array, field, untyped=not hasattr(value, "dtype"))
                 raise DTypeError("", self._dtype, found, fix)
         return value
 
@@ -79,6 +83,9 @@ class Numbers(Rule):
         if self._dtype == "bool":
             return dtype == "bool"
         return "float" in self._dtype or "float" not in dtype
+
+    def _remedies(self) -> Remedies:
+        return Remedies(self._name)
 
     def _shape_fix(self, array: Any) -> str:
         fix = shape_fix(array, self._shape.__eq__, self._shape[:1])
@@ -94,12 +101,12 @@ class Exact(Numbers):
         self._batch = batch if space.shape[:1] == (batch,) else None
 
     def check(self, value: Any, path: str, walk: Walk) -> Any:
-        trial = walk.trial(conform=False)
-        super().check(value, path, trial)
-        if not (trial.faults and walk.conform):
-            walk.faults += trial.faults
-            return value
+        if not walk.conform:
+            return super().check(value, path, walk)
         with walk.noting(path):
+            array = _read(value)
+            if tuple(array.shape) == self._shape and self._takes(dtype_name(array)):
+                return value
             device = device_of(value) if is_tensor(value) else None
             item = self._shape[self._batch is not None :]
             return _schema(item, self._dtype, device).conform(value, self._batch)
@@ -108,6 +115,9 @@ class Exact(Numbers):
     def _takes(self, dtype: str) -> bool:
         return dtype == self._dtype
 
+    def _remedies(self) -> Remedies:
+        return SPACE
+
 
 def _read(value: Any) -> Any:
     return read_array(list(value) if isinstance(value, tuple) else value, "")
@@ -115,7 +125,7 @@ def _read(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _schema(shape: Shape, dtype: str, device: str | None) -> Schema:
-    return Schema(Schema.of(np.empty(shape, dtype)), device=device)
+    return Schema(offering(Schema.of(np.empty(shape, dtype))._tree, SPACE), device=device)
 
 
 class Bounds(Rule):

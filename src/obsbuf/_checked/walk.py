@@ -1,7 +1,6 @@
 """One walk over a value: the rules that make it, and the faults and bindings that it gathers."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -55,15 +54,14 @@ class Walk:
         return Walk(self.call, self.bound, conform)
 
     @contextlib.contextmanager
-    def noting(self, path: str, batch_fix: str = ".") -> Iterator[None]:
+    def noting(self, path: str) -> Iterator[None]:
         """Notes the faults that a schema raises, which have paths of their own, under `path`."""
         try:
             yield
         except ContractError as raised:
             for error in raised.errors:
-                fix = re.sub(r", or say batch=\d+\.", batch_fix, error.fix)
                 where = join(path, error.path)
-                self.faults.append(type(error)(where, error.expected, error.found, fix))
+                self.faults.append(type(error)(where, error.expected, error.found, error.fix))
 
 
 class Rule:

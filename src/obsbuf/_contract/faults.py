@@ -1,12 +1,16 @@
-"""Words the error for a piece that does not fit, with the likeliest fix."""
+"""Words the error for a piece that does not fit, with the likeliest fix that its caller has."""
+
+from typing import Any
 
 import numpy as np
 
 from obsbuf._contract import axes
-from obsbuf._contract.field import Field
+from obsbuf._contract.field import DTYPES, Field, replaced
 from obsbuf._contract.reading import Piece
+from obsbuf._contract.remedies import FIXED, Remedies
+from obsbuf._contract.values import quick_array
 from obsbuf._core import native
-from obsbuf._device.tensors import dtype_name
+from obsbuf._device.tensors import dtype_name, is_tensor
 from obsbuf._errors import DTypeError, ShapeError
 from obsbuf._memory.packing import Array, Shape
 
@@ -14,84 +18,169 @@ from obsbuf._memory.packing import Array, Shape
 def shape_fault(piece: Piece) -> ShapeError:
     found = tuple(piece.array.shape)
     expected = (*piece.batch, *piece.field.shape)
-    return ShapeError(piece.path, expected, found, _shape_fix(piece.field, piece.batch, found))
+    return ShapeError(piece.path, expected, found, _shape_fix(piece, found))
 
 
-def _shape_fix(field: Field, batch: Shape, found: Shape) -> str:
+def _shape_fix(piece: Piece, found: Shape) -> str:
+    field, batch, remedies = piece.field, piece.batch, piece.field._remedies
     names, sizes, lead = field._names, field.shape, len(batch)
-    item = found[lead:]
+    item, count = found[lead:], " x ".join(map(str, batch))
     for layout in field._layouts:
         if found == (*batch, *layout.shape):  # only `check` refuses this
             fix = "`conform` converts it"
             if sorted(layout.shape) == sorted(sizes) and -1 not in layout.order:
-                fix += f", as does transpose{(*range(lead), *(lead + i for i in layout.order))}"
+                verb = "permute" if is_tensor(piece.array) else "transpose"
+                fix += f", as does {verb}{(*range(lead), *(lead + i for i in layout.order))}"
             return f"{fix}."
     shapes = [layout.shape for layout in field._layouts]
     if batch and item in shapes and len(found) >= lead:
-        return f"Give one item for each of {' x '.join(map(str, batch))}; nothing is broadcast."
+        return f"Give one item for each of {count}; nothing is broadcast."
     if batch and found in shapes:
-        hint = "pass value[None] or [value]" if batch == (1,) else "stack an item for each env"
+        hint = "pass [value]" if batch == (1,) else f"stack {count} of them"
         return f"That is one item without the batch axis: {hint}."
     if not batch and found[1:] in shapes:
-        return f"That is a batch of {found[0]}: pass one item, or say batch={found[0]}."
+        first = f"That is a batch of {found[0]}: pass one item"
+        return remedies.either(first, remedies.batch.format(found[0]))
 
-    if "C" in names:
+    if "C" in names and found[:lead] == batch:
         channels = names.index("C")
         for order in filter(None, (tuple(range(len(sizes))), axes.other_channel_order(names))):
             at = order.index(channels)
             before, after = ([sizes[i] for i in part] for part in (order[:at], order[at + 1 :]))
-            source = axes.source_text(names, sizes, order).split()
+            source, rest = axes.source_text(names, sizes, order).split(), ", :" * len(after)
             if sizes[channels] == 3 and item == (*before, 4, *after):
                 source[at] = "C=4"
-                return f'To drop alpha, declare source="{" ".join(source)}".'
+                way = _option(field, "source", " ".join(source)) or f"pass value[..., :3{rest}]"
+                return f"To drop alpha, {way}."
             if sizes[channels] > 1 and item in ((*before, 1, *after), (*before, *after)):
-                return "A grey image is not repeated: send every channel, or declare C=1."
+                first = "A grey image is not repeated: send every channel"
+                return remedies.either(first, remedies.editing("have one channel in"))
             if item == (*before, *after):
                 del source[at]
-                return f'To add the channel axis, declare source="{" ".join(source)}".'
+                way = _option(field, "source", " ".join(source)) or f"pass value[..., None{rest}]"
+                return f"To add the channel axis, {way}."
     if found[:lead] == batch and sorted(item) == sorted(sizes):
         if any(names):
-            return "Its axes are in another order: transpose it, or name that order with source=."
-        return 'Transpose it, or name the axes, as in "C=3 H=64 W=64", to have images transposed.'
-    return "Send that shape, or change the declaration; nothing is reshaped or broadcast."
+            way = remedies.option and "name that order with a Field's source="
+            return remedies.either("Its axes are in another order: transpose it", way)
+        is_image = remedies.option and len(sizes) > 2
+        way = 'name the axes, as in Field("C=3 H=64 W=48", ...), to have images transposed'
+        return remedies.either("Transpose it", way if is_image else remedies.editing("change"))
+    change = remedies.editing(", or change")
+    return remedies.either(f"Send that shape{change}; nothing is reshaped or broadcast")
+
+
+def _option(field: Field, name: str, value: str | bool) -> str:
+    """How the caller gives the field an option; empty if it cannot."""
+    option = f'{name}="{value}"' if isinstance(value, str) else f"{name}={value}"
+    return field._remedies.option.format(option=option, field=replaced(field, **{name: value}))
 
 
 def cast_fault(piece: Piece, values: Array) -> DTypeError:
     """For arranged `values` that the C core would not cast."""
-    dtype, lossy = piece.field.dtype, piece.field.lossy
+    field, dtype, lossy = piece.field, piece.field.dtype, piece.field.lossy
     if not native.copy(np.empty(0, dtype), np.empty(0, values.dtype), lossy):
-        return rule_fault(piece, unit_range=bool(np.all((values >= 0) & (values <= 1))))
+        return rounding_fault(piece, values)
 
     suspects = values.ravel()
     while len(suspects) > 1:  # the C core alone knows the rule, so bisect with it
         first, second = np.array_split(suspects, 2)
         suspects = second if native.copy(np.empty(first.shape, dtype), first, lossy) else first
-    found = f"{suspects[0]} ({values.dtype.name})"
+    found, remedies = f"{suspects[0]} ({values.dtype.name})", field._remedies
     if native.copy(np.empty(1, dtype), suspects, True):
-        fix = "Declare a wider dtype, or lossy=True to round it."
+        cast = f"pass {_name(piece.untyped)}.{_cast(piece.array, dtype.name)}"
+        rounded = _option(field, "lossy", True) or cast
+        fix = remedies.either(remedies.dtype.format(values.dtype.name), f"{rounded} to round it")
         return DTypeError(piece.path, f"integers that {dtype} holds exactly", found, fix)
-    return range_fault(piece.path, dtype.name, found)
+    return range_fault(piece.path, dtype.name, found, remedies, suspects)
 
 
-def rule_fault(piece: Piece, *, unit_range: bool = False) -> DTypeError:
-    """For floats that would have to be rounded."""
-    dtype, found = piece.field.dtype, dtype_name(piece.array)
-    fix = f'Declare "{found}", or lossy=True to round to the nearest {dtype}.'
-    if dtype == np.bool_:
-        fix = "Pass bools, such as `value != 0`."
-    elif dtype == np.uint8 and unit_range:
-        fix = 'These are on a scale of 0..1: pass (value * 255).round().astype("uint8").'
-    elif dtype == np.uint8:
-        fix = f"Check that the scale is 0..255. {fix}"
-    return DTypeError(piece.path, dtype.name, found, fix)
+def range_fault(
+    path: str, dtype: str, found: str, remedies: Remedies = FIXED, values: Array | None = None
+) -> DTypeError:
+    return DTypeError(path, f"{dtype} ({_span(dtype)})", found, _range_fix(remedies, values))
 
 
-def range_fault(path: str, dtype: str, found: str) -> DTypeError:
-    if dtype == "bool":
-        span = "0 or 1"
-    elif dtype.startswith("float"):
-        span = f"within ±{np.finfo(dtype).max:.5g}"
-    else:
-        span = f"{np.iinfo(dtype).min}..{np.iinfo(dtype).max}"
-    fix = "Clip or rescale the values, or declare a wider dtype."
-    return DTypeError(path, f"{dtype} ({span})", found, fix)
+def _range_fix(remedies: Remedies, values: Array | None) -> str:
+    wider = remedies.dtype.format("float64" if values is None else values.dtype.name)
+    if values is not None and np.isnan(values).any():
+        return remedies.either("Clipping leaves NaN: replace it", wider)
+    return remedies.either("Clip or rescale the values", wider)
+
+
+def _span(dtype: str) -> str:
+    if dtype.startswith("float"):
+        return f"within ±{np.finfo(dtype).max:.5g}"
+    return "0 or 1" if dtype == "bool" else f"{np.iinfo(dtype).min}..{np.iinfo(dtype).max}"
+
+
+def rounding_fault(piece: Piece, values: Array | None) -> DTypeError:
+    """For floats that would have to be rounded. `values` are None if they are on a device."""
+    fix = _rounding_fix(piece.array, _name(piece.untyped), values, piece.field, converts=True)
+    return DTypeError(piece.path, piece.field.dtype.name, dtype_name(piece.array), fix)
+
+
+def cast_fix(array: Any, field: Field, conform: str = "", *, untyped: bool = False) -> str:
+    """For an array of another dtype, where nothing is converted. `conform` says how to have it."""
+    remedies, dtype = field._remedies, field.dtype.name
+    is_allowed, can_fail = cast_rule(array, field.dtype, False)
+    if field.lossy and conform:
+        return remedies.either(conform)
+    if not is_allowed:
+        values = array if type(array) is np.ndarray else quick_array(array)
+        return _rounding_fix(array, _name(untyped), values, field, converts=False)
+    cast = f"Cast it with {_name(untyped)}.{_cast(array, dtype)}"
+    if can_fail and field.dtype.kind != "f":  # NumPy and torch would wrap around
+        cast += f" if its values are always {_span(dtype)}"
+    return remedies.either(cast, conform, remedies.editing("change"))
+
+
+def _rounding_fix(
+    array: Any, value: str, values: Array | None, field: Field, *, converts: bool
+) -> str:
+    remedies, dtype = field._remedies, field.dtype
+    keep = remedies.dtype.format(_declarable(array))
+    if dtype.kind == "b":
+        are_flags = values is None or np.isin(values, (0, 1)).all()
+        way = f"such as `{value} != 0`" if are_flags else "by the test that you mean"
+        return remedies.either(f"Pass bools, {way}")
+    low, high = (values.min(), values.max()) if values is not None and values.size else (0, 0)
+    if dtype == np.uint8 and -np.inf < low < 0 and high < 10:  # as -1..1, or standardized
+        first = f"These run from {low:.3g} to {high:.3g}: pass them before they are normalized"
+        return remedies.either(first, keep)
+    if values is not None and not native.copy(np.empty(values.shape, dtype), values, True):
+        return _range_fix(remedies, values)
+
+    # obsbuf checks the range of an int64, where a cast to a narrow type would wrap around unseen.
+    cast = _cast(array, "int64" if converts and dtype.kind != "f" else dtype.name)
+    rounded = f"pass {value}{'' if dtype.kind == 'f' else '.round()'}.{cast}"
+    rounded = (converts and _option(field, "lossy", True)) or rounded
+    if dtype != np.uint8:
+        return remedies.either(keep, f"{rounded} to round to the nearest {dtype}")
+    scaled = f"pass ({value} * 255).round().{cast}"
+    if high > 1:
+        first = f"These reach {high:.3g}. If their scale is 0..255, {rounded}"
+    elif values is not None and (values % 1).any():
+        first = f"These look like a scale of 0..1. If so, {scaled}"
+    else:  # such as a black frame
+        first = f"If their scale is 0..255, {rounded}; if it is 0..1, {scaled}"
+    return remedies.either(f"{first}; to keep floats, {keep}" if keep else first)
+
+
+def cast_rule(array: Any, dtype: np.dtype[Any], lossy: bool) -> tuple[bool, bool]:
+    """Whether the cast is allowed, and whether some values could still fail it."""
+    return native.cast_rule(DTYPES.index(_declarable(array)), DTYPES.index(dtype.name), lossy)
+
+
+def _declarable(array: Any) -> str:
+    name = dtype_name(array)
+    return name if name in DTYPES else "float32"  # bfloat16 and float8 widen to it exactly
+
+
+def _name(untyped: bool) -> str:
+    """The value in a line to paste. Python's numbers and lists lack an array's methods."""
+    return "np.array(value)" if untyped else "value"
+
+
+def _cast(array: Any, dtype: str) -> str:
+    return f"to(torch.{dtype})" if is_tensor(array) else f'astype("{dtype}")'

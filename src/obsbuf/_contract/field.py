@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from obsbuf._contract import axes
+from obsbuf._contract.remedies import DECLARED, Remedies
 from obsbuf._device.names import parse_device
 from obsbuf._errors import DTypeError, ShapeError, brief
 from obsbuf._memory.packing import Shape
@@ -45,6 +46,7 @@ class Field:
     history: str | tuple[str, int] | None
     _names: axes.Names
     _layouts: tuple[axes.Layout, ...]
+    _remedies = DECLARED  # not annotated, so that it is neither compared nor hashed
 
     def __init__(
         self,
@@ -108,7 +110,8 @@ class Field:
         return f"Field({', '.join(words)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (arguments(self),)
+        remedies = () if self._remedies == DECLARED else (self._remedies._asdict(),)
+        return _rebuild, (arguments(self), *remedies)
 
 
 def arguments(field: Field) -> dict[str, Any]:
@@ -122,7 +125,17 @@ def arguments(field: Field) -> dict[str, Any]:
 
 
 def replaced(field: Field, **changes: Any) -> Field:
-    return Field(**arguments(field) | changes)
+    return with_remedies(Field(**arguments(field) | changes), field._remedies)
+
+
+def with_remedies(field: Field, remedies: Remedies) -> Field:
+    """An equal field, whose errors offer these."""
+    if remedies == field._remedies:
+        return field
+    result = object.__new__(Field)
+    vars(result).update({name: vars(field)[name] for name in Field.__dataclass_fields__})
+    vars(result)["_remedies"] = remedies
+    return result
 
 
 def is_ambiguous(field: Field) -> bool:
@@ -130,8 +143,8 @@ def is_ambiguous(field: Field) -> bool:
     return field._layouts[0].moves_data
 
 
-def _rebuild(given: dict[str, Any]) -> Field:
-    return Field(**given)
+def _rebuild(given: dict[str, Any], remedies: dict[str, str] | None = None) -> Field:
+    return with_remedies(Field(**given), Remedies(**remedies) if remedies else DECLARED)
 
 
 def _parse_dtype(dtype: Any) -> np.dtype[Any]:

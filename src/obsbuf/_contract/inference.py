@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from obsbuf._contract import axes
-from obsbuf._contract.field import Field
+from obsbuf._contract.field import Field, with_remedies
+from obsbuf._contract.remedies import DECLARED, read_from
 from obsbuf._contract.values import read_array
 from obsbuf._device.names import device_of
 from obsbuf._device.tensors import dtype_name
@@ -21,14 +22,22 @@ _SCALARS: dict[object, str] = {bool: "bool", int: "int64", float: "float64"}
 def expand(part: Any, *, history: bool) -> object:
     """One level of `part`: a field, or a dict or tuple of further parts."""
     if is_space(part):
-        return _from_space(part, history)
+        return _described(_from_space(part, history), "the space", hasattr(part, "low"))
     if isinstance(part, type) or typing.get_origin(part) is not None:
-        return _from_annotation(part)
+        return _described(_from_annotation(part), "the annotation")
     if isinstance(part, Mapping | tuple):
         return part
     array = read_array(part, "")
     device = None if device_of(array) == "cpu" else device_of(array)
-    return _field(tuple(array.shape), dtype_name(array), history, device)
+    return _described(_field(tuple(array.shape), dtype_name(array), history, device), "the example")
+
+
+def _described(part: object, description: str, takes_any_dtype: bool = True) -> object:
+    """Whoever gave a description can give a Field in its place."""
+    if not isinstance(part, Field):
+        return part
+    remedies = read_from(description)._replace(option="declare it as {field}", batch=DECLARED.batch)
+    return with_remedies(part, remedies if takes_any_dtype else remedies._replace(dtype=""))
 
 
 def is_space(value: object) -> bool:

@@ -13,7 +13,7 @@ from obsbuf._contract.values import quick_array
 from obsbuf._core import native
 from obsbuf._device.faults import watched
 from obsbuf._device.names import describe_devices, device_of, resolve_device
-from obsbuf._device.tensors import dtype_name, to_host
+from obsbuf._device.tensors import dtype_name, is_tensor, to_host
 from obsbuf._errors import DeviceError, DTypeError
 from obsbuf._memory.packing import Array, Shape, Spec
 
@@ -69,7 +69,7 @@ class Plan:
             if device == "cpu":
                 write_piece(piece, leaves[self._numbers[piece.path]])
             elif not _rule(piece)[0]:
-                raise faults.rule_fault(piece)
+                raise faults.rounding_fault(piece, None)
             else:
                 remote.append(piece)
 
@@ -97,10 +97,7 @@ def _arranged(piece: Piece) -> Piece:
 
 
 def _rule(piece: Piece) -> tuple[bool, bool]:
-    source = dtype_name(piece.array)
-    source = source if source in DTYPES else "float32"  # bfloat16 and float8 widen to it exactly
-    target = piece.field.dtype.name
-    return native.cast_rule(DTYPES.index(source), DTYPES.index(target), piece.field.lossy)
+    return faults.cast_rule(piece.array, piece.field.dtype, piece.field.lossy)
 
 
 def can_fail(piece: Piece) -> bool:
@@ -128,10 +125,11 @@ def _check_piece(piece: Piece) -> None:
     if piece.untyped:
         _cast(piece, np.empty(array.shape, field.dtype), array)
     elif dtype_name(array) != field.dtype.name:
-        fix = "Cast it, or call `conform`, which makes the casts that lose nothing."
+        fix = faults.cast_fix(array, field, "call `conform`")
         raise DTypeError(piece.path, field.dtype.name, dtype_name(array), fix)
     found = resolve_device(device_of(array), piece.path)
     if field.device and found != (device := resolve_device(field.device, piece.path)):
         kind = (found if device == "cpu" else device).partition(":")[0]
-        fix = f'Move it with .to("{device}"), or call `conform`. {describe_devices(kind)}'
+        tensor = "value" if is_tensor(array) else "torch.as_tensor(value)"
+        fix = f'Move it with {tensor}.to("{device}"), or call `conform`. {describe_devices(kind)}'
         raise DeviceError(piece.path, device, found, fix)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from obsbuf._contract.field import Field
-from obsbuf._contract.tree import Branch, Node, join
+from obsbuf._contract.remedies import DECLARED, Remedies
+from obsbuf._contract.tree import Branch, Node, fields_of, join
 from obsbuf._contract.values import quick_array, read_array
 from obsbuf._device.tensors import is_tensor
 from obsbuf._errors import ContractError, ShapeError, StructureError, brief, together
@@ -109,20 +110,29 @@ def _children(node: Branch, value: Any, path: str) -> Mapping[Any, Any]:
         return dict(zip(keys, value, strict=False))
     expected = f"a tuple of {len(node.children)}" if node.is_tuple else "a dict"
     fix = f"Pass one with the parts {_keys(node.children)}."
+    fix = fix if node.children else "Nothing is declared here: declare it, or leave it out."
     raise StructureError(path, expected, f"a {type(value).__name__}", fix)
 
 
 def _missing(path: str, node: Node) -> StructureError:
     expected = f"a {node.dtype} value" if isinstance(node, Field) else _keys(node.children)
-    return StructureError(path, expected, "no such key", "Add it, or remove it from the schema.")
+    remedies = _remedies_of(node)
+    fix = remedies.either("add it", remedies.editing("remove it from"))
+    return StructureError(path, expected, "no such key", fix)
 
 
 def _unknown(path: str, key: object, node: Branch) -> StructureError:
-    fix = 'Declare it, remove it, or drop such keys with Schema(..., unknown="ignore").'
-    if node.is_tuple:
-        fix = "Declare it or remove it."
+    remedies = _remedies_of(node)
+    add = "declare it" if remedies.ignore else remedies.editing("add it to")
+    fix = remedies.either(add, "remove it", "" if node.is_tuple else remedies.ignore)
     found = f"the key {brief(key)}"
     return StructureError(join(path, str(key)), f"only {_keys(node.children)}", found, fix)
+
+
+def _remedies_of(node: Node) -> Remedies:
+    """The keys of a dict are the caller's own declaration only if all of its fields are."""
+    found = [field._remedies for field in fields_of(node).values()]
+    return min(found, key=lambda each: (bool(each.ignore), not each.declaration), default=DECLARED)
 
 
 def _keys(mapping: Mapping[Any, Any]) -> str:

@@ -10,7 +10,8 @@ from obsbuf._contract.decoding import decoded
 from obsbuf._contract.field import Field, replaced
 from obsbuf._contract.placement import conform_onto
 from obsbuf._contract.plan import Plan, batch_shape
-from obsbuf._contract.tree import Node, grow, map_fields
+from obsbuf._contract.remedies import DECLARED
+from obsbuf._contract.tree import Node, grow, map_fields, offering
 from obsbuf._device.names import parse_device, resolve_device
 from obsbuf._memory.packing import Shape
 
@@ -106,6 +107,11 @@ class Schema:
     def _plan(self) -> Plan:
         return Plan(self._tree)
 
+    @cached_property
+    def _item_plan(self) -> Plan:
+        """For a caller that takes one item, and has no `batch` argument."""
+        return Plan(offering(self._tree, batch=""))
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Schema | Field):
             return NotImplemented
@@ -120,6 +126,8 @@ class Schema:
         return f"Schema({self._plan.nest(list(self.fields.values()))!r}{options})"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if any(field._remedies != DECLARED for field in self.fields.values()):
+            return Schema, (self._tree,)  # JSON would lose them
         return Schema.from_json, (self.to_json(),)
 
 

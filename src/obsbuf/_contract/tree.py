@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
-from obsbuf._contract.field import Field
+from obsbuf._contract.field import Field, with_remedies
+from obsbuf._contract.remedies import Remedies
 from obsbuf._errors import ContractError, StructureError, brief
 
 MAX_DEPTH = 32
@@ -97,6 +98,13 @@ def map_fields(node: Node, change: Callable[[Field], Field], ignore: bool = Fals
         return change(node)
     children = {key: map_fields(child, change, ignore) for key, child in node.children.items()}
     return Branch(children, node.is_tuple, node.ignores_unknown or (ignore and not node.is_tuple))
+
+
+def offering(node: Node, remedies: Remedies | None = None, **changes: str) -> Node:
+    """An equal tree whose fields have these `remedies`, or their own, with some `changes`."""
+    return map_fields(
+        node, lambda field: with_remedies(field, (remedies or field._remedies)._replace(**changes))
+    )
 
 
 def nester(node: Node, numbers: Iterator[int] | None = None) -> Callable[[Sequence[Any]], Any]:

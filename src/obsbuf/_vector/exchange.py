@@ -4,7 +4,8 @@ import numpy as np
 
 from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan
-from obsbuf._contract.tree import Branch, Node, nester
+from obsbuf._contract.remedies import FIXED
+from obsbuf._contract.tree import Branch, Node, nester, offering
 from obsbuf._memory.blocks import BlockToCome, shared_block
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Packing
@@ -15,8 +16,8 @@ LENT_SLOTS = 4
 STAGING = LENT_SLOTS
 _FINAL = STAGING + 1  # the last observations of episodes; with autoreset off, the latest ones
 
-_FLAG = Field((), "bool", source="1")
-_REWARD = Field((), "float64", source="1")
+_FLAG = offering(Field((), "bool", source="1"), FIXED)
+_REWARD = offering(Field((), "float64", source="1"), FIXED)
 
 
 class Exchange:
@@ -29,7 +30,7 @@ class Exchange:
         self, obs: Node, action: Node, num_envs: int, memory: BlockToCome, *, creates: bool
     ) -> None:
         parts = {"obs": obs, "reward": _REWARD, "terminated": _FLAG, "truncated": _FLAG}
-        self.result_plan = Plan(Branch(parts, is_tuple=True))
+        self.result_plan = Plan(offering(Branch(parts, is_tuple=True), batch=""))
         self.action_plan = Plan(Branch({"action": action}, is_tuple=True))
         self.nest_action = nester(action)
         self.packing = Packing(self.result_plan.specs((num_envs,)))

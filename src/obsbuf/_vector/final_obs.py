@@ -8,7 +8,8 @@ import numpy as np
 from obsbuf._contract.field import Field
 from obsbuf._contract.placement import conform_onto
 from obsbuf._contract.plan import Plan
-from obsbuf._contract.tree import Branch, join
+from obsbuf._contract.remedies import FIXED
+from obsbuf._contract.tree import Branch, join, offering
 from obsbuf._device.names import device_of
 from obsbuf._device.tensors import dtype_name, indexable, is_tensor, viewed_like
 from obsbuf._errors import StructureError
@@ -87,5 +88,5 @@ def _conform(like: Any, shape: Shape, value: Any, path: str) -> Any:
     is_alike = is_tensor(value) == is_tensor(like) and device_of(value) == device_of(like)
     if is_alike and getattr(value, "shape", None) == shape and value.dtype == like.dtype:
         return value
-    plan = Plan(Branch({path: Field(shape, dtype_name(like))}, is_tuple=True))
+    plan = Plan(offering(Branch({path: Field(shape, dtype_name(like))}, is_tuple=True), FIXED))
     return conform_onto(plan, (value,), (), [device_of(like) if is_tensor(like) else None])[0]

@@ -6,11 +6,15 @@ import numpy as np
 from gymnasium import spaces
 
 from obsbuf._contract import axes
-from obsbuf._contract.field import Field, replaced
+from obsbuf._contract.field import Field, replaced, with_remedies
+from obsbuf._contract.remedies import SPACE, read_from
 from obsbuf._contract.tree import Node
 
 
 def channels_first(field: Field) -> Field:
+    """The field that a vector env without `obs=` has for one of its env's space."""
+    option = read_from("the space", "obs=").option
+    field = with_remedies(field, field._remedies._replace(option=option))
     if field._names != ("H", "W", "C"):
         return field
     height, width, channels = field.shape
@@ -18,7 +22,9 @@ def channels_first(field: Field) -> Field:
 
 
 def unnamed(field: Field) -> Field:
-    return Field(field.shape, field.dtype)
+    """For a space's field that is never transposed, and that no argument can replace."""
+    remedies = SPACE._replace(dtype=field._remedies.dtype)
+    return with_remedies(Field(field.shape, field.dtype), remedies)
 
 
 def conformed_space(node: Node, space: Any) -> spaces.Space[Any]:

@@ -1,43 +1,43 @@
 """For frameworks that declare nothing: columns are sized by an example, and read by row."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from obsbuf._contract.field import Field
+from obsbuf._contract.field import Field, with_remedies
+from obsbuf._contract.remedies import Remedies, read_from
 from obsbuf._contract.values import read_array
 from obsbuf._core import native
-from obsbuf._errors import ContractError, DTypeError, ShapeError, with_origin
+from obsbuf._errors import DTypeError, ShapeError
 from obsbuf._memory.limits import available_cores, require_memory
-from obsbuf._memory.packing import Array, Spec
+from obsbuf._memory.packing import Array, Shape, Spec
 from obsbuf._memory.pool import Pool
 
 _LARGEST_KEPT = 1 << 28  # a larger read is one of the whole buffer, and too rare to keep memory for
 
-cached_field = functools.cache(Field)
+
+def set_by_first(what: str, argument: str = "") -> Remedies:
+    """For fields like the first value that arrived, unless an `argument` declares them."""
+    note = f"The first {what} declares the keys, shapes and dtypes."
+    return read_from(f"the first {what}", argument, note)
 
 
-def field_like(path: str, rows: Any) -> Field:
+@functools.cache
+def cached_field(shape: Shape, dtype: Any, remedies: Remedies) -> Field:
+    return with_remedies(Field(shape, dtype), remedies)
+
+
+def field_like(path: str, rows: Any, remedies: Remedies) -> Field:
     """The field of one row of an array or a tensor."""
     array = read_array(rows, path)
     if not array.ndim:
         raise ShapeError(path, "a leading axis of rows", (), "Stack the rows.")
     try:
-        return cached_field(tuple(array.shape[1:]), array.dtype)
-    except DTypeError as error:
-        raise DTypeError(path, error.expected, error.found, error.fix) from None
-
-
-@contextlib.contextmanager
-def set_by_first(what: str) -> Iterator[None]:
-    """Errors advise changing a declaration, so say what stands for one here."""
-    try:
-        yield
-    except ContractError as error:
-        raise with_origin(error, f"The first {what} declares the keys, shapes and dtypes") from None
+        return cached_field(tuple(array.shape[1:]), array.dtype, remedies)
+    except DTypeError as error:  # such as bfloat16
+        raise DTypeError(path, "a dtype of NumPy's", error.found, "Pass value.float().") from None
 
 
 def pooled(specs_of: Callable[[Any], Iterable[Spec]]) -> Callable[[Any], list[Array]]:

@@ -13,7 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from obsbuf._buffers.replay import ReplayBuffer
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
-from obsbuf._contract.tree import Branch
+from obsbuf._contract.tree import Branch, offering
 from obsbuf._memory.packing import Array
 from obsbuf.integrations._rows import pooled
 
@@ -32,7 +32,7 @@ class Observations:
                 size,
                 obs=schema,
                 action=nothing,
-                reward=Field((), "bool"),
+                reward=offering(Field((), "bool"), capacity="total_size"),
                 num_envs=envs,
                 device=None,
             )

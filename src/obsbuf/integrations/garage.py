@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from obsbuf._arguments import whole_number
+from obsbuf._buffers.declarations import SCALAR
 from obsbuf._buffers.replay import ReplayBuffer
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
+from obsbuf._contract.tree import offering
 from obsbuf._contract.values import read_array
 from obsbuf._device.names import device_of, resolve_device
 from obsbuf._device.transfer import upload
@@ -20,6 +22,7 @@ from obsbuf.integrations._rows import field_like, set_by_first
 __all__ = ["PathBuffer"]
 
 _PAIRS = (("observations", "next_observations"), ("observation", "next_observation"))
+_FIRST = set_by_first("path")
 
 
 class PathBuffer:
@@ -103,8 +106,7 @@ class PathBuffer:
         if not paths:
             return
         schema = self._steps.schema if self._steps else _schema_like(paths[0])
-        with set_by_first("path"):
-            paths = [schema.conform(path, n) for path, n in zip(paths, lengths, strict=True)]
+        paths = [schema.conform(path, n) for path, n in zip(paths, lengths, strict=True)]
         steps = self._steps = self._steps or _Steps(self._capacity, schema)
         try:
             for path, length in zip(paths, lengths, strict=True):
@@ -143,6 +145,7 @@ class _Steps:
             capacity,
             obs={key: fields[key] for key in self._pairs},
             action={key: fields[key] for key in self._others},
+            reward=offering(SCALAR, capacity="capacity_in_transitions"),
             device=None,
         )
         self._storage = self._buffer._open()
@@ -174,7 +177,7 @@ class _Steps:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] != 1:
             raise ValueError(f"This PathBuffer has version {state['version']}. Upgrade obsbuf.")
-        _Steps.__init__(self, state["capacity"], state["schema"])
+        _Steps.__init__(self, state["capacity"], Schema(offering(state["schema"]._tree, _FIRST)))
         self._storage.set_lane(0, state["oldest"], False, False)
         for piece in state["pieces"]:
             self.write(piece, len(next(iter(piece.values()))))
@@ -183,7 +186,7 @@ class _Steps:
 def _schema_like(path: Mapping[str, Any]) -> Schema:
     fields: dict[str, Field] = {}
     for key, value in path.items():
-        fields[key] = field_like(str(key), value)
+        fields[key] = field_like(str(key), value, _FIRST)
         if len(fields[key].shape) != 1:
             fix = "Flatten each step, as in value.reshape(len(value), -1)."
             raise ShapeError(key, "the axes (length, width)", np.shape(value), fix)

@@ -6,7 +6,9 @@ from typing import Any
 
 from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan
+from obsbuf._contract.remedies import FIXED
 from obsbuf._contract.schema import Schema
+from obsbuf._contract.tree import Branch, offering
 from obsbuf._contract.values import read_array
 from obsbuf._device.faults import watched
 from obsbuf._device.names import device_of, resolve_device
@@ -103,7 +105,7 @@ def _schema(items: tuple[tuple[str, Shape, str], ...], device: str | None) -> Sc
         fields[name] = (
             _image(name, shape, dtype, size) if name in _CHANNELS else Field(shape, dtype)
         )
-    return Schema(fields, device=device)
+    return Schema(offering(Branch(dict(fields)), FIXED), device=device)
 
 
 def _image(name: str, shape: Shape, dtype: str, size: Shape) -> Field:

@@ -32,6 +32,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["ReplayMemory"]
 
+_FIRST = set_by_first("push")
 _OPTIONAL = {"worker_indices": np.int32, "is_truncated": np.bool_}
 # ManiSkill2-Learn's options for reading files, with its defaults.
 _FILE_OPTIONS = {
@@ -129,28 +130,27 @@ class ReplayMemory:
         if not isinstance(tree, dict) or not (values := _leaves(tree)):
             raise StructureError("items", "a dict of arrays", brief(items), "Pass one.")
         path, first = next(iter(values.items()))
-        field_like(path, first)
+        field_like(path, first, _FIRST)
         if not (rows := len(first)):
             return
         for key, dtype in _OPTIONAL.items():
             values[key] = tree.setdefault(key, np.zeros((rows, 1), dtype))
-        with set_by_first("push"):
-            if self._first_keys:
-                self._write(values, rows, tree.keys())
-            else:
-                self._allocate(tree, values, rows)
+        if self._first_keys:
+            self._write(values, rows, tree.keys())
+        else:
+            self._allocate(tree, values, rows)
         self.position = (self.position + rows) % self.capacity
         self.running_count += rows
         self._sampler.restart()
 
     def _allocate(self, tree: dict[str, Any], values: dict[str, Any], rows: int) -> None:
-        fields = {path: field_like(path, value) for path, value in values.items()}
+        fields = {path: field_like(path, value, _FIRST) for path, value in values.items()}
         for name in ("obs", "next_obs") if self._declared else ():
             fields = {path: f for path, f in fields.items() if path.partition("/")[0] != name}
             if name == "obs" or name in tree:
                 fields |= {join(name, path): field for path, field in self._declared.items()}
         specs = {path: Spec((self.capacity, *f.shape), f.dtype) for path, f in fields.items()}
-        leaves = _plan(tuple(fields.items())).conform(values, (rows,))
+        leaves = Plan(Branch(dict(fields))).conform(values, (rows,))
         sizes = {path: spec.nbytes for path, spec in specs.items()}
         require_memory(f"A replay memory of {self.capacity:,} rows", sizes, "Lower the capacity.")
         columns = {path: np.empty(*spec) for path, spec in specs.items()}
@@ -164,7 +164,8 @@ class ReplayMemory:
         # Added columns that a push lacks would go stale, unless `reset` has left them no rows.
         dead = set() if len(self) else self._columns.keys() - self._first_keys - keys
         columns = _leaves({key: part for key, part in self._columns.items() if key not in dead})
-        plan = _plan(tuple((path, self._field(path, each)) for path, each in columns.items()))
+        fields = tuple((path, self._field(path, each)) for path, each in columns.items())
+        plan = _plan(fields, bool(self._declared))
         places = [column[self.position : self.position + rows] for column in columns.values()]
         is_plain = all(place.flags.c_contiguous and len(place) == rows for place in places)
         if not (is_plain and plan.native.write(values, places, -1, True)):
@@ -182,7 +183,7 @@ class ReplayMemory:
         name, _, rest = path.partition("/")
         field = self._declared.get(rest) if name in ("obs", "next_obs") else None
         if field is None or field.shape != column.shape[1:]:
-            return cached_field(column.shape[1:], column.dtype)
+            return cached_field(column.shape[1:], column.dtype, _FIRST)
         return field if field.dtype == column.dtype else replaced(field, dtype=column.dtype)
 
     def _store(self, column: Array, rows: Array) -> None:
@@ -354,7 +355,8 @@ def _merge(columns: dict[str, Any], others: dict[str, Any]) -> None:
 
 
 @functools.lru_cache(8)
-def _plan(fields: tuple[tuple[str, Field], ...]) -> Plan:
+def _plan(fields: tuple[tuple[str, Field], ...], has_declared: bool) -> Plan:
+    """`has_declared` keeps equal fields apart in the cache, as their remedies differ."""
     return Plan(Branch(dict(fields)))
 
 

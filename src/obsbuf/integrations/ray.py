@@ -19,11 +19,13 @@ except ModuleNotFoundError as error:
 from obsbuf._arguments import whole_number
 from obsbuf._buffers import saved
 from obsbuf._buffers.batch import Batch
-from obsbuf._buffers.declarations import SCALAR, env_numbers, random_state
+from obsbuf._buffers.declarations import REWARD, env_numbers, random_state
 from obsbuf._buffers.prefetch import Prefetcher
 from obsbuf._buffers.replay import _AS_SAVED, ReplayBuffer
 from obsbuf._buffers.sampler import Prioritized, read_priorities, refuse_bad_priorities
 from obsbuf._buffers.storage import Settings
+from obsbuf._contract.schema import as_schema
+from obsbuf._contract.tree import offering
 from obsbuf._device.names import parse_device
 from obsbuf._device.tensors import to_host
 from obsbuf._device.transfer import Delivery
@@ -64,7 +66,7 @@ class ShardedReplayBuffer:
         obs: Any,
         action: Any,
         shards: int,
-        reward: Any = SCALAR,
+        reward: Any = REWARD,
         extras: Any = None,
         num_envs: int = 1,
         device: Any = "cpu",
@@ -116,7 +118,8 @@ class ShardedReplayBuffer:
         timeout = math.inf if timeout == math.inf else _positive("timeout", timeout)
         envs, shards = state["num_envs"], len(state["lives"])
         each = -(-state["capacity"] // envs)
-        options = options | {"sampler": sampler, "device": None}
+        reward = offering(as_schema(options["reward"])._tree, capacity="the capacity")
+        options = options | {"reward": reward, "sampler": sampler, "device": None}
         with ReplayBuffer(1, **options) as one, ReplayBuffer(2, **options) as two:
             settings = dataclasses.replace(one._settings, envs=envs, capacity=each, device=device)
             options |= one._schemas

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from obsbuf._contract.field import Field, is_ambiguous
+from obsbuf._contract.field import Field, is_ambiguous, with_remedies
+from obsbuf._contract.remedies import FIXED, Remedies
 from obsbuf._contract.schema import Schema, as_schema
+from obsbuf._contract.tree import fields_of, offering
 from obsbuf._device.faults import is_synchronous, watched
 from obsbuf._device.names import describe_devices, device_of, resolve_device
 from obsbuf._device.tensors import torch_dtype
 from obsbuf._errors import DeviceError, StructureError, brief, together
-from obsbuf.integrations._rows import Gatherer, cached_field, field_like
+from obsbuf.integrations._rows import Gatherer, cached_field, field_like, set_by_first
 
 try:
     from rsl_rl import algorithms
@@ -24,7 +26,8 @@ except ImportError as error:
 
 __all__ = ["PPO", "CheckedEnv", "Distillation", "RolloutStorage"]
 
-_NUMBER, _FLAG = Field((), "float32", source="1"), Field((), "bool", source="1")
+_NUMBER, _FLAG = (with_remedies(Field((), kind, source="1"), FIXED) for kind in ("float32", "bool"))
+_FIRST = set_by_first("observation", "obs=")
 _SCALARS = {"rewards": _NUMBER, "values": _NUMBER, "actions_log_prob": _NUMBER, "dones": _FLAG}
 _COLUMNS = {
     "rl": ("actions", "rewards", "dones", "values", "actions_log_prob"),
@@ -94,7 +97,7 @@ class RolloutStorage(_Storage):
 
         if not _fit_as_they_are(values, columns, self.num_envs):
             fields = {
-                path: _SCALARS.get(path) or cached_field(column.shape[2:], column.dtype)
+                path: _SCALARS.get(path) or cached_field(column.shape[2:], column.dtype, FIXED)
                 for path, column in columns.items()
             }
             values = _fitted(values, fields, self.num_envs, self.device)
@@ -231,7 +234,7 @@ class CheckedEnv(VecEnv):
     def __init__(self, env: Any, *, obs: Any = None) -> None:
         device = resolve_device(env.device, "env.device")
         example = _groups(env.get_observations(), "obs")
-        fields = _fields_like(example) if obs is None else _declared(as_schema(obs), device)
+        fields = _fields_like(example, _FIRST) if obs is None else _declared(as_schema(obs), device)
         self.__dict__.update(_env=env, _device=device, _fields=fields)
         self._copied(example, fields)
 
@@ -243,7 +246,7 @@ class CheckedEnv(VecEnv):
         return self._observed(obs), extras
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, dict[str, Any]]:
-        action = {"actions": cached_field((self._env.num_actions,), torch.float32)}
+        action = {"actions": cached_field((self._env.num_actions,), torch.float32, FIXED)}
         result = self._env.step(self._copied({"actions": actions}, action)["actions"])
         if len(result) != 4:
             fix = "Wrap the env for rsl_rl first, as Isaac Lab's RslRlVecEnvWrapper does."
@@ -294,12 +297,12 @@ def _groups(obs: Any, name: str = "observations") -> dict[str, Any]:
     return {f"{name}/{key}": value for key, value in obs.items()}
 
 
-def _fields_like(example: dict[str, Any]) -> dict[str, Field]:
+def _fields_like(example: dict[str, Any], remedies: Remedies = FIXED) -> dict[str, Field]:
     for path, value in example.items():
         if isinstance(value, Mapping):
             fix = "Join its terms into one tensor, or give each a group of its own."
             raise StructureError(path, "a tensor", "a nested group", fix)
-    return {path: field_like(path, value) for path, value in example.items()}
+    return {path: field_like(path, value, remedies) for path, value in example.items()}
 
 
 def _declared(schema: Schema, device: str) -> dict[str, Field]:
@@ -311,7 +314,7 @@ def _declared(schema: Schema, device: str) -> dict[str, Field]:
         if field.device and resolve_device(field.device, path) != device:
             fix = "Leave the device out: the runner moves observations to its own."
             raise DeviceError(f"obs/{path}", f"the env's device, {device}", field.device, fix)
-    return _groups(schema.fields, "obs")
+    return _groups(fields_of(offering(tree, ignore="")), "obs")
 
 
 def _flags(path: str, value: Any) -> Any:
@@ -365,11 +368,15 @@ def _fitted(
             with watched(path, device):
                 fitted[path] = value.clone()
     if not len(fitted) == len(values) == len(fields):
-        rest = _schema(tuple(item for item in fields.items() if item[0] not in fitted), device)
-        fitted |= rest.conform({p: v for p, v in values.items() if p not in fitted}, batch=envs)
+        done = fitted if values.keys() == fields.keys() else {}  # an error lists every key
+        rest = _schema(
+            tuple((p, f, f._remedies) for p, f in fields.items() if p not in done), device
+        )
+        fitted |= rest.conform({p: v for p, v in values.items() if p not in done}, batch=envs)
     return {path: fitted[path] for path in fields}
 
 
 @functools.lru_cache(32)
-def _schema(fields: tuple[tuple[str, Field], ...], device: str) -> Schema:
-    return Schema(dict(fields), device=device)
+def _schema(fields: tuple[tuple[str, Field, Remedies], ...], device: str) -> Schema:
+    """The remedies keep equal fields apart in the cache."""
+    return Schema({path: field for path, field, _ in fields}, device=device)

@@ -11,8 +11,9 @@ import torch
 from obsbuf._arguments import whole_number
 from obsbuf._buffers.declarations import FLAG, env_numbers, storable
 from obsbuf._buffers.storage import empty
-from obsbuf._contract.field import Field
+from obsbuf._contract.field import Field, with_remedies
 from obsbuf._contract.plan import Plan
+from obsbuf._contract.remedies import FIXED
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Branch, Node, grow, join, nester, walk
 from obsbuf._contract.values import read_array
@@ -20,6 +21,7 @@ from obsbuf._device.tensors import dtype_name, to_host
 from obsbuf._errors import ShapeError, StructureError, brief
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array
+from obsbuf.integrations._rows import set_by_first
 from obsbuf.integrations._tianshou_columns import Column, Observations
 
 try:
@@ -32,6 +34,7 @@ except ImportError as error:
 __all__ = ["VectorReplayBuffer"]
 
 _STACKED = ("obs", "obs_next", "info", "policy")
+_REWARD = with_remedies(Field((), "float64"), FIXED)
 _ROWS_PER_LOOK = 256  # in `hasnull`
 _Write = tuple[dict[str, Any], str, Any, Any]  # a Batch's keys, one of them, its column, new rows
 _NESTED = object()  # for the rows of a column that is a Batch
@@ -235,7 +238,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             key: declared or _inferred(step, key)
             for key, declared in zip(("obs", "act"), self._declared, strict=True)
         }
-        trees |= {"rew": Field((), "float64"), "terminated": FLAG, "truncated": FLAG}
+        trees |= {"rew": _REWARD, "terminated": FLAG, "truncated": FLAG}
         obs = trees.pop("obs") if self._save_obs_next else None
         plan, observations, meta = Plan(Branch(trees)), None, Batch()
         sizes = {p: s.nbytes for p, s in zip(plan.fields, plan.specs((self.maxsize,)), strict=True)}
@@ -271,11 +274,13 @@ def _declared(name: str, declaration: Any, shares_frames: bool = False) -> Node 
 
 
 def _inferred(step: dict[str, Any], key: str) -> Node:
+    remedies = set_by_first("step", "obs=" if key == "obs" else "action=")
+
     def expand(part: Any) -> object:
         if isinstance(part, dict):
             return part
         array = read_array(part, "")
-        return Field(tuple(array.shape[1:]), dtype_name(array))
+        return with_remedies(Field(tuple(array.shape[1:]), dtype_name(array)), remedies)
 
     tree = grow({key: step.get(key)}, expand)
     assert isinstance(tree, Branch)

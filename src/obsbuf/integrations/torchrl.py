@@ -11,9 +11,9 @@ import torch
 from obsbuf._arguments import whole_number
 from obsbuf._arraydict.arraydict import ArrayDict, assemble
 from obsbuf._buffers.declarations import storable
-from obsbuf._contract.field import Field
+from obsbuf._contract.field import Field, with_remedies
 from obsbuf._contract.schema import Schema, as_schema
-from obsbuf._contract.tree import Branch, Node, fields_of, grow, join
+from obsbuf._contract.tree import Branch, Node, fields_of, grow, join, offering
 from obsbuf._contract.values import read_array
 from obsbuf._core import native
 from obsbuf._device.names import device_of
@@ -21,7 +21,7 @@ from obsbuf._device.tensors import dtype_name, to_host
 from obsbuf._errors import DeviceError, StructureError, brief
 from obsbuf._memory.limits import available_cores
 from obsbuf._memory.packing import Array, Shape
-from obsbuf.integrations._rows import pooled
+from obsbuf.integrations._rows import pooled, set_by_first
 
 try:
     from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
@@ -33,6 +33,7 @@ except ImportError as error:
 __all__ = ["Storage", "from_tensordict", "to_tensordict"]
 
 _REBUILT = {"_tensors", "_arrays", "_addresses", "_targets", "_build"}
+_FIRST = set_by_first("write", "schema=")
 _FORKED = (
     "This process inherited the storage in a fork, so its parent would count these rows but never "
     "see them. Pass shared=True to the replay buffer."
@@ -54,7 +55,7 @@ def from_tensordict(data: TensorDictBase, schema: Any = None) -> ArrayDict:
     if schema is None:
         schema = Schema(_inferred(value, len(batch), None, on_device=True))
     schema = as_schema(schema).stored
-    schema.check(value, batch)
+    (schema._plan if batch else schema._item_plan).check(value, batch)
     return assemble(schema, batch, list(_leaves(schema._tree, value)))
 
 
@@ -199,7 +200,7 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
                 writer._write_count = max(0, writer._write_count - len(slots))
 
 
-def _declared(schema: Any) -> Branch:
+def _declared(schema: Any) -> Node:
     tree = storable("schema", schema)
     if isinstance(tree, Field):
         raise StructureError("schema", "fields by key", "a lone field", 'Pass {"key": field}.')
@@ -209,7 +210,7 @@ def _declared(schema: Any) -> Branch:
             raise StructureError(path, "a field without history=", brief(field), fix)
         if field.device not in (None, "cpu"):
             raise DeviceError(path, "cpu", field.device, "Remove the field's device.")
-    return tree
+    return offering(tree, batch="", ignore="")  # ignoring would drop every undeclared key
 
 
 def _plain(data: Any, path: str = "", *, copies: bool = True) -> dict[str, Any]:
@@ -237,7 +238,8 @@ def _inferred(
             return node
         if not isinstance(part, dict):
             device = device_of(read_array(part, "")) if on_device else None
-            return Field(tuple(part.shape[lead:]), dtype_name(part), device=device)
+            field = Field(tuple(part.shape[lead:]), dtype_name(part), device=device)
+            return field if on_device else with_remedies(field, _FIRST)
         known = node.children if node else {}
         if node and part is value and isinstance(after := part.get("next"), dict):
             own = known.get("next", Branch({}, ignores_unknown=node.ignores_unknown))

@@ -9,11 +9,12 @@ import numpy as np
 from gymnasium import spaces
 
 from obsbuf._buffers.declarations import SCALAR, storable
-from obsbuf._contract.field import Field
+from obsbuf._contract.field import Field, replaced, with_remedies
 from obsbuf._contract.plan import Plan
+from obsbuf._contract.remedies import SPACE
 from obsbuf._contract.tree import Branch, Node, fields_of, join
 from obsbuf._device.transfer import couriers
-from obsbuf._errors import ContractError, DTypeError, StructureError
+from obsbuf._errors import DTypeError, StructureError
 from obsbuf._memory.packing import Array, Shape, Spec
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -24,7 +25,13 @@ def field_of(path: str, space: Any) -> Field:
     if not isinstance(space, _ARRAY_SPACES):
         expected = "a Box, Discrete, MultiDiscrete or MultiBinary space"
         raise StructureError(path, expected, f"a {type(space).__name__}", "Flatten it.")
-    return Field(space.shape or (), np.dtype(space.dtype))
+    remedies = SPACE if isinstance(space, spaces.Box) else SPACE._replace(dtype="")
+    return with_remedies(Field(space.shape or (), np.dtype(space.dtype)), remedies)
+
+
+def in_float32(field: Field) -> Field:
+    """For an action that is stored so, whatever dtype its space is given."""
+    return with_remedies(Field(field.shape, "float32"), SPACE._replace(dtype=""))
 
 
 def obs_tree(space: Any) -> Node:
@@ -65,16 +72,9 @@ def flags(name: str, value: Any, envs: int) -> Array:
     return truths
 
 
-def advise(error: ContractError, more: str = "") -> None:
-    """These callers declare spaces, not fields, so `lossy=True` is no help to them."""
-    for fault in error.errors:
-        if "lossy=True" in fault.fix:
-            fault.fix = f"Give the env's space a dtype that holds these values.{more}"
-
-
 def rounding(field: Field) -> Field:
     """For a value that SB3 computes in float32, whatever its space says."""
-    return Field(field.shape, field.dtype, lossy=field.dtype.name == "float16")
+    return replaced(field, lossy=field.dtype.name == "float16")
 
 
 class Couriers:

@@ -13,15 +13,15 @@ from obsbuf._buffers.storage import empty
 from obsbuf._contract.field import Field
 from obsbuf._contract.tree import Branch, Node
 from obsbuf._device.names import resolve_device
-from obsbuf._errors import ContractError, StructureError, brief
+from obsbuf._errors import StructureError, brief
 from obsbuf._memory.packing import Array, Spec
 from obsbuf.integrations._sb3.layout import (
     Couriers,
     Fixed,
-    advise,
     field_of,
     flags,
     flat_spec,
+    in_float32,
     obs_specs,
     obs_tree,
     rounding,
@@ -39,6 +39,7 @@ _WARNINGS = {
         "stored exactly, in more memory than was checked for."
     ),
 }
+_WIDE = ("float32", "float64")
 _REBUILT = ("_obs", "_keys", "_action", "_no", "_couriers", "_unread")
 
 
@@ -97,8 +98,7 @@ class Transitions:
     def _declare(self) -> None:
         self._obs, action = obs_tree(self.observation_space), field_of("action", self.action_space)
         self._keys = list(self._obs.children) if isinstance(self._obs, Branch) else None
-        dtype = "float32" if action.dtype == np.float64 else action.dtype
-        self._action = rounding(Field(action.shape, dtype))
+        self._action = rounding(in_float32(action) if action.dtype.name in _WIDE else action)
         self._no = np.zeros(self.n_envs, bool)
         self._couriers = Couriers(functools.partial(_batch_specs, self._obs, self._action))
         self._unread = functools.lru_cache(4)(_unread)
@@ -146,9 +146,6 @@ class Transitions:
         store = self._store = self._store or self._new_store()
         try:  # as extras, `terminated` is stored in the float32 that a batch's `dones` needs
             store.add((obs, next_obs, terminated, truncated, reward, action, terminated))
-        except ContractError as error:
-            advise(error)
-            raise
         finally:
             state, rows = vars(self), self.buffer_size
             state["pos"], state["full"] = store.count % rows, store.count >= rows

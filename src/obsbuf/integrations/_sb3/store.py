@@ -13,9 +13,9 @@ from obsbuf._buffers.replay import ReplayBuffer
 from obsbuf._buffers.saved import SavedSteps
 from obsbuf._buffers.stack_finder import find_stack
 from obsbuf._contract.axes import shape_text
-from obsbuf._contract.field import Field
+from obsbuf._contract.field import Field, replaced, with_remedies
 from obsbuf._contract.schema import Schema
-from obsbuf._contract.tree import Branch, Node, fields_of
+from obsbuf._contract.tree import Branch, Node, fields_of, map_fields, offering
 from obsbuf._memory.packing import Array
 
 _FIRST_ROWS, _LAST_ROWS = 32, 2048  # of each env, in a trial store
@@ -39,7 +39,7 @@ class Store:
     ) -> None:
         self.count = 0
         self._rows, self._envs, self._action, self._n_step = rows, envs, action, n_step
-        self._unsaid = unsaid
+        self._unsaid, self._spaces = unsaid, fields_of(obs)
         self._use(self._new(min(rows, _FIRST_ROWS), Schema(obs)))
 
     def add(self, step: tuple[Any, ...]) -> None:
@@ -55,6 +55,7 @@ class Store:
     def _new(self, rows: int, obs: Schema) -> ReplayBuffer:
         options: dict[str, Any] = {"action": self._action, "extras": SCALAR, "num_envs": self._envs}
         options |= {"device": None, "n_step": self._n_step, "gamma": 1}
+        options["reward"] = offering(SCALAR, capacity="buffer_size")
         return ReplayBuffer(rows * self._envs, obs=obs, **options)
 
     def _use(self, buffer: ReplayBuffer) -> None:
@@ -110,7 +111,9 @@ class Store:
 
         with h5py.File(io.BytesIO(data), "r") as file:
             steps = SavedSteps(file)
-            self._use(self._new(steps.header["capacity"] // self._envs, steps.schemas["obs"]))
+            spaces = iter(self._spaces.values())
+            obs = map_fields(steps.parts["obs"], lambda f: with_remedies(f, next(spaces)._remedies))
+            self._use(self._new(steps.header["capacity"] // self._envs, Schema(obs)))
             saving.restore(steps, self.storage, self.storage.settings)
         self.count = self.storage.lane(0)[0]
 
@@ -120,4 +123,4 @@ def _declared(field: Field, change: tuple[Array, Array]) -> Field:
     if not 1 < depth <= _DEEPEST:
         return field
     names = tuple("T" if i == axis else None for i in range(len(field.shape)))
-    return Field(shape_text(names, field.shape), field.dtype, history=("T", depth))
+    return replaced(field, shape=shape_text(names, field.shape), history=("T", depth))

@@ -10,21 +10,21 @@ from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, Roll
 
 from obsbuf._arguments import whole_number
 from obsbuf._buffers.declarations import SCALAR, fraction, storable
-from obsbuf._contract.field import Field
+from obsbuf._contract.field import Field, with_remedies
 from obsbuf._contract.plan import Plan
+from obsbuf._contract.remedies import FIXED
 from obsbuf._contract.schema import Schema
-from obsbuf._contract.tree import Branch, Node, map_fields
+from obsbuf._contract.tree import Branch, Node, map_fields, offering
 from obsbuf._core import native
-from obsbuf._errors import ContractError
 from obsbuf._memory.limits import available_cores, require_memory
 from obsbuf._memory.packing import Array, Spec
 from obsbuf.integrations._sb3.layout import (
     Couriers,
     Fixed,
-    advise,
     field_of,
     flags,
     flat_spec,
+    in_float32,
     obs_specs,
     obs_tree,
     rounding,
@@ -63,8 +63,8 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
             )
         steps = whole_number("buffer_size", buffer_size, least=1)
         envs = whole_number("n_envs", n_envs, least=1)
-        obs = map_fields(obs_tree(observation_space), rounding)  # VecNormalize gives float32
-        action = Field(field_of("action", action_space).shape, "float32")
+        obs = map_fields(obs_tree(observation_space), _normalizable)
+        action = in_float32(field_of("action", action_space))
         buffers.BaseBuffer.__init__(self, steps, observation_space, action_space, device, envs)
         self.gamma, self.gae_lambda = fraction("gamma", gamma), fraction("gae_lambda", gae_lambda)
 
@@ -105,11 +105,7 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
         columns = self._obs_columns() + self._columns("actions", *_ADDED.values())
         targets = list(map(np.ndarray.reshape, columns, self._shapes))
         if not self._plan.native.write(step, targets, self.pos, False):
-            try:
-                leaves = self._plan.conform(step, (self.n_envs,))
-            except ContractError as error:
-                advise(error, " Under VecNormalize, an integer Box must become a float32 one.")
-                raise
+            leaves = self._plan.conform(step, (self.n_envs,))
             for target, leaf in zip(targets, leaves, strict=True):
                 target[self.pos] = leaf
         self.pos += 1
@@ -167,13 +163,22 @@ class DictRolloutBuffer(RolloutBuffer, buffers.DictRolloutBuffer):  # type: igno
     """The same, for code that asks whether it has SB3's `DictRolloutBuffer`."""
 
 
+def _normalizable(field: Field) -> Field:
+    """VecNormalize gives float32, whatever the space says."""
+    remedies = field._remedies
+    if remedies.dtype and field.dtype.kind != "f":
+        hint = "(under VecNormalize, an integer Box must become a float32 one)"
+        field = with_remedies(field, remedies._replace(dtype=f"{remedies.dtype} {hint}"))
+    return rounding(field)
+
+
 def _column(owner: dict[str, Any], key: str, path: str, spec: Spec) -> Array:
     """An array as it is now. A callback may have put another in its place, which must fit."""
     array: Array = owner[key]
     if not (
         type(array) is np.ndarray and (array.shape, array.dtype) == spec and array.flags.carray
     ):
-        plan = Plan(Branch({path: Field(*spec)}, is_tuple=True))
+        plan = Plan(offering(Branch({path: Field(*spec)}, is_tuple=True), FIXED))
         array = owner[key] = plan.conform((array,), ())[0]
     return array
 

@@ -58,7 +58,8 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
             if spaces != (first := [obs_space, action_space]):
                 raise ValueError(f"env {row}: expected env 0's spaces {first}, found {spaces}.")
         obs = Schema(map_fields(Schema.of(obs_space)._tree, unnamed))
-        action = storable("action", Schema(map_fields(Schema.of(action_space)._tree, rounding)))
+        action = map_fields(Schema.of(action_space)._tree, lambda field: rounding(unnamed(field)))
+        action = storable("action", Schema(action))
         self._nest = obs._plan.nest
         envs = range(len(descriptions))
         self._group = Group(self._crew, envs, obs._tree, action, "SameStep", None)
