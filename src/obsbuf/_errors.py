@@ -1,5 +1,6 @@
 """The errors raised when a value or a declaration breaks a contract."""
 
+import warnings
 from collections.abc import Sequence
 
 
@@ -62,6 +63,11 @@ def with_origin(error: ContractError, origin: str) -> ContractError:
     """Return the error, saying where its value came from."""
     error._origin = origin
     return error
+
+
+def warn_unused(option: str, reason: str) -> None:
+    """From a public function, for an option that it was given and that can do nothing."""
+    warnings.warn(f"obsbuf: {option} has no effect, as {reason}.", stacklevel=3)
 
 
 def printable(text: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from obsbuf._arguments import flag
 from obsbuf._contract.field import Field, is_ambiguous, replaced
 from obsbuf._contract.placement import conform_onto
 from obsbuf._contract.plan import batch_shape
@@ -44,7 +45,7 @@ class ArrayDict(Mapping[str, Any], Conformed):
         specs = schema._plan.specs(shape)
         sizes = {path: spec.nbytes for path, spec in zip(schema.fields, specs, strict=True)}
         require_memory("The ArrayDict", sizes, "Lower the batch size, or declare smaller fields.")
-        if not shared:
+        if not flag("shared", shared):
             return assemble(schema, shape, [np.zeros(*spec) for spec in specs])
         packing = Packing(specs)
         block = shared_block(packing.nbytes)
@@ -105,6 +106,13 @@ class ArrayDict(Mapping[str, Any], Conformed):
             for leaf, new in zip(leaves, conform_onto(plan, value, shape, devices), strict=True):
                 indexable(leaf)[index] = indexable(new)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_") and name in self:
+            raise AttributeError(f"{name} is a key of this ArrayDict: assign to [{name!r}].")
+        if name in ("batch", "shared"):
+            raise AttributeError(f"{name} cannot change: pass {name}= to ArrayDict.zeros.")
+        super().__setattr__(name, value)
+
     def __iter__(self) -> Iterator[str]:
         tree = self._schema._tree
         return iter(tree.children if isinstance(tree, Branch) else [""])
@@ -157,8 +165,9 @@ def assemble(
     schema: Schema, batch: Shape, leaves: list[Any], block: SharedBlock | None = None
 ) -> ArrayDict:
     result = object.__new__(ArrayDict)
-    result._schema, result._batch_shape, result._leaves = schema, batch, leaves
-    result._tree, result._block = schema._tree, block
+    state = result.__dict__  # past `__setattr__`
+    state["_schema"], state["_batch_shape"], state["_leaves"] = schema, batch, leaves
+    state["_tree"], state["_block"] = schema._tree, block
     return result
 
 

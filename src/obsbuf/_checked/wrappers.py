@@ -6,6 +6,7 @@ import gymnasium
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv, VectorWrapper
 
+from obsbuf._arguments import fixed_arguments
 from obsbuf._checked.decorator import is_enabled, require_flags
 from obsbuf._checked.envs import SpaceChecks
 from obsbuf._errors import brief
@@ -23,6 +24,7 @@ class _Checking:
         return self._checks.check(self.env, "step", self.env.step(action))
 
 
+@fixed_arguments("conform", "finite")
 class CheckedEnv(_Checking, gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
     """Checks each `reset` and `step` of an env against its own spaces.
 
@@ -50,6 +52,7 @@ class CheckedEnv(_Checking, gymnasium.Wrapper[Any, Any, Any, Any], RecordConstru
         self._checks = SpaceChecks(type(env.unwrapped).__name__, conform, finite)
 
 
+@fixed_arguments("conform", "finite")
 class _CheckedVectorEnv(_Checking, VectorWrapper):
     def __init__(self, env: Any, conform: bool, finite: bool) -> None:
         VectorWrapper.__init__(self, env)

@@ -5,6 +5,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Literal, Union
 
+from obsbuf._arguments import fixed_arguments, flag
 from obsbuf._contract import inference, serial
 from obsbuf._contract.decoding import decoded
 from obsbuf._contract.field import Field, replaced
@@ -13,11 +14,13 @@ from obsbuf._contract.plan import Plan, batch_shape
 from obsbuf._contract.remedies import DECLARED
 from obsbuf._contract.tree import Node, grow, map_fields, offering
 from obsbuf._device.names import parse_device, resolve_device
+from obsbuf._errors import warn_unused
 from obsbuf._memory.packing import Shape
 
 Declaration = Union["Schema", Node, Mapping[str, Any], tuple[Any, ...]]
 
 
+@fixed_arguments()
 class Schema:
     """Fields, nested in dicts and tuples. A schema is immutable, and pickles.
 
@@ -51,6 +54,7 @@ class Schema:
 
         With `history`, the first axis of each image is declared as a frame stack.
         """
+        history = flag("history", history)
 
         def expand(part: Any) -> object:
             for extra in (part, *getattr(part, "__metadata__", ())):  # Annotated[..., schema]
@@ -58,7 +62,14 @@ class Schema:
                     return as_schema(extra)._tree
             return inference.expand(part, history=history)
 
-        return cls(grow(description, expand))
+        schema = cls(grow(description, expand))
+        # An RGB image is plainly no stack. Anything else may be one that was not recognized.
+        if history and not any(
+            field.history or (field._names[-1:], field.shape[-1:]) == (("C",), (3,))
+            for field in schema.fields.values()
+        ):
+            warn_unused("history=True", "no field is a uint8 stack with its frames first")
+        return schema
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Schema":
@@ -101,6 +112,7 @@ class Schema:
         `dtype` is a torch float type, float32 by default. `channels_last` gives images that end in
         `C H W` that memory format, and leaves their shape alone.
         """
+        channels_last = flag("channels_last", channels_last)
         return self._plan.nest(decoded(self._tree, value, dtype, channels_last))
 
     @cached_property

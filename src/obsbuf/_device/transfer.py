@@ -2,6 +2,7 @@
 
 import functools
 import mmap
+import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
@@ -72,9 +73,15 @@ class Staging:
         self._gpu = gpu
         self._ring: Ring | None = None
         self._size = 0
-        self._filling = threading.Lock()
+        self._filling, self._process = threading.Lock(), os.getpid()
 
     def ship(self, paths: Sequence[str], packing: Packing, fill: Fill) -> Delivery:
+        # A child shares the pinned slots with its parent, and may have inherited the lock held.
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                f"A forked child cannot use {self._gpu.name}, as its parent did. Start it with "
+                '"spawn" or "forkserver".'
+            )
         with self._filling:
             if self._ring is None or packing.nbytes > self._size:
                 size = max(packing.nbytes, 2 * self._size, mmap.PAGESIZE)

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._arguments import whole_number
+from obsbuf._arguments import flag, whole_number
 from obsbuf._buffers.declarations import storable
 from obsbuf._contract.field import Field, replaced
 from obsbuf._contract.plan import Plan
-from obsbuf._contract.tree import Branch, fields_of, join
+from obsbuf._contract.tree import Branch, fields_of, join, walk
 from obsbuf._contract.values import read_array
 from obsbuf._device.tensors import is_tensor
-from obsbuf._errors import ShapeError, StructureError, brief
+from obsbuf._errors import ShapeError, StructureError, brief, warn_unused
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Spec
 from obsbuf.integrations._rows import Gatherer, cached_field, field_like, set_by_first
@@ -71,7 +71,12 @@ class ReplayMemory:
                 )
         self.capacity = whole_number("capacity", capacity, least=1)
         self._sampler = _Sampler(dict(sampling_cfg or {}))
-        self._declared = {} if obs is None else fields_of(storable("obs", obs))
+        tree = Branch({}) if obs is None else storable("obs", obs)
+        self._declared = fields_of(tree)
+        if any(field.history for field in self._declared.values()):
+            warn_unused("history=", "this memory stores whole observations")
+        if any(getattr(node, "ignores_unknown", False) for _, node in walk(tree)):
+            warn_unused('unknown="ignore"', "this memory refuses keys that it does not store")
         self._columns: dict[str, Any] = {}
         self._first_keys: set[str] = set()
         self._gatherer = Gatherer()
@@ -223,6 +228,7 @@ class ReplayMemory:
 
     def _draw(self, size: int, auto_restart: bool, drop_last: bool, with_replacement: bool) -> Any:
         size, filled = whole_number("batch_size", size, least=1), self._filled()
+        auto_restart, drop_last = flag("auto_restart", auto_restart), flag("drop_last", drop_last)
         if with_replacement:
             rows = np.random.randint(filled, size=size)
         elif (rows := self._sampler.deal(filled, size, auto_restart, drop_last)) is None:
@@ -271,7 +277,7 @@ class ReplayMemory:
         """Write the filled rows with ManiSkill2-Learn's own writer."""
         writer = _needs_framework("to_hdf5")
         rows = self.get_all().memory
-        writer({"traj_0": rows} if with_traj_index else rows).to_hdf5(file)
+        writer({"traj_0": rows} if flag("with_traj_index", with_traj_index) else rows).to_hdf5(file)
 
     def close(self) -> None:
         """There are no files or processes to close."""
@@ -291,8 +297,8 @@ class _Sampler:
                 f'sampling_cfg: expected the type "OneStepTransition", found {brief(kind)}. For '
                 "runs of steps, use obsbuf.ReplayBuffer.sample_sequences."
             )
-        self.with_replacement = config.pop("with_replacement", True)
-        self._in_order = config.pop("no_random", False)
+        self.with_replacement = flag("with_replacement", config.pop("with_replacement", True))
+        self._in_order = flag("no_random", config.pop("no_random", False))
         config.pop("capacity", None)  # ManiSkill2-Learn writes its own into a config that it used
         if config:
             raise TypeError(f"sampling_cfg takes no option {next(iter(config))!r}.")

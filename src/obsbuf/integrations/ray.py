@@ -16,7 +16,7 @@ except ModuleNotFoundError as error:
         raise
     raise ImportError('ShardedReplayBuffer needs Ray: pip install "obsbuf[ray]"') from None
 
-from obsbuf._arguments import whole_number
+from obsbuf._arguments import fixed_arguments, whole_number
 from obsbuf._buffers import saved
 from obsbuf._buffers.batch import Batch
 from obsbuf._buffers.declarations import REWARD, env_numbers, random_state
@@ -29,7 +29,7 @@ from obsbuf._contract.tree import offering
 from obsbuf._device.names import parse_device
 from obsbuf._device.tensors import to_host
 from obsbuf._device.transfer import Delivery
-from obsbuf._errors import brief
+from obsbuf._errors import brief, warn_unused
 from obsbuf._threads import Background
 from obsbuf.integrations._ray import actors, saving
 from obsbuf.integrations._ray.learner import Learner
@@ -39,7 +39,10 @@ from obsbuf.integrations._ray.writer import ShardWriter, first_envs
 
 __all__ = ["ShardedReplayBuffer"]
 
+_USUAL_LEAD = 10_000
 
+
+@fixed_arguments()
 class ShardedReplayBuffer:
     """A `ReplayBuffer` in several Ray actors, each with a run of the envs. It pickles as a client.
 
@@ -76,7 +79,7 @@ class ShardedReplayBuffer:
         autoreset_mode: Any = "SameStep",
         seed: int | None = None,
         samples_per_insert: float | None = None,
-        max_lead: int = 10_000,
+        max_lead: int = _USUAL_LEAD,
         timeout: float = 300.0,
         actor_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -92,6 +95,8 @@ class ShardedReplayBuffer:
         if samples_per_insert is not None:
             lead = whole_number("max_lead", max_lead, least=1)
             limit = Limit(_positive("samples_per_insert", samples_per_insert), lead)
+        elif max_lead != _USUAL_LEAD:
+            warn_unused("max_lead", "samples_per_insert is not given")
         state = {
             "capacity": whole_number("capacity", capacity, least=1),
             "num_envs": envs,

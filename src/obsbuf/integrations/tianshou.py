@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from obsbuf._arguments import whole_number
+from obsbuf._arguments import flag, whole_number
 from obsbuf._buffers.declarations import FLAG, env_numbers, storable
 from obsbuf._buffers.storage import empty
-from obsbuf._contract.field import Field, with_remedies
+from obsbuf._contract.field import DTYPES, Field, with_remedies
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import FIXED
 from obsbuf._contract.schema import Schema
@@ -20,7 +20,7 @@ from obsbuf._contract.values import read_array
 from obsbuf._device.tensors import dtype_name, to_host
 from obsbuf._errors import ShapeError, StructureError, brief
 from obsbuf._memory.limits import require_memory
-from obsbuf._memory.packing import Array
+from obsbuf._memory.packing import Array, Shape
 from obsbuf.integrations._rows import set_by_first
 from obsbuf.integrations._tianshou_columns import Column, Observations
 
@@ -70,9 +70,9 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             whole_number("total_size", total_size, least=1),
             whole_number("buffer_num", buffer_num, least=1),
             stack_num=whole_number("stack_num", stack_num, least=1),
-            ignore_obs_next=ignore_obs_next,
-            save_only_last_obs=save_only_last_obs,
-            sample_avail=sample_avail,
+            ignore_obs_next=flag("ignore_obs_next", ignore_obs_next),
+            save_only_last_obs=flag("save_only_last_obs", save_only_last_obs),
+            sample_avail=flag("sample_avail", sample_avail),
             random_seed=random_seed,
         )
         self._random_state = np.random.RandomState(random_seed)  # Tianshou's is always 42
@@ -175,11 +175,15 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
     ) -> None:
         if key in ("obs", "obs_next") and self._observations:
             raise TypeError(f"{key}: stored observations share their memory, and cannot be set.")
+        if index is not None and isinstance(column := self._meta.get(key), np.ndarray):
+            with np.errstate(all="ignore"):
+                is_exact = np.array_equal(seq, np.asarray(seq).astype(column.dtype))
+            seq = seq if is_exact else _cast(key, np.asarray(seq), column.dtype)
         super().set_array_at_key(seq, key, index, default_value)
         self._set_batch_for_children()
 
     def reset(self, keep_statistics: bool = False) -> None:
-        super().reset(keep_statistics)
+        super().reset(flag("keep_statistics", keep_statistics))
         self._unchecked[:] = False
         if self._observations:
             self._observations.clear()
@@ -390,9 +394,26 @@ def _fitted(column: Any, value: Any, count: int, path: str) -> tuple[Any, Any]:
     if isinstance(column, torch.Tensor):
         value = torch.as_tensor(value, device=column.device).detach()
         wide = torch.promote_types(column.dtype, value.dtype)
+        dtypes = {column.dtype, value.dtype} - {torch.bool}
+        if len({dtype.is_floating_point for dtype in dtypes}) > 1:
+            wide = torch.float64  # torch would squeeze the integers into the float, however narrow
         return column.to(wide), value.to(wide)
     value = to_host(value) if isinstance(value, torch.Tensor) else value
-    return column.astype(np.result_type(column.dtype, value.dtype), copy=False), value
+    wide = np.result_type(column.dtype, value.dtype)
+    may_round = wide.kind == "f" and value.dtype.name in ("int64", "uint64")
+    return _cast(path, column, wide), _cast(path, value, wide) if may_round else value
+
+
+def _cast(path: str, array: Any, dtype: Any) -> Any:
+    """By the rules of a field, if both types are numbers."""
+    if array.dtype == dtype or not {array.dtype.name, dtype.name} <= {*DTYPES}:
+        return array.astype(dtype, copy=False)
+    return _plan_of(path, array.shape, dtype).conform((array,), ())[0]
+
+
+@functools.lru_cache(32)
+def _plan_of(path: str, shape: Shape, dtype: Any) -> Plan:
+    return Plan(Branch({path: with_remedies(Field(shape, dtype), FIXED)}, is_tuple=True))
 
 
 def _take(column: Any, slots: Array, leaves: list[Array]) -> Any:

@@ -76,12 +76,20 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
     def __init__(
         self, max_size: int, *, device: Any = "cpu", ndim: int = 1, schema: Any = None
     ) -> None:
-        if str(device) != "cpu":
-            fix = "Move batches with buffer.append_transform(lambda batch: batch.to(device))."
-            raise DeviceError("device", "cpu", device, fix)
+        self.device = device
         self._declared = None if schema is None else _declared(schema)
         size = whole_number("max_size", max_size, least=1)
         super().__init__(size, ndim=whole_number("ndim", ndim, least=1))
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    @device.setter
+    def device(self, device: Any) -> None:
+        if str(device) != "cpu":
+            fix = "Move batches with buffer.append_transform(lambda batch: batch.to(device))."
+            raise DeviceError("device", "cpu", device, fix)
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         was_empty, size = not self.initialized, self.max_size

@@ -131,13 +131,17 @@ class ShardWriter:
 
     def _offer(self) -> None:
         """As `flush`, but steps for a shard that is down stay pending."""
-        while not self._lock.acquire(timeout=0.05):
-            if len(self._link.running()) < len(self._link.shards):
-                return  # its holder may be waiting for that shard
+        taken: list[bool] = []  # filled from C, so that no interrupt can lose the answer
         try:
-            self._flush(waits=False)
+            while True:
+                taken += map(self._lock.acquire, [True], [0.05])
+                if True in taken:
+                    return self._flush(waits=False)
+                if len(self._link.running()) < len(self._link.shards):
+                    return  # its holder may be waiting for that shard
         finally:
-            self._lock.release()
+            if True in taken:
+                self._lock.release()
 
     def _flush(self, *, waits: bool) -> None:
         if self._adds:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from obsbuf._arguments import whole_number
+from obsbuf._arguments import flag, whole_number
 from obsbuf._buffers.advice import KEEPS_BREAKING, KEEPS_JUMPING
 from obsbuf._buffers.declarations import SCALAR
 from obsbuf._buffers.storage import empty
@@ -89,8 +89,11 @@ class Transitions:
         vars(self).setdefault("n_steps", 1)  # SB3's buffer has set its own
         self.observation_space, self.action_space = observation_space, action_space
         self.device = torch.device(resolve_device(device))
-        self.optimize_memory_usage = optimize_memory_usage  # obsbuf does so either way
-        self.handle_timeout_termination = handle_timeout_termination
+        # Observations are stored once either way.
+        self.optimize_memory_usage = flag("optimize_memory_usage", optimize_memory_usage)
+        self.handle_timeout_termination = flag(
+            "handle_timeout_termination", handle_timeout_termination
+        )
         self._unsaid = dict(self._warnings)
         self._declare()
         self.reset()

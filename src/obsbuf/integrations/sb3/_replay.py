@@ -54,12 +54,23 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
             message = "obsbuf: n-step returns will use gamma=0.99, whatever the model's gamma is."
             warnings.warn(f'{message} Pass "gamma" beside "n_steps".', stacklevel=2)
             gamma = 0.99
-        self.gamma = None if gamma is None else fraction("gamma", gamma)
+        self.gamma = gamma
         spaces, device = (observation_space, action_space), get_device(device)
         options = optimize_memory_usage, handle_timeout_termination
         Transitions.__init__(self, buffer_size, *spaces, device, n_envs, *options)
         # Not the constructor of SB3's ReplayBuffer, which allocates its arrays.
         buffers.BaseBuffer.__init__(self, self.buffer_size, *spaces, self.device, self.n_envs)
+
+    @property
+    def gamma(self) -> Any:
+        """Assigning it holds from the next sample."""
+        return vars(self)["gamma"]
+
+    @gamma.setter
+    def gamma(self, value: float | None) -> None:
+        if value is None and vars(self).get("n_steps", 1) > 1:
+            raise ValueError("gamma: expected a number for n-step returns, found None.")
+        vars(self)["gamma"] = None if value is None else fraction("gamma", value)
 
     @classmethod
     def from_sb3(cls, source: Any) -> Self:
