@@ -399,9 +399,9 @@ def _fitted(column: Any, value: Any, count: int, path: str) -> tuple[Any, Any]:
             wide = torch.float64  # torch would squeeze the integers into the float, however narrow
         return column.to(wide), value.to(wide)
     value = to_host(value) if isinstance(value, torch.Tensor) else value
-    wide = np.result_type(column.dtype, value.dtype)
-    may_round = wide.kind == "f" and value.dtype.name in ("int64", "uint64")
-    return _cast(path, column, wide), _cast(path, value, wide) if may_round else value
+    dtype = np.result_type(column.dtype, value.dtype)
+    may_round = dtype.kind == "f" and value.dtype.name in ("int64", "uint64")
+    return _cast(path, column, dtype), _cast(path, value, dtype) if may_round else value
 
 
 def _cast(path: str, array: Any, dtype: Any) -> Any:
