@@ -469,6 +469,42 @@ def test_check_does_not_advise_a_cast_that_would_wrap():
         Field((), "uint8").check(np.int64(300))
 
 
+def test_a_default_reward_can_be_declared():
+    def stored(**reward):
+        buffer = ReplayBuffer(1, obs=COUNT, action=COUNT, device=None, **reward)
+        buffer.add([0], [0], [1e300], [0], NO, NO)
+        return buffer.sample(1).reward[0]
+
+    with pytest.raises(obsbuf.DTypeError) as caught:
+        stored()
+    assert eval(f"stored({re.search('pass (reward=.*).', caught.value.fix)[1]})") == 1e300
+
+
+def test_a_reset_mask_is_fixed():
+    with VectorEnv([lambda: Still(CHOICE, 0)]) as envs, pytest.raises(ContractError) as caught:
+        envs.reset(options={"reset_mask": [2]})
+    names_only(caught.value, "")
+
+
+def test_sb3s_vector_env_names_its_own_calls():
+    envs = sb3().VecEnv([lambda: Still(CHOICE, 0)], "fork")
+    try:
+        with pytest.raises(gymnasium.error.NoAsyncCallError, match=r"Call step_async\(\)"):
+            envs.step_wait()
+    finally:
+        envs.close()
+
+
+def test_an_adapter_without_memory_names_its_own_argument():
+    with pytest.raises(MemoryError, match=r"Lower capacity_in_transitions\.$"):
+        PathBuffer(10**8).add_path({"x": np.zeros((1, 10**5))})
+    frames = np.zeros((1, 10**5))
+    buffer = cleanrl.ReplayBuffer(10**8, box(frames[0]), CHOICE, "cpu")
+    with pytest.raises(MemoryError, match=r"Lower buffer_size\.$"):  # noqa: PT012
+        for step in range(99):
+            buffer.add(frames + step, frames + step + 1, [0], [0.0], NO, [{}])
+
+
 def test_remedies_do_not_show_in_a_field():
     ours, theirs = Schema({"x": named(IMAGE)}), pickle.loads(pickle.dumps(Schema.of(space(IMAGE))))
     assert (ours, hash(ours), repr(ours)) == (theirs, hash(theirs), repr(theirs))

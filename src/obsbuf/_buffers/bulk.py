@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from obsbuf._buffers.batch import Batch
+from obsbuf._buffers.declarations import FLAG
 from obsbuf._buffers.storage import PARTS, Settings, Storage
 from obsbuf._contract.field import Field
 from obsbuf._contract.tree import fields_of
@@ -112,7 +113,7 @@ def _ordered(
         values[name] = _repeated(fills[name], rows, name) if is_array else [fills[name]] * rows
     values["extras"] = {} if values["extras"] is None else values["extras"]
     firsts = np.zeros(rows, bool) if piece.get("first") is None else piece["first"]
-    return tuple(values.values()), Field((), "bool").conform(firsts, rows)
+    return tuple(values.values()), FLAG.conform(firsts, rows)
 
 
 def _repeated(fill: Any, rows: int, name: str) -> Array:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import cast
 
+from obsbuf._buffers.declarations import adapter_capacity
 from obsbuf._buffers.storage import Settings, stack_of
 from obsbuf._core import native
 from obsbuf._memory.blocks import BlockToCome, FileBlock
@@ -86,6 +87,7 @@ class Records:
         self._first_allowance = by_field["first observations of episodes"] = starts * sum(frames)
         what = f"A buffer of {settings.envs * settings.capacity:,} steps"
         fix = "Lower the capacity, declare smaller fields, or use a disk with storage=Path(...)."
+        fix = f"Lower {name}." if (name := adapter_capacity(plan.fields.values())) else fix
         if self.path is None:
             require_memory(what, by_field, fix)
         elif sum(by_field.values()) > (free := shutil.disk_usage(_folder(self.path)).free):

@@ -13,7 +13,7 @@ import numpy as np
 from obsbuf._arguments import autoreset_name, fixed_arguments, flag, whole_number
 from obsbuf._buffers import bulk, saved, saving
 from obsbuf._buffers.batch import Batch, batch_maker
-from obsbuf._buffers.declarations import SCALAR, env_numbers, fraction, random_state, storable
+from obsbuf._buffers.declarations import REWARD, env_numbers, fraction, random_state, storable
 from obsbuf._buffers.device_storage import DeviceStorage
 from obsbuf._buffers.host_storage import HostStorage
 from obsbuf._buffers.prefetch import Prefetcher
@@ -68,7 +68,7 @@ class ReplayBuffer:
         *,
         obs: Any,
         action: Any,
-        reward: Any = SCALAR,
+        reward: Any = REWARD,
         extras: Any = None,
         num_envs: int = 1,
         device: Any = "cpu",

@@ -13,8 +13,9 @@ from gymnasium.vector.utils import batch_space
 from obsbuf._arguments import autoreset_name, fixed_arguments, whole_number
 from obsbuf._contract.field import Field, replaced
 from obsbuf._contract.plan import Plan
+from obsbuf._contract.remedies import FIXED
 from obsbuf._contract.schema import Schema, as_schema
-from obsbuf._contract.tree import Branch, map_fields
+from obsbuf._contract.tree import Branch, map_fields, offering
 from obsbuf._device.names import parse_device, resolve_device
 from obsbuf._device.tensors import concatenate
 from obsbuf._memory.limits import available_cores
@@ -25,7 +26,7 @@ from obsbuf._vector.group import Group, Result
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 
-_RESET_MASK = Plan(Branch({"reset_mask": Field((), "bool")}, is_tuple=True))
+_RESET_MASK = Plan(offering(Branch({"reset_mask": Field((), "bool")}, is_tuple=True), FIXED))
 
 
 @fixed_arguments()

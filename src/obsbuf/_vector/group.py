@@ -20,6 +20,8 @@ class Result(NamedTuple):
 
 
 class Group:
+    send_name, recv_name = "send()", "recv()"  # as its owner calls them
+
     def __init__(
         self, crew: Crew, envs: range, obs: Node, action: Node, mode: str, device: str | None
     ) -> None:
@@ -39,7 +41,9 @@ class Group:
 
     def require_idle(self) -> None:
         if self._sent:
-            message = f"Envs {self.envs[0]} to {self.envs[-1]} are stepping. Call recv() first."
+            message = (
+                f"Envs {self.envs[0]} to {self.envs[-1]} are stepping. Call {self.recv_name} first."
+            )
             raise AlreadyPendingCallError(message, "step")
 
     def require_steppable(self) -> None:
@@ -75,7 +79,9 @@ class Group:
 
     def receive(self) -> Result:
         if not self._sent:
-            raise NoAsyncCallError("That group is not stepping. Call send() first.", "step")
+            raise NoAsyncCallError(
+                f"That group is not stepping. Call {self.send_name} first.", "step"
+            )
         (task, slot), self._sent = self._sent, None
         frozen = self._crew.receive(task, self._members)
         if task == "reset":

@@ -63,6 +63,7 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
         self._nest = obs._plan.nest
         envs = range(len(descriptions))
         self._group = Group(self._crew, envs, obs._tree, action, "SameStep", None)
+        self._group.send_name, self._group.recv_name = "step_async()", "step_wait()"
         super().__init__(len(envs), obs_space, action_space)
         self.metadata = metadata | self.metadata
         if len(set(self._visit(None, hosted.identity))) < len(envs):
