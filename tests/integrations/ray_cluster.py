@@ -369,6 +369,29 @@ def test_the_limit_holds_back_each_side():
         assert stored(buffer, 1) == [*range(8192)]
 
 
+def test_a_handler_that_interrupts_an_add_can_save(tmp_path):
+    class Interrupting(dict):
+        def __getitem__(self, key):
+            signal.raise_signal(signal.SIGUSR1)
+            return super().__getitem__(key)
+
+    def save(*_):
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        buffer.save(tmp_path / "saved")
+        sizes.append(len(buffer))
+
+    sizes, earlier = [], signal.signal(signal.SIGUSR1, save)
+    with make(num_envs=1, shards=1, action={"a": COUNT}) as buffer:
+        buffer.add([0], {"a": [0]}, [1.0], [1], [False], [False])
+        buffer.flush()
+        with pytest.warns(UserWarning, match="signal handler has interrupted"):
+            buffer.add([1], Interrupting(a=[1]), [1.0], [2], [False], [False])
+        assert (sizes, len(buffer)) == ([1], 2)
+    signal.signal(signal.SIGUSR1, earlier)
+    with ShardedReplayBuffer.load(tmp_path / "saved") as loaded:
+        assert len(loaded) == 1
+
+
 def test_a_loaded_buffer_carries_on(tmp_path):
     with make(sampler=Prioritized(), samples_per_insert=100, device="cpu") as buffer:
         for t in range(30):

@@ -35,6 +35,7 @@ def trained(env, algorithm, **options):
         ("Distillation", {"gradient_length": 5, "rnn": "lstm"}),
     ],
 )
+@pytest.mark.slow
 def test_one_seed_reaches_the_same_weights(algorithm, options):
     theirs = trained(Reach(), algorithm, **options)
     assert torch.equal(trained(CheckedEnv(Reach()), OURS + algorithm, **options), theirs)
@@ -47,6 +48,7 @@ def test_either_changed_line_cures_an_env_that_reuses_tensors():
     assert torch.equal(trained(CheckedEnv(Reach(reuses=True)), "PPO"), right)
 
 
+@pytest.mark.slow
 def test_ppo_learns():
     made = runner(CheckedEnv(Reach(64, keeps_final=True)), OURS + "PPO", learning_rate=0.01)
     made.learn(15)

@@ -357,6 +357,7 @@ class Both(ours.ReplayBuffer):
     ],
 )
 @pytest.mark.filterwarnings("ignore:The last trajectory")
+@pytest.mark.slow
 def test_off_policy_algorithms_train_save_load_and_go_on(
     algorithm, policy, make, options, tmp_path
 ):
@@ -377,6 +378,7 @@ def test_off_policy_algorithms_train_save_load_and_go_on(
     assert_same(every_row(buffer, env), every_row(buffer.twin, env))
 
 
+@pytest.mark.slow
 def test_sac_trains_on_n_step_returns():
     options = {"replay_buffer_class": ours.ReplayBuffer, "learning_starts": 30}
     models = [
@@ -411,6 +413,7 @@ class Bonus(callbacks.BaseCallback):
 )
 @pytest.mark.parametrize("algorithm", [sb3.PPO, sb3.A2C])
 @pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
+@pytest.mark.slow
 def test_on_policy_algorithms_reach_the_same_weights(algorithm, obs, action, tmp_path):
     is_dict = isinstance(obs, spaces.Dict)
     policy = "MultiInputPolicy" if is_dict else "MlpPolicy"
@@ -478,6 +481,7 @@ def test_the_vec_env_steps_as_sb3s_does(obs, action):
 
 
 @pytest.mark.parametrize(("obs", "action"), [SPACES[0], SPACES[3], (VECTOR, VECTOR)])
+@pytest.mark.slow
 def test_ppo_reaches_the_same_weights_on_either_vec_env(obs, action):
     results = []
     for kind in (ours.VecEnv, None):

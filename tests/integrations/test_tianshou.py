@@ -234,6 +234,7 @@ def test_nothing_is_ignored():
     assert lanes[0].tolist() == lanes[1].tolist() != lanes[2].tolist()
 
 
+@pytest.mark.slow
 def test_dqn_reaches_the_same_weights_with_either_buffer():
     from tianshou.algorithm import DQN
     from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy

@@ -307,6 +307,7 @@ def test_the_writer_that_keeps_the_best_rows_may_both_add_and_extend(first):
     assert sorted(buffer["t"].tolist()) == [11, 20, 50]
 
 
+@pytest.mark.slow
 def test_dqn_reaches_the_same_weights_with_either_storage():
     from torchrl.collectors import Collector
     from torchrl.envs import GymEnv, StepCounter, TransformedEnv

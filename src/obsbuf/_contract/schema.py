@@ -11,7 +11,6 @@ from obsbuf._contract.decoding import decoded
 from obsbuf._contract.field import Field, replaced
 from obsbuf._contract.placement import conform_onto
 from obsbuf._contract.plan import Plan, batch_shape
-from obsbuf._contract.remedies import DECLARED
 from obsbuf._contract.tree import Node, grow, map_fields, offering
 from obsbuf._device.names import parse_device, resolve_device
 from obsbuf._errors import warn_unused
@@ -138,8 +137,6 @@ class Schema:
         return f"Schema({self._plan.nest(list(self.fields.values()))!r}{options})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if any(field._remedies != DECLARED for field in self.fields.values()):
-            return Schema, (self._tree,)  # JSON would lose them
         return Schema.from_json, (self.to_json(),)
 
 

@@ -9,10 +9,11 @@ from typing import Any
 import ray
 from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayTaskError
 
+from obsbuf._signals import Stopwatch
 from obsbuf.integrations._ray.ledger import Limit
 from obsbuf.integrations._ray.shard import Reply
 
-_PAUSE = 0.05
+_PAUSE, _LONGEST_TURN = 0.05, 1  # seconds
 
 
 class Link:
@@ -80,9 +81,9 @@ class Link:
 
     def attempts(self) -> Iterator[None]:
         """Turns of a loop, with pauses, until the timeout."""
-        deadline = time.monotonic() + self.timeout
+        stopwatch = Stopwatch(_LONGEST_TURN)
         yield
-        while time.monotonic() < deadline:
+        while stopwatch.seconds() < self.timeout:
             time.sleep(_PAUSE)
             yield
 

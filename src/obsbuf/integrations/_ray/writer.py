@@ -48,7 +48,8 @@ class ShardWriter:
     def __init__(self, link: Link, settings: Settings, envs: list[int]) -> None:
         self._link, self._settings, self._envs = link, settings, envs
         self._rows = {env: row for row, env in enumerate(envs)}
-        self._name, self._lock = secrets.randbits(63), threading.Lock()
+        self._name = secrets.randbits(63)
+        self._lock: Any = threading.RLock()  # only so as to know its owner
         self._outbox: Outbox | None = None  # made by the copy that adds
         self._routes: list[_Route] = []
         self._adds = 0  # since the last chunks
@@ -99,14 +100,26 @@ class ShardWriter:
 
     def flush(self) -> None:
         """Send what is pending, and wait until it is stored. After a `TimeoutError`, call again."""
-        with self._lock:
-            self._flush(waits=True)
+        if self._may_send():
+            with self._lock:
+                self._flush(waits=True)
 
     def close(self) -> None:
         """Flush, and let go of the writer's memory."""
-        with self._lock:
-            self._flush(waits=True)
-            self._is_closed, self._outbox, self._routes = True, None, []
+        if self._may_send():
+            with self._lock:
+                self._flush(waits=True)
+                self._is_closed, self._outbox, self._routes = True, None, []
+
+    def _may_send(self) -> bool:
+        """Not from a signal handler that has interrupted this writer halfway."""
+        if is_inside := self._lock._is_owned():
+            warnings.warn(
+                "obsbuf: a signal handler has interrupted this writer, so its newest steps were "
+                "not sent. To save them too, set a flag in the handler, and save from the loop.",
+                stacklevel=3,
+            )
+        return not is_inside
 
     def _require_open(self) -> None:
         if self._is_closed:
@@ -133,7 +146,7 @@ class ShardWriter:
         """As `flush`, but steps for a shard that is down stay pending."""
         taken: list[bool] = []  # filled from C, so that no interrupt can lose the answer
         try:
-            while True:
+            while not self._lock._is_owned():
                 taken += map(self._lock.acquire, [True], [0.05])
                 if True in taken:
                     return self._flush(waits=False)

@@ -16,6 +16,7 @@ from obsbuf._contract.axes import shape_text
 from obsbuf._contract.field import Field, replaced, with_remedies
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Branch, Node, fields_of, map_fields, offering
+from obsbuf._files.library import using_h5py
 from obsbuf._memory.packing import Array
 
 _FIRST_ROWS, _LAST_ROWS = 32, 2048  # of each env, in a trial store
@@ -99,17 +100,13 @@ class Store:
 
     def to_bytes(self) -> bytes:
         """The file of a saved buffer, which holds each frame once."""
-        import h5py
-
         storage, data = self.storage, io.BytesIO()
-        with storage.paused(), h5py.File(data, "w") as file:
+        with using_h5py() as h5py, storage.paused(), h5py.File(data, "w") as file:
             saving.write(file, storage, storage.settings, self._buffer._header(), lambda: None)
         return data.getvalue()
 
     def restore(self, data: bytes) -> None:
-        import h5py
-
-        with h5py.File(io.BytesIO(data), "r") as file:
+        with using_h5py() as h5py, h5py.File(io.BytesIO(data), "r") as file:
             steps = SavedSteps(file)
             spaces = iter(self._spaces.values())
             obs = map_fields(steps.parts["obs"], lambda f: with_remedies(f, next(spaces)._remedies))
