@@ -137,6 +137,7 @@ ASSIGNABLE = {
     ReplayBuffer: {"n_step", "gamma"},
     RolloutBuffer: {"gamma", "gae_lambda"},
     Prioritized: {"beta"},
+    CheckedEnv: {"env"},  # as in any wrapper
 }
 
 

@@ -8,6 +8,7 @@ import h5py
 
 from obsbuf._demos.errors import DemoError, shown
 from obsbuf._demos.hdf5.files import decoded, open_hdf5
+from obsbuf._signals import HeldSignals
 
 _MAX_FILES = 100_000
 
@@ -73,5 +74,6 @@ def _external_links(path: Path) -> list[tuple[str, str]]:
         if info.type == h5py.h5l.TYPE_EXTERNAL:
             names.append(name)
 
-    links.visit(note, info=True)  # which follows neither soft nor external links
+    with HeldSignals():  # h5py turns an interrupt in a callback into a SystemError
+        links.visit(note, info=True)  # which follows neither soft nor external links
     return [(decoded(name), decoded(links.get_val(name)[0])) for name in names]
