@@ -8,7 +8,7 @@
 #include <string.h>
 
 #ifdef __GNUC__
-#define INLINE static inline __attribute__((always_inline))
+#define INLINE static inline __attribute__((always_inline, unused))
 /* Into the second-level cache, which can wait for several times as many lines as the first. */
 #define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
 #define PREFETCH_NEAR(address) __builtin_prefetch((const void *)(address), 0, 3)
