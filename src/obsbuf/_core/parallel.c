@@ -1,7 +1,7 @@
 /* Helper threads for large copies. They sleep between copies, never spin, and end when there has been
    none for a while. Tasks come from one counter, so a helper that wakes late delays nothing.
-   One that loses its core within a task does. So they are woken only for idle cores, and after a stall
-   the caller works alone for a while. */
+   One that loses its core within a task does. So they work only on a core that nothing else wants,
+   and after a stall the caller works alone for a while. */
 #define _GNU_SOURCE
 #include <stdatomic.h>
 
@@ -21,28 +21,36 @@ static void work(Job *job) {
 #ifdef _WIN32
 static void work_with_helpers(Job *job, int wanted) { work(job); }
 #else
-#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdio.h>
 #include <time.h>
-#include <unistd.h>
+#ifdef __linux__
+#include <sys/prctl.h>
+#endif
 
 enum { MAX_HELPERS = 7 /* by then memory is the limit */, IDLE_NANOSECONDS = 200000000, SPINS = 20000 };
 /* A wait this long is no last task. The rest after it keeps what stalls cost to a few percent. */
 enum { STALL_NANOSECONDS = 500000, RESTS_PER_STALL = 32, MAX_REST_NANOSECONDS = 1000000000 };
-/* How long a count of the idle cores holds, and how long once many in a row have found none. */
-enum { COUNT_NANOSECONDS = 1000000, BUSY_COUNT_NANOSECONDS = 5000000, MANY_COUNTS = 16 };
+/* A nap that lasts LATE has waited for a core. One that ends sooner shows an idle core, which is then
+   trusted for a while. On a busy core one in twenty does so by chance, so after a late one it takes
+   several. A much shorter nap can be over before the thread has left its core. */
+enum { NAP_NANOSECONDS = 30000, LATE_NANOSECONDS = 250000, TRUSTED_NANOSECONDS = 2000000, SEVERAL_NAPS = 4 };
+
+typedef struct {
+    pthread_t thread;
+    pthread_cond_t posted; /* its own: glibc's signal can wait for another waiter that has no core yet */
+    bool exists;
+} Helper;
 
 static struct Crew {
     pthread_mutex_t lock;
-    pthread_cond_t posted, finished;
+    pthread_cond_t finished;
     Job *job; /* one at a time; a second caller works alone */
-    int vacancies, size, idle_cores, busy_counts;
-    int64_t resting_until, counted_until;
+    int vacancies;
+    int64_t resting_until;
     atomic_int working;
-    pthread_t helpers[MAX_HELPERS];
+    Helper helpers[MAX_HELPERS];
 #ifdef __GLIBC__
     cpu_set_t cores;
 #endif
@@ -50,7 +58,8 @@ static struct Crew {
 
 /* Also in a forked child, which has none of the helpers. */
 static void start_afresh(void) {
-    crew = (struct Crew){.lock = PTHREAD_MUTEX_INITIALIZER, .posted = PTHREAD_COND_INITIALIZER, .finished = PTHREAD_COND_INITIALIZER};
+    crew = (struct Crew){.lock = PTHREAD_MUTEX_INITIALIZER, .finished = PTHREAD_COND_INITIALIZER};
+    for (int i = 0; i < MAX_HELPERS; i++) pthread_cond_init(&crew.helpers[i].posted, NULL);
 }
 
 static void set_up(void) {
@@ -64,18 +73,45 @@ static int64_t nanoseconds(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static bool await_vacancy(void) {
+static bool await_vacancy(Helper *helper) {
     struct timespec limit;
     clock_gettime(CLOCK_REALTIME, &limit);
     limit.tv_sec += (limit.tv_nsec + IDLE_NANOSECONDS) / 1000000000;
     limit.tv_nsec = (limit.tv_nsec + IDLE_NANOSECONDS) % 1000000000;
-    while (!crew.vacancies && !pthread_cond_timedwait(&crew.posted, &crew.lock, &limit)) {}
+    while (!crew.vacancies && !pthread_cond_timedwait(&helper->posted, &crew.lock, &limit)) {}
     return crew.vacancies;
 }
 
-static void *help(void *unused) {
+/* From now on, this thread waits for its turn when it wakes on a busy core, and its naps are exact. */
+static bool stop_preempting(void) {
+#ifdef __linux__
+    return !prctl(PR_SET_TIMERSLACK, 1UL) && !pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
+#else
+    return false;
+#endif
+}
+
+/* Gives the core to any thread that wants it. Returns until when it counts as idle, or 0 if it is busy. */
+static int64_t take_naps(int count) {
+    while (count--) {
+        int64_t start = nanoseconds();
+        nanosleep(&(struct timespec){.tv_nsec = NAP_NANOSECONDS}, NULL);
+        if (nanoseconds() - start > LATE_NANOSECONDS) return 0;
+    }
+    return nanoseconds() + TRUSTED_NANOSECONDS;
+}
+
+static void *help(void *self) {
+    Helper *helper = self;
+    int64_t idle_until = stop_preempting() ? 0 : INT64_MAX;
     pthread_mutex_lock(&crew.lock);
-    while (await_vacancy()) {
+    while (await_vacancy(helper)) {
+        if (nanoseconds() > idle_until) {
+            pthread_mutex_unlock(&crew.lock);
+            idle_until = take_naps(idle_until ? 1 : SEVERAL_NAPS);
+            pthread_mutex_lock(&crew.lock);
+            continue;
+        }
         Job *job = crew.job;
         crew.vacancies--, crew.working++;
         pthread_mutex_unlock(&crew.lock);
@@ -84,31 +120,24 @@ static void *help(void *unused) {
         pthread_mutex_lock(&crew.lock);
         pthread_cond_signal(&crew.finished);
     }
-    for (int i = 0; i < crew.size; i++)
-        if (pthread_equal(crew.helpers[i], pthread_self())) crew.helpers[i] = crew.helpers[--crew.size];
+    helper->exists = false;
     pthread_mutex_unlock(&crew.lock);
     return NULL;
 }
 
-static void hire(int wanted) {
-    if (crew.size >= wanted) return;
-    sigset_t all, mask; /* signals are for the program's own threads */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &mask);
-    while (crew.size < wanted && !pthread_create(&crew.helpers[crew.size], NULL, help, NULL))
-        pthread_detach(crew.helpers[crew.size++]);
-    pthread_sigmask(SIG_SETMASK, &mask, NULL);
-}
-
-/* Of the whole machine, by how many threads can run now. Enough for all helpers if that is not known. */
-static int count_idle_cores(void) {
-    static long cores;
-    char text[128] = {0};
-    int runnable, fd = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
-    bool is_known = fd >= 0 && read(fd, text, sizeof text - 1) > 0 && sscanf(text, "%*s %*s %*s %d", &runnable) == 1;
-    if (fd >= 0) close(fd);
-    if (!cores) cores = sysconf(_SC_NPROCESSORS_ONLN);
-    return is_known ? (int)(cores - MIN_OF(runnable, cores)) : MAX_HELPERS;
+/* Whether any had to be started. */
+static bool hire(int wanted) {
+    bool started = false;
+    for (Helper *helper = crew.helpers; helper < crew.helpers + wanted; helper++) {
+        if (helper->exists) continue;
+        sigset_t all, mask; /* signals are for the program's own threads */
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &mask);
+        if ((helper->exists = !pthread_create(&helper->thread, NULL, help, helper))) pthread_detach(helper->thread);
+        pthread_sigmask(SIG_SETMASK, &mask, NULL);
+        started = true;
+    }
+    return started;
 }
 
 /* Hires up to `wanted` helpers, one for each other core that this thread may use now, and keeps them
@@ -116,15 +145,15 @@ static int count_idle_cores(void) {
 static int muster(int wanted) {
 #ifdef __GLIBC__
     cpu_set_t cores;
-    int size = crew.size;
     if (!sched_getaffinity(0, sizeof cores, &cores)) {
         wanted = MIN_OF(wanted, CPU_COUNT(&cores) - 1);
         if (!wanted) return 0;
         CPU_CLR(sched_getcpu(), &cores);
-        hire(wanted);
-        for (int i = 0; i < crew.size && (crew.size > size || !CPU_EQUAL(&cores, &crew.cores)); i++)
-            pthread_setaffinity_np(crew.helpers[i], sizeof cores, &cores);
+        if (hire(wanted) || !CPU_EQUAL(&cores, &crew.cores))
+            for (int i = 0; i < MAX_HELPERS; i++)
+                if (crew.helpers[i].exists) pthread_setaffinity_np(crew.helpers[i].thread, sizeof cores, &cores);
         crew.cores = cores;
+        return wanted;
     }
 #endif
     hire(wanted);
@@ -135,24 +164,15 @@ static bool post(Job *job, int wanted) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, set_up);
     pthread_mutex_lock(&crew.lock);
-    int64_t now = nanoseconds();
-    if (now >= crew.counted_until) {
-        crew.idle_cores = count_idle_cores();
-        crew.busy_counts = crew.idle_cores ? 0 : MIN_OF(crew.busy_counts + 1, MANY_COUNTS);
-        crew.counted_until = now + (crew.busy_counts < MANY_COUNTS ? COUNT_NANOSECONDS : BUSY_COUNT_NANOSECONDS);
-    }
-    wanted = crew.job || now < crew.resting_until || !crew.idle_cores ? 0 : muster(MIN_OF(wanted, crew.idle_cores));
+    wanted = crew.job || nanoseconds() < crew.resting_until ? 0 : muster(wanted);
     if (wanted) crew.job = job, crew.vacancies = wanted;
     pthread_mutex_unlock(&crew.lock);
-    for (int i = 0; i < wanted; i++) pthread_cond_signal(&crew.posted);
+    for (int i = 0; i < wanted; i++) pthread_cond_signal(&crew.helpers[i].posted);
     return wanted;
 }
 
 static void work_with_helpers(Job *job, int wanted) {
-    bool is_posted = false;
-    /* Cores may come free meanwhile, as when a vector env's workers stop spinning. */
-    while (wanted > 0 && job->next < job->count - 1 && !(is_posted = post(job, MIN_OF(wanted, MAX_HELPERS))))
-        job->task(job->context, job->next++);
+    bool is_posted = wanted > 0 && post(job, MIN_OF(wanted, MAX_HELPERS));
     work(job);
     if (!is_posted) return;
     for (int spins = SPINS; crew.working && spins; spins--) {} /* a last task is shorter than a sleep */
