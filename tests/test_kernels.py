@@ -172,6 +172,17 @@ def test_a_transposed_obs_is_compared_in_every_byte(channels):
         assert_same(buffer.sample(1).obs, changed.transpose(0, 3, 1, 2))
 
 
+def test_returns_have_the_same_bits_on_a_cpu_that_can_fuse_a_multiply_and_an_add():
+    rewards, gamma = np.random.default_rng(0).normal(size=102), 0.99
+    fields = {"obs": Field((), "int8"), "action": Field((), "int8"), "reward": Field((), "float64")}
+    buffer = ReplayBuffer(102, **fields, n_step=3, gamma=gamma, device=None, seed=0)
+    for step, reward in enumerate(rewards):
+        buffer.add([step], [0], [reward], [step + 1], [False], [False])
+    batch, later = buffer.sample(300), np.append(rewards, [0, 0])
+    expected = rewards + gamma * later[1:-1] + gamma * gamma * later[2:]
+    assert_same(batch.reward, expected[batch.obs])
+
+
 def test_the_error_names_the_first_value_that_does_not_fit():
     values = np.zeros((50, 40, 3), np.int64)
     values[49, 39, 2] = 300

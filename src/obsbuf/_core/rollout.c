@@ -1,15 +1,4 @@
 /* What a rollout needs: advantages, and rows taken from its columns. */
-
-/* A fused multiply-add rounds once where NumPy and torch round twice, and results would then depend
-   on the CPU. GCC ignores the standard pragma. */
-#if defined(__clang__)
-#pragma STDC FP_CONTRACT OFF
-#elif defined(__GNUC__)
-#pragma GCC optimize("fp-contract=off")
-#else
-#pragma fp_contract(off)
-#endif
-
 #include "binding.h"
 
 /* Contiguous buffers for the items of a list. Call `let_go` afterwards, whatever this returns. */
