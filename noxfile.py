@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import nox
@@ -85,7 +86,7 @@ def tests(session):
 @nox.session(default=False)
 def full(session):
     """The linters and every test, and then the sessions that need other installs."""
-    for name in ("sanitize", "package", "docs"):
+    for name in ("sanitize", "package", "docs", "platforms"):
         session.notify(name, posargs=[])
     install(session, "test", "peers", "lint", "docs", cflags=WARNINGS)
     lint(session)
@@ -129,6 +130,16 @@ def package(session):
     for source in sources:
         session.install("--force-reinstall", "--no-deps", "--no-cache-dir", source)
         session.run("obsbuf", *MAIN_JOB)
+
+
+@nox.session(default=False)
+def platforms(session):
+    """Builds for macOS and Windows, and tests on emulated aarch64 and under conda."""
+    if sysconfig.get_platform() != "linux-x86_64":
+        session.skip("needs Linux on x86-64")
+    session.install(*nox.project.dependency_groups(PROJECT, "platforms"))
+    options = ["--noconftest", "-rA", f"--basetemp={Path(session.create_tmp()).resolve() / 'work'}"]
+    pytest(session, "tests/platforms.py", *options, *session.posargs)
 
 
 @nox.session(default=False, python=["3.12", "3.13"])

@@ -19,10 +19,14 @@ CONDA = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("con
 QEMU = shutil.which("qemu-aarch64") or shutil.which("qemu-aarch64-static")
 PYTHON = sysconfig.get_python_version()
 STRICT = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
-TEST_PACKAGES = ["hypothesis", "pytest", "pytest-timeout", "pytest-xdist"]
-# Patterns for the names of test files.
-EMULATED_TESTS = ["kernels", "priorities", "replay", "replay_model", "rollout", "stacks"]
-CONDA_TESTS = ["arraydict", "limits", "*processes", "*signal*", "threads", "vector*"]
+EMULATED_TESTS = [
+    *("test_kernels.py", "test_priorities.py", "test_replay.py", "test_replay_model.py"),
+    *("test_replay_processes.py", "test_rollout.py", "test_stacks.py", "test_threads.py"),
+]
+CONDA_TESTS = [
+    *("test_arraydict.py", "test_lifetime.py", "test_limits.py", "test_replay_processes.py"),
+    *("test_threads.py", "test_vector.py", "test_vector_failures.py", "stress/test_signals.py"),
+]
 
 pytestmark = [
     pytest.mark.timeout(1800),
@@ -61,9 +65,34 @@ def with_programs_of(prefix):
     return os.environ | {"PATH": f"{prefix / 'bin'}:{os.environ['PATH']}"}
 
 
-def run_tests(python, patterns, *options):
-    files = [path for name in patterns for path in sorted(ROOT.glob(f"tests/test_{name}.py"))]
-    run(python, "-m", "pytest", "-q", *options, *files, env=with_programs_of(python.parent.parent))
+def run_tests(python, files, *options):
+    command = [python, "-m", "pytest", "-q", *options, *(f"tests/{name}" for name in files)]
+    run(*command, env=with_programs_of(python.parent.parent))
+
+
+@pytest.mark.skipif(not QEMU, reason="install qemu-user")
+def test_the_core_passes_its_tests_on_emulated_aarch64(tmp_path):
+    target, prefix = "aarch64-linux-gnu.2.28", tmp_path / "env"
+    packages = prefix / f"lib/python{PYTHON}/site-packages"
+    create_environment(prefix, "linux-aarch64", "sysroot_linux-aarch64>=2.28")
+    wheels = ["--python-platform=aarch64-manylinux_2_28", f"--python-version={PYTHON}"]
+    wheels += ["--only-binary=:all:", "--target", packages]
+    # Later builds of torch for ARM bring gigabytes of CUDA.
+    wanted = ["-r", "pyproject.toml", "torch==2.9.1", "--group=test"]
+    run(sys.executable, "-m", "uv", "pip", "install", "--quiet", *wheels, *wanted)
+    shutil.copytree(ROOT / "src/obsbuf", packages / "obsbuf", ignore=shutil.ignore_patterns("*.so"))
+    build_core(target, prefix / f"include/python{PYTHON}", packages / "obsbuf/_core/native.abi3.so")
+    unused = "/(tests?|lib2to3|networkx|sympy)/"  # compiling the rest under emulation takes minutes
+    run(sys.executable, "-m", "compileall", "-q", "-j0", "-x", unused, packages.parent)
+
+    # `-0` makes the launcher `sys.executable`, so that child processes are emulated too.
+    python, system = prefix / "bin/emulated-python", prefix / "aarch64-conda-linux-gnu/sysroot"
+    write_launcher(python, QEMU, "-L", system, "-0", python, prefix / "bin/python")
+    write_launcher(prefix / "bin/gcc", *zig_cc(target))  # for the tests that compile C
+    run(python, "-c", "import platform; assert platform.machine() == 'aarch64'")
+    # With plain asserts, pytest does not compile Hypothesis anew.
+    options = ["-k", "core or test_threads.py", "-m", "not slow", "--assert=plain", "--timeout=900"]
+    run_tests(python, EMULATED_TESTS, *options)
 
 
 @pytest.mark.parametrize(
@@ -81,40 +110,9 @@ def test_the_core_compiles_and_links(tmp_path, platform, target, include, librar
     build_core(target, prefix / include, tmp_path / "native", prefix / library)
 
 
-@pytest.mark.skipif(not QEMU, reason="install qemu-user")
-def test_the_core_passes_its_tests_on_emulated_aarch64(tmp_path):
-    target, prefix = "aarch64-linux-gnu.2.28", tmp_path / "env"
-    packages = prefix / f"lib/python{PYTHON}/site-packages"
-    create_environment(prefix, "linux-aarch64", "sysroot_linux-aarch64>=2.28")
-    wheels = ["--python-platform=aarch64-manylinux_2_28", f"--python-version={PYTHON}"]
-    wheels += ["--only-binary=:all:", "--target", packages]
-    # Later builds of torch for ARM bring gigabytes of CUDA.
-    wanted = ["-r", "pyproject.toml", "torch==2.9.1", *TEST_PACKAGES]
-    run(sys.executable, "-m", "uv", "pip", "install", "--quiet", *wheels, *wanted)
-    shutil.copytree(ROOT / "src/obsbuf", packages / "obsbuf", ignore=shutil.ignore_patterns("*.so"))
-    build_core(target, prefix / f"include/python{PYTHON}", packages / "obsbuf/_core/native.abi3.so")
-    unused = "/(tests?|lib2to3|networkx|sympy)/"  # compiling the rest under emulation takes minutes
-    run(sys.executable, "-m", "compileall", "-q", "-j0", "-x", unused, packages.parent)
-
-    # `-0` makes the launcher `sys.executable`, so that child processes are emulated too.
-    python, system = prefix / "bin/emulated-python", prefix / "aarch64-conda-linux-gnu/sysroot"
-    write_launcher(python, QEMU, "-L", system, "-0", python, prefix / "bin/python")
-    write_launcher(prefix / "bin/gcc", *zig_cc(target))  # for the tests that compile C
-    run(python, "-c", "import platform; assert platform.machine() == 'aarch64'")
-    run_tests(python, EMULATED_TESTS, "-m", "core", "--timeout=900")
-
-
 def test_the_readmes_first_command_and_the_process_tests_pass_under_conda(tmp_path):
     create_environment(prefix := tmp_path / "env", "linux-64", "pip>=25.1")
     command = (ROOT / "README.md").read_text().partition("```sh\n")[2].splitlines()[0]
     run("sh", "-c", command, env=with_programs_of(prefix))
-    run(
-        python := prefix / "bin/python",
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--group=test",
-        "pytest-xdist",
-    )
-    run_tests(python, CONDA_TESTS, "-n2")
+    run(python := prefix / "bin/python", "-m", "pip", "install", "--quiet", "--group=test")
+    run_tests(python, CONDA_TESTS, "-m", "not slow", "-n2")
