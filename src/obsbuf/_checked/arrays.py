@@ -51,7 +51,10 @@ class ArrayRule(Rule):
             return value
         if self._pattern.check(value, path, walk) and not self._takes(value.dtype):
             fix = "Cast it, or change the annotation."
-            if self._dtype and (is_tensor(value) or dtype_name(value) in DTYPES):
+            is_castable = dtype_name(value) in DTYPES or (
+                is_tensor(value) and value.is_floating_point()
+            )
+            if self._dtype and is_castable:
                 fix = cast_fix(value, _field((), self._dtype, None))
             walk.faults.append(DTypeError(path, self._family, _name(value.dtype), fix))
         return value

@@ -24,7 +24,7 @@ typedef struct {
     Py_buffer *targets, *derived;
     Pick *picks;
     ptrdiff_t count, length, rows_per_task;
-    double beta;
+    double beta, gamma; /* the store's may be assigned while the GIL is released */
     int threads;
     bool redraws, streamed;
 } Gather;
@@ -148,7 +148,7 @@ static ptrdiff_t steps_taken(const Store *store, const Pick *pick) {
     for (ptrdiff_t at = 0; at < bytes; at += sizeof(type)) {                                       \
         type value;                                                                                \
         double sum = 0, discount = 1;                                                              \
-        for (ptrdiff_t i = 0; i < steps; i++, discount *= store->gamma) {                          \
+        for (ptrdiff_t i = 0; i < steps; i++, discount *= gather->gamma) {                         \
             memcpy(&value, record_at(store, pick->lane, slot_after(store, pick->lane, pick->slot, i)) + offset + at, sizeof value); \
             sum += discount * value;                                                               \
         }                                                                                          \
@@ -208,8 +208,8 @@ static void copy_rows(const Gather *gather, ptrdiff_t first, ptrdiff_t count, Ah
     float *discounts = (float *)gather->derived[DISCOUNT].buf + first;
     uint64_t *indices = (uint64_t *)gather->derived[INDEX].buf + first, lanes = (uint64_t)store->envs + 1;
     for (ptrdiff_t i = 0; i < count; i++) {
-        double discount = store->gamma;
-        for (ptrdiff_t k = 1; k < steps[i]; k++) discount *= store->gamma;
+        double discount = gather->gamma;
+        for (ptrdiff_t k = 1; k < steps[i]; k++) discount *= gather->gamma;
         if (steps[i] > 1) sum_rewards(gather, first + i, steps[i]);
         discounts[i] = (float)discount * (float)!terminated[i];
         indices[i] = picks[i].step * lanes + (uint64_t)picks[i].lane;
@@ -313,6 +313,7 @@ static bool targets_fit(const Gather *gather, Py_ssize_t count) {
 static int fill(Gather *gather, PyObject *picks) {
     const Store *store = gather->store;
     size_t bytes = (size_t)gather->count * sizeof(Pick);
+    gather->gamma = store->gamma;
     if (!(gather->picks = PyMem_Malloc(bytes))) return PyErr_NoMemory(), -1;
     int status = picks ? 1 : draw_picks(gather->store, gather->picks, gather->count, gather->length);
     if (picks) {
@@ -320,7 +321,7 @@ static int fill(Gather *gather, PyObject *picks) {
         if (good) memcpy(gather->picks, PyByteArray_AsString(picks), bytes);
         for (const Pick *pick = gather->picks; good && pick < gather->picks + gather->count; pick++)
             good = pick->lane >= 0 && pick->lane <= store->envs && pick->slot >= 0 && pick->slot < slots_of(store, pick->lane) &&
-                   pick->reach <= MIN_OF(store->n_step, capacity_of(store, pick->lane));
+                   pick->reach <= capacity_of(store, pick->lane) && (pick->reach <= 1 || store->sums_rewards);
         if (!require(good, "the picks are not those of this batch")) return -1;
     }
     if (status != 1) return status;

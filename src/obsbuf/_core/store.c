@@ -32,11 +32,12 @@ static bool is_a_step(const Store *store) {
     return good;
 }
 
-static bool can_sum(const Store *store, Py_ssize_t n_step) {
-    bool good = n_step > 0 && n_step <= INT32_MAX;
-    for (Py_ssize_t i = 0; n_step > 1 && i < store->reward_leaves; i++)
-        good &= store->plan->leaves[terminated_leaf(store) + 2 + i].dtype >= F32;
-    return require(good, "the rewards cannot be summed over that many steps");
+static bool can_sum(Store *store, Py_ssize_t n_step) {
+    store->sums_rewards = true;
+    for (Py_ssize_t i = 0; i < store->reward_leaves; i++)
+        store->sums_rewards &= store->plan->leaves[terminated_leaf(store) + 2 + i].dtype >= F32;
+    return require(n_step == 1 || (n_step > 1 && n_step <= INT32_MAX && store->sums_rewards),
+                   "the rewards cannot be summed over that many steps");
 }
 
 static bool read_track(Track *track, const Leaf *leaf, PyObject *stack) {

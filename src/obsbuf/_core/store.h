@@ -87,6 +87,7 @@ typedef struct {
     Plan *plan;
     Py_ssize_t obs_leaves, reward_leaves, envs, capacity, n_step;
     int drops_reset_rows, prioritized, threads, fd;
+    bool sums_rewards; /* whether it can: they are all wide floats */
     double gamma;
 
     Track *tracks;

@@ -92,7 +92,7 @@ def _examine_memory() -> dict[str, Any]:
     shm, available = Path("/dev/shm"), available_memory()
     return {
         "available": int(available) if np.isfinite(available) else None,
-        "shared_by": "memfd" if hasattr(os, "memfd_create") else "multiprocessing.shared_memory",
+        "shared_by": "memfd" if sys.platform == "linux" else "multiprocessing.shared_memory",
         "dev_shm_free": shutil.disk_usage(shm).free if shm.is_dir() else None,
         "pinned": pinned_bytes(),
         "lock_limit": lock_limit,
