@@ -36,10 +36,11 @@ class Counter(gymnasium.Env):
 
 
 class WithSimulator(Counter):
-    """Needs a process of its own, which it never ends. A `stubborn` one ignores SIGTERM."""
+    """Needs a process of its own. A `stubborn` one ignores SIGTERM, even that of `close`."""
 
     def __init__(self, number=0, stubborn=False):
         super().__init__(number)
+        self.stubborn = stubborn
         script = "trap '' TERM; " * stubborn + "echo; exec sleep 600"
         quiet = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self.simulator = subprocess.Popen(["sh", "-c", script], **quiet)
@@ -49,6 +50,11 @@ class WithSimulator(Counter):
     def step(self, action):
         assert self.simulator.poll() is None, "the simulator has ended"
         return super().step(action)
+
+    def close(self):
+        self.simulator.terminate()
+        if not self.stubborn:
+            self.simulator.wait()
 
     def run(self, function):
         return function()

@@ -98,15 +98,18 @@ def test_gamma_and_lambda_hold_from_the_next_finish():
         rollout.gae_lambda = 2
 
 
-def test_a_subclass_may_keep_attributes_of_its_own():
-    class Mine(ReplayBuffer):
+@pytest.mark.parametrize("kind", [ReplayBuffer, RolloutBuffer])
+def test_a_subclass_may_keep_attributes_of_its_own(kind):
+    class Mine(kind):
         def __init__(self, gamma, seed):
             self.gamma, self.seed = gamma, seed
-            super().__init__(9, obs=COUNT, action=COUNT, gamma=gamma, seed=seed)
+            super().__init__(9, obs=COUNT, action=COUNT, gamma=self.gamma / 2, seed=seed)
             self.device = "mine"
 
     mine = Mine(0.5, 3)
     assert (mine.gamma, mine.seed, mine.device) == (0.5, 3, "mine")
+    mine.gamma = 0.75
+    assert mine.gamma == 0.75
 
 
 def test_a_mixture_warns_once_if_its_sources_differ_in_gamma():

@@ -7,10 +7,11 @@ import threading
 import time
 
 import pytest
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError
 
 from obsbuf import Field, ReplayBuffer, RolloutBuffer, VectorEnv
 from obsbuf._signals import HeldSignals
-from tests.envs import WithSimulator
+from tests.envs import Scripted, WithSimulator
 from tests.support import (
     START_METHODS,
     in_fork,
@@ -172,8 +173,19 @@ def test_an_envs_own_alarm_and_children_behave_as_usual():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
     assert in_worker(end_a_child) == -signal.SIGTERM
-    with pytest.raises(RuntimeError, match="killed by SIGALRM"):
-        in_worker(lambda: (signal.setitimer(signal.ITIMER_REAL, 0.01), time.sleep(9)))
+
+    def use_a_timer():
+        signal.setitimer(signal.ITIMER_REAL, 0.01), time.sleep(9)
+
+    earlier = signal.signal(signal.SIGALRM, lambda *_: 1 / 0)  # as the env's module may have
+    try:
+        with pytest.raises(ZeroDivisionError):
+            in_worker(use_a_timer)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        with pytest.raises(RuntimeError, match="killed by SIGALRM"):
+            in_worker(use_a_timer)
+    finally:
+        signal.signal(signal.SIGALRM, earlier)
 
 
 def test_an_env_may_write_to_the_terminal_and_set_it_up(tmp_path):
@@ -375,3 +387,123 @@ def test_a_child_that_is_forked_while_a_thread_uses_a_rollout_can_use_it():
     status = in_fork(rollout.clear, seconds=3)
     forked.set()
     assert status == 0
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("target", ["group", "worker"])
+def test_a_signal_while_a_worker_imports_the_script_spoils_no_file(tmp_path, method, target):
+    source = f"""
+        import os, signal, subprocess, time
+        from obsbuf import Field, ReplayBuffer, VectorEnv
+        from tests.envs import Counter
+        count = Field((), "int64")
+        buffer = ReplayBuffer(9, obs=count, action=count, device=None)
+        signal.signal(signal.SIGUSR1, lambda *_: buffer.save("saved.h5"))
+        job = int(os.environ.setdefault("JOB", str(os.getpid())))
+        if __name__ == "__main__":
+            buffer.add([0], [0], [1.0], [1], [False], [False])
+            buffer.save("saved.h5")
+            with VectorEnv([Counter], context={method!r}) as envs:
+                envs.reset()
+        else:
+            display = subprocess.Popen(["sleep", "99"])
+            print(display.pid, flush=True)
+            time.sleep(0.1)
+            os.kill(-job if {target == "group"} else os.getpid(), signal.SIGUSR1)
+            time.sleep(0.3)
+    """
+    out, errors = run_script(tmp_path, source, seconds=60)
+    assert len(ReplayBuffer.load(tmp_path / "saved.h5")) == 1
+    assert ("did not save" in errors) == (target == "worker")
+    wait_until(lambda: not is_running(int(out)), "what the import started to end", 2)
+
+
+def test_a_worker_that_dies_before_it_has_read_large_factories_is_an_error(tmp_path):
+    source = """
+        from obsbuf import VectorEnv
+        from tests.envs import Counter
+        VectorEnv([lambda scene=bytes(10**6): Counter()], context="spawn")
+    """
+    assert "exited with status 1" in run_script(tmp_path, source, status=1, seconds=60)[1]
+
+
+def test_what_a_closed_env_has_left_may_finish(tmp_path):
+    def start_encoder():
+        subprocess.Popen(["sh", "-c", "sleep 0.2; touch video"], cwd=tmp_path)
+
+    VectorEnv([lambda: Scripted(on_close=start_encoder)]).close()
+    assert (tmp_path / "video").exists()
+
+
+def test_close_takes_gymnasiums_options(tmp_path):
+    def make():
+        return Scripted(on_close=lambda: (time.sleep(0.5), (tmp_path / "closed").touch()))
+
+    VectorEnv([make]).close(terminate=True)
+    VectorEnv([make]).close(timeout=0.05)
+    assert not (tmp_path / "closed").exists()
+    with pytest.warns(UserWarning, match="force= has no effect"):
+        VectorEnv([make]).close(force=True)
+    assert (tmp_path / "closed").exists()
+
+
+def test_another_thread_may_close_the_envs_during_a_step():
+    for _ in range(3):
+        envs = VectorEnv([lambda: Scripted(lambda: time.sleep(0.3))] * 2, num_workers=2)
+        envs.reset()
+        (watchdog := threading.Timer(0.05, envs.close, kwargs={"timeout": 0.1})).start()
+        with pytest.raises(ClosedEnvironmentError), envs:
+            envs.step([0, 0])
+        watchdog.join()
+
+
+def test_a_handler_cannot_spoil_the_step_that_it_interrupts():
+    def handle(*_):
+        for call in (envs.reset, envs.render, lambda: envs.step([0])):
+            with pytest.raises(AlreadyPendingCallError, match="during step"):
+                call()
+        handled.append(True)
+
+    def signal_the_parent():
+        time.sleep(0.1), os.kill(parent, signal.SIGUSR1), time.sleep(0.2)
+        return [1.0, 2.0], 3.0, False, False, {"level": 4}
+
+    handled, parent, earlier = [], os.getpid(), signal.signal(signal.SIGUSR1, handle)
+    with VectorEnv([lambda: Scripted(signal_the_parent)]) as envs:
+        envs.reset()
+        obs, *_, info = envs.step([0])
+    signal.signal(signal.SIGUSR1, earlier)
+    assert (handled, obs.tolist(), info["level"]) == ([True], [[1, 2]], [4])
+
+
+def test_a_librarys_own_c_handler_is_kept(tmp_path):
+    source = """
+        import faulthandler, signal
+        from obsbuf._signals import HeldSignals
+        signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+        faulthandler.register(signal.SIGUSR1, chain=True)
+        with HeldSignals():
+            pass
+        signal.raise_signal(signal.SIGUSR1)
+    """
+    out, errors = run_script(tmp_path, source)
+    assert (out, "most recent call first" in errors) == ("handled\n", True)
+
+
+def test_a_finalizer_may_use_a_buffer_that_was_prefetching(tmp_path):
+    source = """
+        import os
+        from obsbuf._buffers.host_storage import HostStorage
+        names = {"sleep": time.sleep, "gather": HostStorage._gather}  # and not this script's
+        HostStorage._gather = eval("lambda *a: (sleep(0.1), gather(*a))", names)
+
+        class Learner:
+            def __del__(self, write=os.write):
+                self.buffer.gamma = 0.5
+                write(1, b"%d" % sum(len(next(self.batches).obs) for _ in range(4)))
+
+        learner = Learner()
+        learner.buffer, learner.batches = buffer, buffer.prefetch(2)
+        next(learner.batches)
+    """
+    assert run_script(tmp_path, FILLED + source, seconds=30) == ("8", "")

@@ -44,7 +44,9 @@ def fixed_arguments(*names: str) -> Callable[[_Class], _Class]:
 
     def decorate(kind: _Class) -> _Class:
         fixed = set(names or inspect.signature(kind).parameters)
-        fixed -= {name for name in fixed if getattr(getattr(kind, name, None), "fset", None)}
+        for name in [name for name in fixed if getattr(getattr(kind, name, None), "fset", None)]:
+            fixed.remove(name)
+            setattr(kind, name, _plain_until_made(name, getattr(kind, name)))
         assign = kind.__setattr__
 
         def guarded(self: Any, name: str, value: Any) -> None:
@@ -57,3 +59,21 @@ def fixed_arguments(*names: str) -> Callable[[_Class], _Class]:
         return kind
 
     return decorate
+
+
+def _plain_until_made(name: str, setting: Any) -> property:
+    """What a subclass assigns before it calls `__init__` is an attribute of its own."""
+
+    def get(self: Any) -> Any:
+        return vars(self)[name] if name in vars(self) else setting.fget(self)
+
+    def assign(self: Any, value: Any) -> None:
+        try:
+            setting.fget(self)
+        except AttributeError:
+            vars(self)[name] = value
+        else:
+            setting.fset(self, value)
+            vars(self).pop(name, None)
+
+    return property(get, assign, doc=setting.__doc__)

@@ -1,11 +1,14 @@
 """Living with signals: handlers that are put off, and timeouts that allow for a stopped job."""
 
+import os
 import signal
 import threading
 import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
+
+from obsbuf._core import native
 
 _Handler = Callable[[int, FrameType | None], Any]
 _NUMBERS = sorted(signal.valid_signals())
@@ -25,23 +28,23 @@ class HeldSignals:
     def __init__(self) -> None:
         self._handlers: dict[int, _Handler] = {}
         self._arrived: dict[int, FrameType | None] = {}
-        self._is_holding = False
+        self._holder = 0  # the process, while it holds them
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number, handler in python_handlers().items():
                 if handler != self._note:
                     self._handlers[number] = handler
-                    signal.signal(number, self._note)
-            self._is_holding = True
+                    native.swap_handler(signal.signal, number, self._note)
+            self._holder = os.getpid()
         return self
 
     def __exit__(self, *exception: object) -> None:
         try:
-            self._is_holding = False
+            self._holder = 0
             for number, handler in self._handlers.items():
                 if signal.getsignal(number) == self._note:
-                    signal.signal(number, handler)
+                    native.swap_handler(signal.signal, number, handler)
         finally:
             self._run_handlers()
 
@@ -62,9 +65,9 @@ class HeldSignals:
                 self._run_handlers()
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        if self._is_holding:
+        if self._holder == os.getpid():
             self._arrived[number] = frame
-        else:  # an interrupt came while the handlers were being swapped, and left this one
+        else:  # in a forked child, or left behind by an interrupt while handlers were swapped
             self._handlers[number](number, frame)
 
 

@@ -63,6 +63,11 @@ class Task(Generic[_T]):
             del self._function
             self.done.open()
 
+    def drop(self) -> None:
+        """In place of `run`. Only a daemon thread at exit can still want the result."""
+        self._error = SystemExit()
+        self.done.open()
+
     def result(self) -> _T:
         self.done.wait()
         try:
@@ -87,8 +92,9 @@ class Background:
 
     def submit(self, function: Callable[..., _T], *arguments: Any) -> Task[_T]:
         task = Task(lambda: function(*arguments))
-        if self._has_thread:
+        if self._has_thread and not _exit.has_begun:
             self._tasks.put(task)
+            _exit.last_tasks[self] = task.done
         else:
             task.run()
         return task
@@ -96,11 +102,11 @@ class Background:
 
 def _serve(tasks: "queue.SimpleQueue[Any]", owner: Callable[[], object]) -> None:
     while isinstance(task := tasks.get(), Task):
-        if owner() is None:
-            task.done.open()
-        else:
-            with delaying_exit():
+        with contextlib.suppress(SystemExit), delaying_exit():
+            if owner() is not None:
                 task.run()
+        if not task.done.is_open:
+            task.drop()
         del task  # so that a batch is free as soon as its user lets go
 
 
@@ -141,18 +147,23 @@ class _Exit:
     def __init__(self) -> None:
         self.has_begun = self.is_hurried = False
         self.delays: dict[int, Latch] = {}
+        self.last_tasks: weakref.WeakKeyDictionary[Background, Latch] = weakref.WeakKeyDictionary()
         self.last_calls: list[Callable[[], object]] = []
 
     def finish(self) -> None:
+        self._wait([*self.last_tasks.copy().values()])  # a `__del__` may yet ask for those
         self.has_begun = True
-        while self.delays:
-            try:
-                for latch in list(self.delays.values()):
-                    latch.wait()
-            except (KeyboardInterrupt, SystemExit):
-                self.is_hurried = True
+        self._wait([*self.delays.values()])
         for function in self.last_calls:
             function()
+
+    def _wait(self, latches: list[Latch]) -> None:
+        for latch in latches:
+            while not latch.is_open:
+                try:
+                    latch.wait()
+                except (KeyboardInterrupt, SystemExit):
+                    self.is_hurried = True
 
 
 class _AfterHandlers:
@@ -168,6 +179,7 @@ class _AfterHandlers:
 
 def _start_in_child() -> None:
     _exit.delays.clear()
+    _exit.last_tasks.clear()
     for lock in _locks:
         if lock.acquire(blocking=False):  # free, or this thread's own to release
             lock.release()

@@ -324,6 +324,8 @@ def system(rng):
             assert not os.get_inheritable(fd)
             os.close(fd)
 
+    assert rng.call(native.swap_handler, max, signal.SIGUSR1, 99) == 99 or not rng.sound
+
     def watch(reader):
         rng.call(native.shield_from, signal.SIGUSR1, 1)
         with pytest.raises(TypeError):

@@ -27,7 +27,6 @@ from obsbuf._device.names import device_of
 from obsbuf._device.tensors import dtype_name, indexable, to_host, torch_dtype
 from obsbuf._device.transfer import Delivery, copying, upload
 from obsbuf._memory.packing import Array, Spec
-from obsbuf._memory.private import lose_when_dropped
 from obsbuf._threads import Background
 
 _NOTES = {"first": "bool", "index": "int64", "mass": "float32"}  # columns beside the fields
@@ -59,7 +58,6 @@ class DeviceStorage:
         }
         self._room_for_powers, self._top = home.allocate(what, specs)
         self.random = 0
-        lose_when_dropped(self, None, "_home")
         self._adds, self._floors = np.zeros((2, envs + 1), np.int64)  # as far as the host knows
         with home.in_order():
             self.change_returns(settings)

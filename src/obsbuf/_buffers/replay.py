@@ -28,6 +28,7 @@ from obsbuf._device.tensors import to_host
 from obsbuf._errors import DeviceError, DTypeError, brief
 from obsbuf._files.atomic import replacing_hdf5
 from obsbuf._files.library import using_h5py
+from obsbuf._memory.private import is_at_work, is_rerunning_the_script
 
 if TYPE_CHECKING:
     from torch.utils.data import IterableDataset
@@ -101,6 +102,7 @@ class ReplayBuffer:
         self.__setstate__((schemas, settings, sampler, shared, _storage(settings, storage, shared)))
         self._open().random = state
         self._reset_top()
+        self._mimics_the_parents = is_rerunning_the_script()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._schemas: dict[str, Schema | None] = state[0]
@@ -108,6 +110,7 @@ class ReplayBuffer:
         self._sampler: Prioritized | None = state[2]
         self._shared: bool = state[3]
         self._storage: Storage | None = state[4]
+        self._mimics_the_parents = False
         self._batch = batch_maker(self._settings.parts, self._schemas["extras"] is not None)
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -255,6 +258,14 @@ class ReplayBuffer:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the steps, priorities and random state to an HDF5 file, in place of any old one."""
         storage = self._open()
+        if self._mimics_the_parents and not is_at_work():
+            warnings.warn(
+                "obsbuf: a child process did not save the buffer that it made on importing the "
+                "script, as that would replace the parent's file. Make the buffer, and install "
+                'handlers, under `if __name__ == "__main__":`.',
+                stacklevel=2,
+            )
+            return
         with storage.paused(), replacing_hdf5(path) as (file, check):
             saving.write(file, storage, self._settings, self._header(), check)
 
@@ -369,8 +380,6 @@ class ReplayBuffer:
     _batch_gamma = gamma  # what a `Mixture` compares
 
     def _change_returns(self, **change: Any) -> None:
-        if "_settings" not in vars(self):  # a subclass's `__init__`, before it calls this one's
-            return
         with (storage := self._open()).paused():
             if (settings := dataclasses.replace(self._settings, **change)) != self._settings:
                 _require_summable(settings)

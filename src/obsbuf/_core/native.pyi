@@ -141,7 +141,13 @@ def exit_when_ready(handle: int, /) -> None:
     """
 
 def shield_from(signal: int, parent: int, /) -> None:
-    """Drop this signal when another process sends it, unless it is SIGTERM from `parent`."""
+    """Drop this signal when another process sends it, unless it is SIGTERM from `parent`.
+
+    An ignored signal stays so, and SIGALRM keeps its handler for this process's own timers.
+    """
+
+def swap_handler(install: Callable[[int, Any], Any], signal: int, handler: Any, /) -> Any:
+    """`install(signal, handler)`, but the system keeps the C handler, which may be a library's."""
 
 def memory_file(name: str, /) -> int:
     """`os.memfd_create`, for a file that can be sealed. An `OSError` outside Linux."""

@@ -19,6 +19,7 @@
 #endif
 #ifdef __linux__
 #include <linux/futex.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #ifndef SYS_pidfd_open
 #define SYS_pidfd_open 434
@@ -62,6 +63,9 @@ static void await_handle(intptr_t handle) {
 /* A worker leads a process group, which holds whatever its envs started. That gets a second to end. */
 static void end_own_group(void) {
     if (getpgrp() != getpid()) return;
+#ifdef __linux__
+    prctl(PR_SET_CHILD_SUBREAPER, 1UL); /* so as to wait for a simulator whose launcher script ends first */
+#endif
     signal(SIGTERM, SIG_IGN);
     kill(0, SIGTERM);
     for (double end = now() + 1; waitpid(-1, NULL, WNOHANG) >= 0 && now() < end;) poll(NULL, 0, 5);
@@ -69,6 +73,7 @@ static void end_own_group(void) {
 }
 
 static pid_t shielded, its_parent;
+static void (*on_alarm)(int); /* inherited from an env's module, perhaps, for the env's own timers */
 
 /* Drops what another process sent, but for the SIGTERM of the parent's `Process.terminate`. All else has its
    default effect, as does every signal in a forked child. Unlike SIG_IGN, a handler does not outlast exec. */
@@ -76,13 +81,22 @@ static void on_signal(int number, siginfo_t *info, void *unused) {
     pid_t self = getpid(), sender = info->si_pid;
     bool is_sent = sender || info->si_code == SI_USER, is_order = number == SIGTERM && sender == its_parent;
     if (self == shielded && is_sent && sender != self && !is_order) return;
+    if (number == SIGALRM && on_alarm != SIG_DFL) {
+        on_alarm(number);
+        return;
+    }
     signal(number, SIG_DFL);
     kill(is_order && getpgrp() == self ? 0 : self, number);
 }
 
 static bool shield(int number, int parent) {
     shielded = getpid(), its_parent = parent;
-    struct sigaction action = {.sa_flags = SA_SIGINFO | SA_RESTART};
+    struct sigaction old, action = {.sa_flags = SA_SIGINFO};
+    if (sigaction(number, NULL, &old)) return false;
+    bool is_plain = !(old.sa_flags & SA_SIGINFO);
+    if (is_plain && old.sa_handler == SIG_IGN) return true;
+    if (number == SIGALRM) on_alarm = is_plain ? old.sa_handler : SIG_DFL;
+    else action.sa_flags |= SA_RESTART; /* a timer is there to interrupt */
     action.sa_sigaction = on_signal;
     return !sigaction(number, &action, NULL);
 }
@@ -167,6 +181,21 @@ static PyObject *shield_from(PyObject *module, PyObject *args) {
     return shield(number, parent) ? Py_NewRef(Py_None) : PyErr_SetFromErrno(PyExc_OSError);
 }
 
+static PyObject *swap_handler(PyObject *module, PyObject *args) {
+    PyObject *install, *handler;
+    int number;
+    if (!PyArg_ParseTuple(args, "OiO", &install, &number, &handler)) return NULL;
+#ifdef _WIN32
+    return PyObject_CallFunction(install, "iO", number, handler);
+#else
+    struct sigaction action;
+    if (sigaction(number, NULL, &action)) return PyErr_SetFromErrno(PyExc_OSError);
+    PyObject *result = PyObject_CallFunction(install, "iO", number, handler);
+    sigaction(number, &action, NULL);
+    return result;
+#endif
+}
+
 #ifdef __linux__
 static PyObject *descriptor(long fd) { return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd); }
 #define LINUX_CALL(...) descriptor(syscall(__VA_ARGS__))
@@ -208,6 +237,7 @@ PyMethodDef system_functions[] = {
     {"current_core", current_core, METH_NOARGS, NULL},
     {"exit_when_ready", exit_when_ready, METH_O, NULL},
     {"shield_from", shield_from, METH_VARARGS, NULL},
+    {"swap_handler", swap_handler, METH_VARARGS, NULL},
     {"memory_file", memory_file, METH_VARARGS, NULL},
     {"process_handle", process_handle, METH_VARARGS, NULL},
     {"untouched_bytes", untouched_bytes, METH_O, NULL},

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import multiprocessing
 import os
 import sys
 import weakref
@@ -10,10 +11,13 @@ from typing import Any, NoReturn
 
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # named from Python 3.13
 
-# Each block with the process that mapped it, and each user with the attributes that it would lose.
+WORKER_NAME = "obsbuf-worker-"  # and its number
+
+# Each block with the process that mapped it; each user with its block and what it would lose.
 _blocks: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
-_users: weakref.WeakKeyDictionary[Any, tuple[mmap.mmap | None, tuple[str, ...]]]
+_users: weakref.WeakKeyDictionary[Any, tuple[mmap.mmap, tuple[str, ...]]]
 _users = weakref.WeakKeyDictionary()
+_is_serving = False
 
 
 def private_block(size: int, dense: int) -> mmap.mmap:
@@ -36,32 +40,42 @@ def private_block(size: int, dense: int) -> mmap.mmap:
     return mapping
 
 
-def lose_when_dropped(user: object, block: mmap.mmap | None, *attributes: str) -> None:
-    """Once a worker has dropped `block`, or is ending, any use of these attributes raises."""
+def lose_when_dropped(user: object, block: mmap.mmap, *attributes: str) -> None:
+    """Once a worker has dropped `block`, any use of these attributes of `user` raises."""
     _users[user] = block, attributes
 
 
 @contextlib.contextmanager
 def as_a_worker() -> Iterator[None]:
-    """Frees the private blocks that a fork gave to this process, and at the end gives up the rest.
+    """Frees the private blocks that a fork gave to this process.
 
     It would keep the old copy of every page that the parent overwrites, and a replay buffer would
-    come to take twice its size. Without a fork, it has run the top of the parent's script, whose
-    `atexit` handler would save an empty buffer over the parent's file.
+    come to take twice its size.
     """
-    users = list(_users.items())
+    global _is_serving
     inherited = [block for block, pid in list(_blocks.items()) if pid != os.getpid()]
     if sys.platform == "linux":
         for block in inherited:
             block.madvise(mmap.MADV_DONTNEED)
-    for user, (its_block, attributes) in users:
-        if its_block in inherited:
+    for user, (block, attributes) in list(_users.items()):
+        if block in inherited:
             vars(user).update(dict.fromkeys(attributes, DROPPED))
+    _is_serving = True
     try:
         yield
     finally:
-        for user, (_, attributes) in users:
-            vars(user).update(dict.fromkeys(attributes, DROPPED))
+        _is_serving = False
+
+
+def is_rerunning_the_script() -> bool:
+    """Whether this is a child that was not forked, and is importing its parent's script."""
+    return getattr(multiprocessing.current_process(), "_inheriting", False)
+
+
+def is_at_work() -> bool:
+    """For such a child: false if only that script, or a handler of it, can be calling."""
+    is_worker = multiprocessing.current_process().name.startswith(WORKER_NAME)
+    return _is_serving if is_worker else multiprocessing.parent_process() is not None
 
 
 class _Dropped:

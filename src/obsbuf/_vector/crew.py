@@ -6,13 +6,14 @@ import math
 import multiprocessing
 import multiprocessing.util
 import os
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from gymnasium.error import ClosedEnvironmentError
-from gymnasium.vector.utils import CloudpickleWrapper
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError
 
 from obsbuf._memory.blocks import BlockToCome
+from obsbuf._memory.private import WORKER_NAME
 from obsbuf._signals import HeldSignals, Stopwatch
 from obsbuf._vector import worker
 from obsbuf._vector.channel import ParentEnd, channel_memory, new_channels
@@ -49,22 +50,27 @@ class Crew:
         self._owner = os.getpid()
         self._stopped = ""
         self._awaited: Member
+        self._task = "start"
+        self._is_waiting = False
+        self._ending = threading.RLock()  # a watchdog thread may close it during a call
         # This runs at exit before multiprocessing waits for its children, and never in a fork.
-        multiprocessing.util.Finalize(self, _stop, (self.members,), exitpriority=1)
+        multiprocessing.util.Finalize(self, _stop, (self.members, self._ending), exitpriority=1)
         self.memories = {group: BlockToCome() for group in dict(shares)}  # for their exchanges
 
         channels, serial = new_channels(len(shares)), next(_serials)
+        factories_of = [worker.Factories(factories[env] for env in envs) for _, envs in shares]
         try:
             for number, (group, envs) in enumerate(shares):
-                mine = CloudpickleWrapper([factories[env] for env in envs])  # type: ignore[arg-type]
                 place = channels, number, len(shares), group, self.memories[group], envs
-                task = worker.Assignment(*place, mine, self.codec, serial)
+                task = worker.Assignment(*place, factories_of[number], self.codec, serial)
                 channel = ParentEnd(channel_memory(channels, number))
                 with HeldSignals():
-                    process = WorkerProcess(context, f"obsbuf-worker-{number}", worker.main, task)
+                    process = WorkerProcess(context, f"{WORKER_NAME}{number}", worker.main, task)
                     self.members.append(Member(group, envs, channel, process))
             self._timeout = max(timeout or math.inf, _START_SECONDS)
-            self.ask("start", "greet")
+            for member, each in zip(self.members, factories_of, strict=True):
+                self.send("start", [member], self.codec.dumps(("greet", (each.pickled,))))
+            self.receive("start", self.members)
             self._timeout = timeout or math.inf
         except BaseException:
             self.stop()
@@ -77,30 +83,48 @@ class Crew:
 
     def send(self, task: str, members: list[Member], request: bytes) -> None:
         self._begin(task)
-        for member in members:
-            self._awaited = member
-            member.channel.send(request, self._watch)
+        try:
+            self._is_waiting = True
+            for member in members:
+                self._awaited = member
+                member.channel.send(request, self._watch)
+        finally:
+            self._is_waiting = False
 
     def receive(self, task: str, members: list[Member]) -> list[Any]:
         """The items of all their replies, in order."""
         self._begin(task)
         replies = []
-        for member in members:
-            self._awaited = member
-            replies.append(member.channel.receive(self._watch))
+        try:
+            self._is_waiting = True
+            for member in members:
+                self._awaited = member
+                replies.append(member.channel.receive(self._watch))
+        finally:
+            self._is_waiting = False
         return [item for reply in replies if reply for item in self._items(reply)]
 
     def require_running(self) -> None:
+        self._require_open()
+        if self._is_waiting:  # a new request would overwrite the reply
+            raise AlreadyPendingCallError(
+                f"A signal handler or another thread used the envs during {self._task}. Have it "
+                "set a flag, and use them from the loop.",
+                self._task,
+            )
+
+    def _require_open(self) -> None:
         if self._stopped or not self.members:
             reason = self._stopped or "was closed, as the program is ending"
             raise ClosedEnvironmentError(f"The vector env {reason}. Make a new one.")
         if os.getpid() != self._owner:
             raise RuntimeError("A vector env works only in the process that made it.")
 
-    def stop(self, reason: str = "is closed") -> None:
+    def stop(self, reason: str = "is closed", seconds: float | None = None) -> None:
+        """`seconds` is how long the workers get to close their envs, in place of the usual time."""
         self._stopped = self._stopped or reason
         if os.getpid() == self._owner:
-            _stop(self.members)
+            _stop(self.members, self._ending, seconds)
 
     def _begin(self, task: str) -> None:
         self.require_running()
@@ -114,10 +138,11 @@ class Crew:
         return items if kind == worker.INFOS else [self.codec.loads(item) for item in items]
 
     def _watch(self) -> None:
-        self.require_running()  # a signal handler may have closed it
-        for member in self.members:
-            if ending := member.process.ending():
-                self._fail(RuntimeError, member, f"{ending} during {self._task}")
+        with self._ending:
+            self._require_open()  # a signal handler may have closed it
+            for member in self.members:
+                if ending := member.process.ending():
+                    self._fail(RuntimeError, member, f"{ending} during {self._task}")
         if self._stopwatch.seconds() > self._timeout:
             self._awaited.process.kill()
             problem = f"did not finish {self._task} within the timeout of {self._timeout:g} s"
@@ -135,21 +160,23 @@ class Crew:
         raise kind(f"{message}.")
 
 
-def _stop(members: list[Member]) -> None:
+def _stop(members: list[Member], lock: Any, seconds: float | None = None) -> None:
     """May be interrupted, and called again, from a signal handler too."""
     stopwatch = Stopwatch(POLL_SECONDS)
-    try:
-        limits = {
-            m.process: _BUSY_SECONDS if m.channel.is_busy else _CLOSE_SECONDS for m in members
-        }
-        for member in members:
-            member.channel.close()
-        for process, limit in limits.items():
-            while stopwatch.seconds() < limit:
-                with HeldSignals():
-                    if process.ending(POLL_SECONDS):
-                        break
-    finally:
-        with HeldSignals():
-            end([member.process for member in members])
-            members.clear()
+    with lock:
+        try:
+            limits = {
+                member.process: _BUSY_SECONDS if member.channel.is_busy else _CLOSE_SECONDS
+                for member in members
+            }
+            for member in members:
+                member.channel.close()
+            for process, limit in limits.items():
+                while stopwatch.seconds() < (limit if seconds is None else seconds):
+                    with HeldSignals():
+                        if process.ending(POLL_SECONDS):
+                            break
+        finally:
+            with HeldSignals():
+                end([member.process for member in members])
+                members.clear()

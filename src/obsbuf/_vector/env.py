@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from obsbuf._arguments import autoreset_name, fixed_arguments, whole_number
+from obsbuf._arguments import autoreset_name, fixed_arguments, flag, whole_number
 from obsbuf._contract.field import Field, replaced
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import FIXED
@@ -18,6 +18,7 @@ from obsbuf._contract.schema import Schema, as_schema
 from obsbuf._contract.tree import Branch, map_fields, offering
 from obsbuf._device.names import parse_device, resolve_device
 from obsbuf._device.tensors import concatenate
+from obsbuf._errors import warn_unused
 from obsbuf._memory.limits import available_cores
 from obsbuf._memory.packing import Array
 from obsbuf._vector import infos, spaces
@@ -187,10 +188,16 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return self.get_attr("np_random")
 
     def close_extras(self, **kwargs: Any) -> None:
-        """Stop the workers. `close` calls this, as does leaving a `with` block."""
+        """Stop the workers. `close` calls this, as does leaving a `with` block.
+
+        As in Gymnasium, `timeout` is the seconds that they get, and `terminate=True` gives none.
+        """
+        seconds = 0 if flag("terminate", kwargs.get("terminate")) else kwargs.get("timeout")
         if crew := getattr(self, "_crew", None):
-            crew.stop()
+            crew.stop(seconds=seconds)
         self._groups = []
+        for name in kwargs.keys() - {"terminate", "timeout"}:
+            warn_unused(f"{name}=", "`close` takes only timeout= and terminate=")
 
     def __enter__(self) -> Self:
         return self

@@ -6,21 +6,22 @@ job's group reaches neither it nor the simulators that its envs start, and those
 
 import contextlib
 import gc
-import importlib
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.resource_tracker
+import operator
 import os
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 from obsbuf._core import native
 from obsbuf._signals import Stopwatch, python_handlers
 
 POLL_SECONDS = 0.05  # how soon the parent notices a dead worker
-_GRACE_SECONDS = 1  # between SIGTERM and SIGKILL, for what a worker's envs left running
+_GRACE_SECONDS = 1  # before SIGTERM and before SIGKILL, for what a worker's envs left running
 _HAS_GROUPS = os.name == "posix"
 # What a scheduler may send to every process of a job, whatever its group.
 _JOB_SIGNALS = (
@@ -33,26 +34,30 @@ _JOB_SIGNALS = (
     "SIGALRM",
     "SIGXCPU",
 )
-_HELPERS = {"spawn": "resource_tracker", "forkserver": "forkserver"}
+_TIMERS = ("SIGALRM", "SIGVTALRM", "SIGPROF")  # none is inherited, so one that fires is an env's
+_DROP_AND_RESET = (signal.SIG_IGN, signal.SIG_DFL)  # ignoring a signal drops one that is pending
 
 
 class WorkerProcess:
     """Start it and `end` it while signals are held, so that it is never half there."""
 
     def __init__(self, context: Any, name: str, main: Callable[[Any], None], task: Any) -> None:
-        with _blocking_signals(context.get_start_method()) as mask:
+        method = context.get_start_method()
+        with _blocking_signals(method) as mask:
+            early = _NameThatLeavesTheGroup(name, mask) if _HAS_GROUPS else name
             arguments = os.getpid(), mask, main, task
-            self._process = context.Process(None, _settle_in, name, arguments, daemon=True)
+            self._process = context.Process(None, _settle_in, early, arguments, daemon=True)
             was_enabled = gc.isenabled()
             gc.disable()  # so that no collection runs in a forked child before `_settle_in`
             try:
                 self._process.start()
             finally:
+                self._process.name = name
                 if was_enabled:
                     gc.enable()
         self._pid: int = self._process.pid
         # The status of a forkserver's child comes from the server, which a job's signal may end.
-        self._handle = _handle_of(self._pid)
+        self._handle = _handle_of(self._pid) if method == "forkserver" else None
         self._ending = ""
 
     def ending(self, wait: float = 0) -> str:
@@ -81,48 +86,87 @@ class WorkerProcess:
         return False
 
     def close(self) -> None:
-        if self._handle is not None:
-            os.close(self._handle)
+        handle, self._handle = self._handle, None
+        if handle is not None:
+            os.close(handle)
         with contextlib.suppress(ValueError):  # raised if it left no status
             self._process.close()
 
 
 def end(processes: Sequence[WorkerProcess]) -> None:
     """Kill those that still run, and then whatever their envs left running."""
+    # What an env has left after closing may be about to finish, as a video's encoder is.
+    _await_groups([each for each in processes if each.ending() == _describe(0)], 0)
     for process in processes:
         process.kill()
     for process in processes:
         while not process.ending(POLL_SECONDS):
             pass
-    left, watch = (
-        [each for each in processes if each.signal_group(signal.SIGTERM)],
-        Stopwatch(POLL_SECONDS),
-    )
-    while left and watch.seconds() < _GRACE_SECONDS:
-        time.sleep(0.005)
-        left = [each for each in left if each.signal_group(0)]
-    for process in left:
+    for process in _await_groups(processes, signal.SIGTERM):
         process.signal_group(signal.SIGKILL)
     for process in processes:
         process.close()
 
 
+def _await_groups(processes: Sequence[WorkerProcess], number: int) -> list[WorkerProcess]:
+    """Signal their groups, and return those that something is left of after a while."""
+    left, watch = [each for each in processes if each.signal_group(number)], Stopwatch(POLL_SECONDS)
+    while left and watch.seconds() < _GRACE_SECONDS:
+        time.sleep(0.005)
+        left = [each for each in left if each.signal_group(0)]
+    return left
+
+
 @contextlib.contextmanager
-def _blocking_signals(start_method: str) -> Iterator[set[Any] | None]:
-    """A child inherits the mask, and so runs no handler before `_settle_in`. Gives the old one."""
+def _blocking_signals(start_method: str) -> Iterator[set[Any]]:
+    """A child inherits the mask, and so takes no signal while it is in the job's group."""
     if not _HAS_GROUPS:
-        yield None
+        yield set()
         return
-    if helper := _HELPERS.get(start_method):  # which must not inherit it
-        importlib.import_module(f"multiprocessing.{helper}").ensure_running()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*python_handlers(), *_job_signals()])
+    if start_method == "spawn":  # starting this helper would lift the mask
+        multiprocessing.resource_tracker.ensure_running()
+    # A forkserver would keep the mask for good, and for every later child.
+    numbers = [] if start_method == "forkserver" else [*python_handlers(), *_job_signals()]
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield mask
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _settle_in(parent: int, mask: set[Any] | None, main: Callable[[Any], None], task: Any) -> None:
+class _Call:
+    """Made by whoever unpickles it."""
+
+    def __init__(self, function: Callable[..., object], *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+class _NameThatLeavesTheGroup(str):
+    """Without a fork, a child imports the parent's script before it runs anything of ours.
+
+    That takes seconds, installs the script's handlers, and may start a simulator. Only its name is
+    unpickled sooner, so that carries the first steps of `_settle_in`, in standard calls alone.
+    """
+
+    _calls: list[_Call]
+
+    def __new__(cls, name: str, mask: set[Any]) -> Self:
+        self = super().__new__(cls, name)
+        self._calls = [_Call(os.setpgid, 0, 0)]
+        for number in _job_signals():
+            if number != signal.SIGALRM and signal.getsignal(number) != signal.SIG_IGN:
+                self._calls += [_Call(signal.signal, number, how) for how in _DROP_AND_RESET]
+        self._calls.append(_Call(signal.pthread_sigmask, signal.SIG_SETMASK, mask))
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([*self._calls, str(self)], -1)
+
+
+def _settle_in(parent: int, mask: set[Any], main: Callable[[Any], None], task: Any) -> None:
     gc.freeze()  # freeing a CUDA object that was the parent's garbage would abort a forked child
     gc.enable()
     if _HAS_GROUPS:
@@ -131,13 +175,14 @@ def _settle_in(parent: int, mask: set[Any] | None, main: Callable[[Any], None], 
             signal.signal(signal.SIGTTOU, signal.SIG_IGN)
             signal.signal(signal.SIGTTIN, signal.SIG_IGN)
     signal.set_wakeup_fd(-1)
-    handled = python_handlers()
-    for number in {*handled, *_job_signals()}:
-        if signal.signal(number, signal.SIG_IGN) != signal.SIG_IGN:  # this drops a pending one
+    for number in python_handlers():
+        if number not in _numbered(_TIMERS):
             signal.signal(number, signal.SIG_DFL)
-            if number in _job_signals():
-                native.shield_from(number, parent)
-    if mask is not None:
+    for number in _job_signals():
+        native.shield_from(number, parent)
+    if _HAS_GROUPS:
+        for number in signal.sigpending():  # sent while it was in the job's group
+            signal.sigwait([number])
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     # The sentinel is second best: siblings forked later keep it open.
     sentinel = multiprocessing.parent_process().sentinel  # type: ignore[union-attr]
@@ -146,7 +191,11 @@ def _settle_in(parent: int, mask: set[Any] | None, main: Callable[[Any], None], 
 
 
 def _job_signals() -> list[int]:
-    return [getattr(signal, name) for name in _JOB_SIGNALS if hasattr(signal, name)]
+    return _numbered(_JOB_SIGNALS)
+
+
+def _numbered(names: Sequence[str]) -> list[int]:
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
 
 
 def _handle_of(pid: int) -> int | None:

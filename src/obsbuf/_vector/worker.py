@@ -5,9 +5,10 @@ import marshal
 import multiprocessing
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 
 from obsbuf._contract.tree import Node
@@ -27,6 +28,21 @@ STEP, INFOS, RESULT, ERROR = b"s", b"i", b"r", b"e"
 _SEQUENCES = (tuple, list)
 
 
+class Factories:
+    """A forked worker has the functions. For any other, they are left in `pickled`, to follow.
+
+    Locks and shared memory pickle only while a process is being started. But starting one blocks
+    for good if its arguments are large and it dies, and they are unpickled before it has settled.
+    """
+
+    def __init__(self, functions: Iterable[Callable[[], Any]] = ()) -> None:
+        self.functions, self.pickled = list(functions), b""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.pickled = cloudpickle.dumps(self.functions)
+        return Factories, ()
+
+
 class Assignment(NamedTuple):
     channels: SharedBlock
     number: int  # of the worker's channel
@@ -34,18 +50,13 @@ class Assignment(NamedTuple):
     group: range  # the envs whose rows make up its exchange
     memory: BlockToCome  # of that exchange
     envs: range  # its own
-    factories: Any
+    factories: Factories
     codec: Codec
     serial: int  # of its vector env, among those that the parent has made
 
 
 def main(assignment: Assignment) -> None:
     multiprocessing.current_process().daemon = False  # lets an env start processes of its own
-    # Forked workers would otherwise all draw the same numbers from the global generators.
-    np.random.seed([np.random.randint(2**31), assignment.serial, assignment.number])
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(np.random.randint(2**31))
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
 
     channel = WorkerEnd(channel_memory(assignment.channels, assignment.number))
     seat = Seat(seats_memory(assignment.channels, assignment.workers), assignment.number)
@@ -60,9 +71,9 @@ class _Worker:
     _mode: str
 
     def __init__(self, assignment: Assignment, current: Any, closing: contextlib.ExitStack) -> None:
-        self._base = assignment.group.start
+        self._base, self._identity = assignment.group.start, (assignment.serial, assignment.number)
         self._rows = range(assignment.envs.start - self._base, assignment.envs.stop - self._base)
-        self._factories, self._codec = assignment.factories.fn, assignment.codec
+        self._factories, self._codec = assignment.factories.functions, assignment.codec
         self._memory, self._current, self._closing = assignment.memory, current, closing
         self._envs: dict[int, Any] = {}
         self._latest: dict[int, Any] = {}  # each env's observation, for a reset of the others
@@ -79,7 +90,14 @@ class _Worker:
             return ERROR + _pickled(error, self._current[0], self._codec)
         return reply
 
-    def greet(self) -> bytes:
+    def greet(self, factories: bytes) -> bytes:
+        if factories:
+            self._factories = cloudpickle.loads(factories)
+        # Forked workers would otherwise all draw the same numbers from the global generators.
+        np.random.seed([np.random.randint(2**31), *self._identity])
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(np.random.randint(2**31))
+            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         return b""
 
     def build(self) -> bytes:
