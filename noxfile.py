@@ -1,9 +1,11 @@
 """Plain `nox` is the quick check of a change. `nox -s full` adds the slow tests and installs."""
 
+import contextlib
 import shutil
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
@@ -19,6 +21,8 @@ MOSTLY_OTHER_CODE = (
     "test_examples.py",
     "test_simulated_gpus.py",
 )
+KERNEL_TESTS = ("tests/test_kernels.py", "tests/test_stacks.py", "tests/stress/test_native.py")
+CAN_SANITIZE = sys.platform == "linux" and shutil.which("gcc")
 WARNINGS = "-Wall -Wextra -Wno-unused-parameter -Werror" if sys.platform == "linux" else None
 SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 
@@ -27,32 +31,44 @@ nox.options.default_venv_backend = "venv"
 
 def install(session, *groups, cflags=None, versions=PINNED):
     extras = nox.project.dependency_groups(PROJECT, *groups)
-    env = {"CFLAGS": cflags} if cflags else None
-    # Compiling takes longer than installing, and the tests import a fraction of the files.
-    session.install("--no-compile", *versions, ".", *extras, env=env)
+    # uv is several times faster. torch is left to pip, whose settings may name a smaller build.
+    session.install("--no-compile", "--no-deps", *versions, "torch", "uv")
+    uv = "uv", "pip", "install", "--quiet"
+    session.run_install(*uv, *versions, "-r", "pyproject.toml", *extras, "setuptools>=77")
     if "peers" in groups:  # the tests use none of the simulators and exporters that these pull in
-        session.install("--no-deps", *nox.project.dependency_groups(PROJECT, "bare-peers"))
+        session.run_install(*uv, "--no-deps", *nox.project.dependency_groups(PROJECT, "bare-peers"))
+    install_project(session, cflags)
+
+
+def install_project(session, cflags):
+    options = "--force-reinstall", "--no-deps", "--no-build-isolation"
+    session.install(*options, ".", env={"CFLAGS": cflags} if cflags else None)
 
 
 def pytest(session, *options, env=None):
     """In two processes, each of which keeps torch to one thread."""
-    env = {"OMP_NUM_THREADS": "1", **(env or {})}
+    # The install compiles nothing, so without bytecode every child would compile torch anew.
+    env = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None, **(env or {})}
     session.run("pytest", "-n", "2", "--dist", "worksteal", *options, env=env)
 
 
-def lint(session):
+@contextlib.contextmanager
+def linting(session):
+    """mypy takes a minute, so it runs beside the tests in the block, many of which wait."""
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
-    session.run("mypy")
     session.run("lint-imports", "--no-cache")
+    with ThreadPoolExecutor() as background:
+        types = background.submit(session.run, "mypy", silent=True)
+        yield
+        session.log(types.result().strip())
 
 
 def sanitize_core(session):
     """Rebuilds it with ASan and UBSan. Returns the variables that a process needs to load it."""
-    if sys.platform != "linux" or not shutil.which("gcc"):
+    if not CAN_SANITIZE:
         session.skip("the sanitizers need gcc on Linux")
-    flags = {"CFLAGS": f"{SANITIZERS} -fno-omit-frame-pointer -g1"}
-    session.install("--force-reinstall", "--no-deps", ".", env=flags)
+    install_project(session, f"{SANITIZERS} -fno-omit-frame-pointer -g1")
     # Python is not built with ASan, so its runtime must load first. Without libstdc++ beside it,
     # torch's first C++ exception aborts.
     runtimes = [
@@ -74,13 +90,14 @@ def pytest_sanitized(session, *options, env):
 
 @nox.session
 def tests(session):
-    """The linters, all but the slow tests, and those of each C kernel again under sanitizers."""
+    """The linters and all but the slow tests. Those of the C core run under sanitizers."""
     install(session, "test", "peers", "lint", "docs", cflags=WARNINGS)
-    lint(session)
-    pytest(session, "-m", "not slow", *session.posargs)
-    env = sanitize_core(session)
-    for kernel in ("", "portable"):
-        pytest_sanitized(session, "-m", "core and not slow", env=env | {"OBSBUF_KERNEL": kernel})
+    with linting(session):
+        pytest(session, "-m", "not slow and not core", *session.posargs)
+    env = sanitize_core(session) if CAN_SANITIZE else {}
+    pytest_sanitized(session, "-m", "core and not slow", env=env)
+    portable = env | {"OBSBUF_KERNEL": "portable"}
+    pytest_sanitized(session, "-m", "core and not slow", *KERNEL_TESTS, env=portable)
 
 
 @nox.session(default=False)
@@ -89,8 +106,8 @@ def full(session):
     for name in ("sanitize", "package", "docs", "platforms"):
         session.notify(name, posargs=[])
     install(session, "test", "peers", "lint", "docs", cflags=WARNINGS)
-    lint(session)
-    pytest(session, *session.posargs)
+    with linting(session):
+        pytest(session, *session.posargs)
     pytest(session, "-m", "core", env={"OBSBUF_KERNEL": "portable"})
 
 

@@ -18,6 +18,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job sta
 def no_leaks():
     """Fails the test if it leaves shared blocks or workers behind."""
     before = leak_counts()
+    gc.freeze()
     yield
     wait_until(lambda: leak_counts() == before, f"the leak counts to return to {before}", 3)
 

@@ -320,7 +320,12 @@ def system(rng):
     assert rng.call(native.lease, shelves, *restock) == free or not rng.sound, held
 
     for function, argument in (native.memory_file, "a"), (native.process_handle, os.getpid()):
-        if (fd := rng.call(function, argument)) is not None:
+        try:
+            fd = rng.call(function, argument)
+        except OSError:  # no such process, or too long a name
+            assert not rng.sound
+            continue
+        if fd is not None:
             assert not os.get_inheritable(fd)
             os.close(fd)
 
