@@ -103,12 +103,14 @@ def tests(session):
 @nox.session(default=False)
 def full(session):
     """The linters and every test, and then the sessions that need other installs."""
-    for name in ("sanitize", "package", "docs", "platforms"):
+    for name in ("package", "docs", "platforms"):
         session.notify(name, posargs=[])
     install(session, "test", "peers", "lint", "docs", cflags=WARNINGS)
     with linting(session):
         pytest(session, *session.posargs)
-    pytest(session, "-m", "core", env={"OBSBUF_KERNEL": "portable"})
+    env = sanitize_core(session) if CAN_SANITIZE else {}
+    for kernel in ("", "portable"):
+        pytest_sanitized(session, "-m", "core", env=env | {"OBSBUF_KERNEL": kernel})
 
 
 @nox.session(default=False)
@@ -136,7 +138,7 @@ def stress(session):
 @nox.session(default=False)
 def package(session):
     """A wheel, an sdist and a git URL each install, and run the main job outside the checkout."""
-    session.install(*PINNED, "build", *PROJECT["project"]["dependencies"], "ale-py")
+    session.install("--no-compile", *PINNED, "build", *PROJECT["project"]["dependencies"], "ale-py")
     folder = Path(session.create_tmp()).resolve()
     shutil.rmtree(folder / "dist", ignore_errors=True)
     session.run("python", "-m", "build", "--outdir", str(folder / "dist"), silent=True)
