@@ -1,6 +1,7 @@
 """Plain `nox` is the quick check of a change. `nox -s full` adds the slow tests and installs."""
 
 import contextlib
+import os
 import shutil
 import subprocess
 import sys
@@ -27,9 +28,10 @@ WARNINGS = "-Wall -Wextra -Wno-unused-parameter -Werror" if sys.platform == "lin
 SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 
 nox.options.default_venv_backend = "venv"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # installs compile nothing, so each child would
 
 
-def install(session, *groups, cflags=None, versions=PINNED):
+def install(session, *groups, cflags=None, versions=PINNED, sanitized=False):
     extras = nox.project.dependency_groups(PROJECT, *groups)
     # uv is several times faster. torch is left to pip, whose settings may name a smaller build.
     session.install("--no-compile", "--no-deps", *versions, "torch", "uv")
@@ -37,18 +39,17 @@ def install(session, *groups, cflags=None, versions=PINNED):
     session.run_install(*uv, *versions, "-r", "pyproject.toml", *extras, "setuptools>=77")
     if "peers" in groups:  # the tests use none of the simulators and exporters that these pull in
         session.run_install(*uv, "--no-deps", *nox.project.dependency_groups(PROJECT, "bare-peers"))
-    install_project(session, cflags)
-
-
-def install_project(session, cflags):
     options = "--force-reinstall", "--no-deps", "--no-build-isolation"
-    session.install(*options, ".", env={"CFLAGS": cflags} if cflags else None)
+    with ThreadPoolExecutor() as background:  # each build takes one core
+        builds = [background.submit(build_sanitized, session)] if sanitized and CAN_SANITIZE else []
+        session.install(*options, ".", env={"CFLAGS": cflags} if cflags else None)
+        for build in builds:
+            build.result()
 
 
 def pytest(session, *options, env=None):
     """In two processes, each of which keeps torch to one thread."""
-    # The install compiles nothing, so without bytecode every child would compile torch anew.
-    env = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None, **(env or {})}
+    env = {"OMP_NUM_THREADS": "1", **(env or {})}
     session.run("pytest", "-n", "2", "--dist", "worksteal", *options, env=env)
 
 
@@ -64,11 +65,21 @@ def linting(session):
         session.log(types.result().strip())
 
 
-def sanitize_core(session):
-    """Rebuilds it with ASan and UBSan. Returns the variables that a process needs to load it."""
+def build_sanitized(session):
+    """The core with ASan and UBSan, for `use_sanitized`."""
+    folder = session.create_tmp()
+    flags = {"CFLAGS": f"{SANITIZERS} -fno-omit-frame-pointer -g1"}
+    places = f"--build-lib={folder}", f"--build-temp={folder}/objects"
+    session.run("python", "setup.py", "build_ext", *places, env=flags, silent=True)
+
+
+def use_sanitized(session):
+    """Puts that build in place. Returns the variables that a process needs to load it."""
     if not CAN_SANITIZE:
-        session.skip("the sanitizers need gcc on Linux")
-    install_project(session, f"{SANITIZERS} -fno-omit-frame-pointer -g1")
+        session.warn("The sanitizers need gcc on Linux, so these tests run without them.")
+        return {}
+    (installed,) = Path(session.virtualenv.location).glob("lib/*/site-packages/obsbuf/_core/*.so")
+    shutil.copy(Path(session.create_tmp(), "obsbuf/_core", installed.name), installed)
     # Python is not built with ASan, so its runtime must load first. Without libstdc++ beside it,
     # torch's first C++ exception aborts.
     runtimes = [
@@ -91,10 +102,10 @@ def pytest_sanitized(session, *options, env):
 @nox.session
 def tests(session):
     """The linters and all but the slow tests. Those of the C core run under sanitizers."""
-    install(session, "test", "peers", "lint", "docs", cflags=WARNINGS)
+    install(session, "test", "peers", "lint", "docs", cflags=WARNINGS, sanitized=True)
     with linting(session):
         pytest(session, "-m", "not slow and not core", *session.posargs)
-    env = sanitize_core(session) if CAN_SANITIZE else {}
+    env = use_sanitized(session)
     pytest_sanitized(session, "-m", "core and not slow", env=env)
     portable = env | {"OBSBUF_KERNEL": "portable"}
     pytest_sanitized(session, "-m", "core and not slow", *KERNEL_TESTS, env=portable)
@@ -105,10 +116,10 @@ def full(session):
     """The linters and every test, and then the sessions that need other installs."""
     for name in ("package", "docs", "platforms"):
         session.notify(name, posargs=[])
-    install(session, "test", "peers", "lint", "docs", cflags=WARNINGS)
+    install(session, "test", "peers", "lint", "docs", cflags=WARNINGS, sanitized=True)
     with linting(session):
         pytest(session, *session.posargs)
-    env = sanitize_core(session) if CAN_SANITIZE else {}
+    env = use_sanitized(session)
     for kernel in ("", "portable"):
         pytest_sanitized(session, "-m", "core", env=env | {"OBSBUF_KERNEL": kernel})
 
@@ -116,8 +127,8 @@ def full(session):
 @nox.session(default=False)
 def sanitize(session):
     """Under sanitizers, all tests but those that mostly run other libraries."""
-    install(session, "test")
-    env = sanitize_core(session)
+    install(session, "test", sanitized=True)
+    env = use_sanitized(session)
     pytest_sanitized(session, *session.posargs, env=env)
     pytest_sanitized(session, "-m", "core", env=env | {"OBSBUF_KERNEL": "portable"})
 
@@ -125,9 +136,9 @@ def sanitize(session):
 @nox.session(default=False)
 def stress(session):
     """The fault campaign in full, then its C fuzzers under the sanitizers. Takes `-- --seed N`."""
-    install(session, "test")
+    install(session, "test", sanitized=True)
     session.run("pytest", "tests/stress", "--full", *session.posargs)
-    env = sanitize_core(session)
+    env = use_sanitized(session)
     for kernel in ("", "portable"):
         fuzzers = "tests/stress/test_native.py::test_no_call_leaves_its_arrays"
         session.run(

@@ -50,6 +50,7 @@ def patterns(draw):
     return words
 
 
+@pytest.mark.slow
 def test_shapes_get_the_verdict_of_jaxtyping():
     verdicts = []
 

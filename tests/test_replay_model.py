@@ -18,8 +18,9 @@ def run(examples, options):
 
 
 @pytest.mark.core
-def test_in_memory():
-    run(100, lambda _: {"device": None})
+@pytest.mark.parametrize("examples", [25, pytest.param(100, marks=pytest.mark.slow)])
+def test_in_memory(examples):
+    run(examples, lambda _: {"device": None})
 
 
 @linux_only

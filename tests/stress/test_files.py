@@ -17,6 +17,8 @@ from obsbuf import Demos, Field, Prioritized, ReplayBuffer, convert
 from obsbuf._files import atomic, folders
 from tests.support import in_fork
 
+pytestmark = pytest.mark.slow
+
 OUT = Path("out", "new-v0")
 DONE, FAILED, UNHARMED, UNFLUSHED = 0, 2, 3, 4
 SIZE_STEP = 4999

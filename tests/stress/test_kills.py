@@ -17,6 +17,8 @@ from obsbuf._vector.crew import Crew
 from tests import races
 from tests.support import in_fork, leak_counts
 
+pytestmark = pytest.mark.slow
+
 WIDTH = 1 << 14
 
 

@@ -21,6 +21,8 @@ from obsbuf import ContractError, DemoError, Demos, Field, Schema
 from obsbuf._contract import axes, serial
 from tests.support import ROOT, assert_same
 
+pytestmark = pytest.mark.slow
+
 CPU_SECONDS, BYTES = 20, 1 << 29
 ODD = [
     *" \t\n\r\0\x1b\x85=,-+.*#_/\\\"'[]{}:?!09CHWTeé²٣\ufeff\u2028",

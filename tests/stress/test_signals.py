@@ -152,7 +152,9 @@ def handle_each(seed, method, reaction, rounds, unprotected=False):
     return sent
 
 
-@pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.parametrize(
+    "method", [pytest.param(m, marks=[pytest.mark.slow] * (m != "fork")) for m in START_METHODS]
+)
 @pytest.mark.parametrize("reaction", ["carry on", "interrupt"])
 def test_a_job_that_handles_a_signal_carries_on(campaign, method, reaction):
     sent = campaign.run(handle_each, campaign.seed, method, reaction, campaign.size(1, 10))
@@ -183,6 +185,7 @@ def stop_by_each(seed, long_stops):
     return len(cases)
 
 
+@pytest.mark.slow
 def test_a_stopped_job_resumes(campaign):
     campaign.counts["stops of a job"] += campaign.run(stop_by_each, campaign.seed, campaign.is_full)
 
