@@ -7,7 +7,8 @@ from benchmarks.contenders import with_obsbuf, with_sb3
 from benchmarks.results import CannotRun, Row, faster
 from benchmarks.timing import overlap, race
 from benchmarks.workloads import RGBD
-from obsbuf._device.transfer import Courier, staging_for
+from obsbuf._device.outgoing import BatchTransfer
+from obsbuf._device.transfer import staging_for
 from obsbuf._memory.packing import Spec
 
 DEVICE = "cuda:0"
@@ -20,11 +21,13 @@ def synchronized(job):
 
 def _bandwidth():
     size = int(2 * RGBD.batch * RGBD.obs_bytes)
-    courier = Courier(["bytes"], [Spec((size,), np.dtype("uint8"))], DEVICE, staging_for(DEVICE))
+    transfer = BatchTransfer(
+        {"bytes": Spec((size,), np.dtype("uint8"))}, DEVICE, staging_for(DEVICE)
+    )
     pinned = torch.ones(size, dtype=torch.uint8).pin_memory()
     target = torch.empty_like(pinned, device=DEVICE)
     copies = {
-        "obsbuf": lambda: courier.ship(lambda arrays: None)(),  # the transfer, without the gather
+        "obsbuf": lambda: transfer.send(lambda arrays: None)(),  # the transfer, without the gather
         "bare pinned copy": lambda: target.copy_(pinned, non_blocking=True),
     }
     jobs = {n: synchronized(lambda f=f: [f() for _ in range(COPIES)]) for n, f in copies.items()}

@@ -311,7 +311,7 @@ def test_files_and_batches_can_be_had_after_the_main_thread_has_returned(tmp_pat
 
 def test_a_save_in_a_daemon_thread_is_finished_at_exit(tmp_path):
     source = """
-        from obsbuf._buffers import saving
+        from obsbuf._replay import saving
         write, has_begun = saving.write, threading.Event()
         saving.write = lambda *a: (has_begun.set(), time.sleep(0.3), write(*a))
         threading.Thread(target=buffer.save, args=["saved.h5"], daemon=True).start()
@@ -324,7 +324,7 @@ def test_a_save_in_a_daemon_thread_is_finished_at_exit(tmp_path):
 def test_ctrl_c_gives_up_that_save(tmp_path):
     source = """
         import os, signal
-        from obsbuf._buffers import saving
+        from obsbuf._replay import saving
         signal.signal(signal.SIGINT, signal.default_int_handler)
         has_begun = threading.Event()
 
@@ -493,7 +493,7 @@ def test_a_librarys_own_c_handler_is_kept(tmp_path):
 def test_a_finalizer_may_use_a_buffer_that_was_prefetching(tmp_path):
     source = """
         import os
-        from obsbuf._buffers.host_storage import HostStorage
+        from obsbuf._replay.host import HostStorage
         names = {"sleep": time.sleep, "gather": HostStorage._gather}  # and not this script's
         HostStorage._gather = eval("lambda *a: (sleep(0.1), gather(*a))", names)
 

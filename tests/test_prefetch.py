@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from obsbuf import Field, ReplayBuffer
-from obsbuf._buffers.host_storage import HostStorage
+from obsbuf._replay.host import HostStorage
 from tests.support import wait_until
 
 SHAPE = (2, 20_000)  # large enough that the gather releases the GIL

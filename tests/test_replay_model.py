@@ -2,8 +2,8 @@ import pytest
 from hypothesis import settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from obsbuf._buffers import replay
-from obsbuf._buffers.device_storage import DeviceStorage
+from obsbuf._replay import buffer as replay
+from obsbuf._replay.device import DeviceStorage
 from tests.replay_model import ReplayMachine
 from tests.support import linux_only
 

@@ -243,7 +243,7 @@ def test_a_refused_step_overwrites_no_live_one():
 
 
 def test_saving_beside_writers_keeps_only_whole_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("obsbuf._buffers.storage._PIECE_BYTES", 100_000)
+    monkeypatch.setattr("obsbuf._replay.storage._PIECE_BYTES", 100_000)
     buffer = new_buffer(200, num_envs=2, sampler=Prioritized())
     with running(write, buffer.writer([0]), 1), running(write, buffer.writer([1]), 1):
         wait_until(lambda: len(buffer) == 200, "the buffer to fill")

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from obsbuf import DeviceError, Field, Prioritized, ReplayBuffer
-from obsbuf._buffers import records
-from obsbuf._buffers.saved import SavedSteps
 from obsbuf._memory import limits
+from obsbuf._replay import records
+from obsbuf._replay.saved import SavedSteps
 from tests.support import ROOT, assert_same, linux_only
 from tests.test_replay import NO, SERIAL, as_dict, counting
 

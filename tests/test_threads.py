@@ -18,7 +18,7 @@ SET_UP = """
 import contextlib, mmap, os, resource
 import numpy as np
 from obsbuf import Field, ReplayBuffer
-from obsbuf._buffers import records
+from obsbuf._replay import records
 from obsbuf._core import native
 from tests.support import wait_until
 

@@ -2,17 +2,18 @@
 
 from obsbuf._arraydict.arraydict import ArrayDict
 from obsbuf._arraydict.pytree import register_with_torch as _register_with_torch
-from obsbuf._buffers.batch import Batch
-from obsbuf._buffers.mixture import Mixture
-from obsbuf._buffers.replay import ReplayBuffer
-from obsbuf._buffers.rollout import RolloutBatch, RolloutBuffer
-from obsbuf._buffers.sampler import Prioritized
 from obsbuf._checked import CheckedEnv, On, shape_checked
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
-from obsbuf._demos import DemoError, Demos, convert
+from obsbuf._datasets import DemoError, Demos, convert
 from obsbuf._device.doctor import doctor
 from obsbuf._errors import ContractError, DeviceError, DTypeError, ShapeError, StructureError
+from obsbuf._replay.buffer import ReplayBuffer
+from obsbuf._rollout.buffer import RolloutBatch, RolloutBuffer
+from obsbuf._steps.batch import Batch
+from obsbuf._steps.mixture import Mixture
+from obsbuf._steps.priorities import Prioritized
+from obsbuf._steps.pytrees import register_batches as _register_batches
 from obsbuf._vector.env import VectorEnv
 from obsbuf._vector.final_obs import with_final_obs
 
@@ -44,3 +45,4 @@ __all__ = [
 ]
 
 _register_with_torch()
+_register_batches(Batch, RolloutBatch)

@@ -1,5 +1,6 @@
 """The errors raised when a value or a declaration breaks a contract."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 
@@ -63,6 +64,14 @@ def with_origin(error: ContractError, origin: str) -> ContractError:
     """Return the error, saying where its value came from."""
     error._origin = origin
     return error
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called into obsbuf, however many of its calls lie between."""
+    level, frame = 2, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "obsbuf":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
 
 
 def warn_unused(option: str, reason: str) -> None:

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from obsbuf import DemoError, Demos, DTypeError, Field, Schema, ShapeError, StructureError, convert
-from obsbuf._demos import columns, sampling
-from obsbuf._demos.exports import writer
-from obsbuf._demos.hdf5 import deflate
+from obsbuf._datasets import columns, sampling
+from obsbuf._datasets.exports import writer
+from obsbuf._datasets.hdf5 import deflate
 from tests.demos.files import (
     assert_same_episodes,
     demo,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from obsbuf import DemoError, Demos, Field, Schema, convert
-from obsbuf._demos.registry import READERS
+from obsbuf._datasets.registry import READERS
 from tests.demos.files import (
     SOUND,
     assert_same_episodes,

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from obsbuf import DemoError, Demos, Field, ReplayBuffer, convert
-from obsbuf._demos import sampling
+from obsbuf._datasets import sampling
 from tests.demos.files import demo, frames, robomimic, trajectory, write
 from tests.support import assert_same, in_fork, linux_only, run_script
 
@@ -278,7 +278,7 @@ def test_a_daemon_thread_inside_hdf5_does_not_hang_the_exit(large):
             return inflate(*arguments)
 
         demos, inside = Demos.open("large.h5", device=None), threading.Event()
-        from obsbuf._demos.hdf5 import datasets
+        from obsbuf._datasets.hdf5 import datasets
         inflate, datasets.inflate = datasets.inflate, slowly
         threading.Thread(target=demos.sample, args=(1,), daemon=True).start()
         inside.wait()

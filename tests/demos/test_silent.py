@@ -19,8 +19,8 @@ from obsbuf import (
     StructureError,
     convert,
 )
-from obsbuf._demos import sampling
-from obsbuf._demos.options import Options
+from obsbuf._datasets import sampling
+from obsbuf._datasets.options import Options
 from tests.demos.files import demo, jpeg, maniskill, robomimic, run, trajectory, write
 from tests.support import assert_same
 

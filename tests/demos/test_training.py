@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from obsbuf import DemoError, Demos, Field, Mixture, ReplayBuffer, StructureError, convert
-from obsbuf._demos import columns, sampling
+from obsbuf._datasets import columns, sampling
 from tests.demos.files import demo, frames, maniskill, robomimic, run, trajectory, write
 from tests.support import ROOT, assert_same
 

@@ -59,7 +59,7 @@ def test_a_bad_update_is_dropped_whole_and_reported_later(shift, bad, path, gpu)
     indices = np.unique(buffer.sample(50).index.cpu()) + np.array([0, shift])
     with pytest.raises(ValueError, match=f"^{path}: "):  # noqa: PT012
         buffer.update_priorities(*on(gpu, indices, np.array([9.0, bad])))
-        buffer._storage._home.report(wait=True)
+        buffer._storage._memory.report(wait=True)
     assert set(buffer.sample(50).weight.cpu().tolist()) == {1}
 
 
@@ -75,7 +75,7 @@ def test_a_saved_buffer_goes_on_alike_on_either_side_of_the_bus(sampler, gpu, tm
     buffer.save(path := tmp_path / "saved.h5")
     loaded = [ReplayBuffer.load(path), ReplayBuffer.load(path, device="cpu")]
     with contextlib.suppress(DTypeError):
-        buffer._storage._home.report(wait=True)
+        buffer._storage._memory.report(wait=True)
     batches = [each.sample(40) for each in (buffer, *loaded)]
     assert [batch.obs.device for batch in batches] == [gpu.device, gpu.device, torch.device("cpu")]
     assert len({(*b.index.cpu().tolist(), *b.next_obs.cpu().tolist()) for b in batches}) == 1

@@ -52,7 +52,7 @@ def test_samples_are_the_newest_accepted_steps(gpu, data, per_env, mode):
             ended[env] = flag and not dropped
 
     with contextlib.suppress(DTypeError):
-        buffer._storage._home.report(wait=True)
+        buffer._storage._memory.report(wait=True)
     batch = buffer.sample(300)
     columns = batch.obs, batch.action, batch.reward, batch.next_obs, batch.terminated, batch.index
     rows = set(zip(*(column.cpu().tolist() for column in columns), strict=True))

@@ -103,7 +103,7 @@ def test_without_each_wait_values_are_corrupt(
 ):
     machine.reset(schedule)
     # A thread that ran ahead would at times finish the copies through the other waits.
-    monkeypatch.setattr("obsbuf._buffers.prefetch._AHEAD", 0)
+    monkeypatch.setattr("obsbuf._steps.prefetch._AHEAD", 0)
     monkeypatch.setattr(owner, wait, lambda *_, **__: None)
     assert count_corrupt(path, gpu) > 0
 

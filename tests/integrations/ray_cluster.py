@@ -31,7 +31,7 @@ ray = pytest.importorskip("ray")
 
 from ray.cluster_utils import Cluster  # noqa: E402
 
-from obsbuf.integrations._ray import saving  # noqa: E402
+from obsbuf._distributed import saving  # noqa: E402
 from obsbuf.integrations.ray import ShardedReplayBuffer  # noqa: E402
 
 COUNT = Field((), "int64")

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from obsbuf import Field, ReplayBuffer
-from obsbuf._buffers.storage import stack_of
-from obsbuf.integrations._ray.chunks import Outbox, Reader
+from obsbuf._distributed.chunks import Outbox, Reader
+from obsbuf._replay.storage import stack_of
 from tests.support import assert_same, random_values
 
 FIELDS = [

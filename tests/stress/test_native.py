@@ -16,10 +16,10 @@ import numpy as np
 import pytest
 
 from obsbuf import Field
-from obsbuf._buffers.storage import stack_of
 from obsbuf._checked.guides import Kind
 from obsbuf._contract.values import quick_array
 from obsbuf._core import native
+from obsbuf._replay.storage import stack_of
 from tests import mutants
 from tests.stress.arguments import MAPPINGS, fenced, fenced_bytes, spoiled, strided
 from tests.support import DTYPES, assert_same, in_fork, random_values

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from obsbuf import ArrayDict, Field, Prioritized, ReplayBuffer, RolloutBuffer
-from obsbuf._buffers import saving
 from obsbuf._memory.limits import available_memory
+from obsbuf._replay import saving
 from tests import mutants
 from tests.races import running
 

@@ -1,17 +1,12 @@
 """Registers `ArrayDict` as a torch pytree, without being the one to import torch."""
 
-import importlib.util
-import sys
-from collections.abc import Iterable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from collections.abc import Iterable
 from typing import Any
 
 from obsbuf._arraydict.arraydict import ArrayDict, assemble
 from obsbuf._contract.schema import Schema
 from obsbuf._device.tensors import dtype_name, is_tensor
-
-_PYTREE = "torch.utils._pytree"
+from obsbuf._imports import when_imported
 
 
 def _flatten(block: ArrayDict) -> tuple[list[Any], Schema]:
@@ -51,35 +46,5 @@ def _register(pytree: Any) -> None:
     )
 
 
-class _AfterImport:
-    """A finder that lets the usual ones load torch's pytree module, and registers afterwards."""
-
-    _searching = False
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != _PYTREE or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_register(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == _PYTREE:  # a bundler's loader serves many modules
-                    _register(module)
-
-            spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
-        return spec
-
-
 def register_with_torch() -> None:
-    if _PYTREE in sys.modules:
-        _register(sys.modules[_PYTREE])
-    else:
-        sys.meta_path.insert(0, _AfterImport())
+    when_imported("torch.utils._pytree", _register)

@@ -14,12 +14,12 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from obsbuf._buffers.replay import ReplayBuffer
 from obsbuf._cli.env_ids import make_env
 from obsbuf._cli.mistakes import reported
 from obsbuf._core import native
 from obsbuf._device.names import parse_device, resolve_device
 from obsbuf._errors import DTypeError, ShapeError, StructureError, printable
+from obsbuf._replay.buffer import ReplayBuffer
 from obsbuf._vector.env import VectorEnv
 from obsbuf._vector.final_obs import with_final_obs
 

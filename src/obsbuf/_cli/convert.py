@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from obsbuf._cli.demo_options import with_demo_options
-from obsbuf._demos import convert as convert_files
-from obsbuf._demos.errors import shown
-from obsbuf._demos.options import Options
+from obsbuf._datasets import convert as convert_files
+from obsbuf._datasets.errors import shown
+from obsbuf._datasets.options import Options
 from obsbuf._errors import printable
 
 _Format = StrEnum("_Format", "obsbuf robomimic minari")

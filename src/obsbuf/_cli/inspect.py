@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from obsbuf._cli.demo_options import with_demo_options
-from obsbuf._demos.errors import DemoError, shown
-from obsbuf._demos.options import Options, checked
+from obsbuf._datasets.errors import DemoError, shown
+from obsbuf._datasets.options import Options, checked
 from obsbuf._errors import printable
 from obsbuf._memory.limits import in_units
 
@@ -26,9 +26,9 @@ def inspect(
     options: Options,
 ) -> None:
     """Describe a demonstration file or a saved buffer."""
-    from obsbuf._demos import pictures
-    from obsbuf._demos.loading import load
-    from obsbuf._demos.report import report
+    from obsbuf._datasets import pictures
+    from obsbuf._datasets.loading import load
+    from obsbuf._datasets.report import report
 
     if sheet and video and sheet.resolve() == video.resolve():
         raise DemoError(f"--sheet and --video: expected two names, found {shown(sheet)} for both.")

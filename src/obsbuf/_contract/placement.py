@@ -18,7 +18,7 @@ from obsbuf._errors import together
 from obsbuf._memory.packing import Shape
 
 
-class Doubt(NamedTuple):
+class DeferredCheck(NamedTuple):
     """A range check whose answer is still on the device."""
 
     piece: Piece
@@ -29,8 +29,8 @@ def conform_onto(
     plan: Plan, value: object, batch: Shape, devices: Sequence[str | None]
 ) -> list[Any]:
     """New leaves on resolved `devices`. Waits for a device only if a cast there could fail."""
-    leaves, doubts = place(plan, value, batch, devices, copy=True)
-    failures = {doubt.piece.path: doubt.piece for doubt in doubts if doubt.failed}
+    leaves, checks = place(plan, value, batch, devices, copy=True)
+    failures = {check.piece.path: check.piece for check in checks if check.failed}
     if failures:
         raise together([faults.cast_fault(each, to_host(each.array)) for each in failures.values()])
     return leaves
@@ -38,7 +38,7 @@ def conform_onto(
 
 def place(
     plan: Plan, value: object, batch: Shape, devices: Sequence[str | None], *, copy: bool
-) -> tuple[list[Any], list[Doubt]]:
+) -> tuple[list[Any], list[DeferredCheck]]:
     """Never waits for a device that it writes to. Without `copy`, leaves may view `value`."""
     arrays, pieces = plan.conform_on_host(value, batch)
     host = dict(zip(plan.fields, arrays, strict=True))
@@ -57,11 +57,11 @@ def place(
     leaves: dict[str, Any] = {path: None if path in remote else host[path] for path in host}
     for device, group in uploads.items():
         leaves.update(zip(group, upload(group, device), strict=True))
-    doubts: list[Doubt] = []
+    checks: list[DeferredCheck] = []
     for path, parts in remote.items():
         for piece in parts:
             with watched(path, device_of(piece.array), device := targets[path]):
-                values = _cast(piece, device, doubts)
+                values = _cast(piece, device, checks)
                 if not (piece.place or copy or piece.borrowed):
                     leaves[path] = values
                     continue
@@ -70,13 +70,13 @@ def place(
                 leaves[path][piece.place].copy_(values)
             if piece.borrowed and (gpu := gpu_for(device_of(piece.array))):
                 gpu.pace(0, piece.array)
-    return list(leaves.values()), doubts
+    return list(leaves.values()), checks
 
 
-def _cast(piece: Piece, device: str | None, doubts: list[Doubt]) -> Any:
+def _cast(piece: Piece, device: str | None, checks: list[DeferredCheck]) -> Any:
     values, field = piece.array.to(device), piece.field
     if not can_fail(piece):
         return values.to(torch_dtype(field.dtype))
     result, failed = checked_cast(values, field.dtype, field.lossy)
-    doubts.append(Doubt(piece, failed))
+    checks.append(DeferredCheck(piece, failed))
     return result

@@ -187,7 +187,7 @@ typedef union {
    number, so that an update cannot land on the step that took its slot. */
 INLINE uint64_t mass_word(uint64_t step, uint32_t bits) { return step << 32 | bits; }
 
-/* SplitMix64 (Steele, Lea and Flood, 2014), as in _buffers/device_draws.py. */
+/* SplitMix64 (Steele, Lea and Flood, 2014), as in _replay/device_draws.py. */
 INLINE uint64_t next_random(unsigned long long *state) {
     uint64_t z = *state += UINT64_C(0x9e3779b97f4a7c15);
     z = (z ^ z >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
@@ -195,7 +195,7 @@ INLINE uint64_t next_random(unsigned long long *state) {
     return z ^ z >> 31;
 }
 
-/* The results of `add`, mirrored in _buffers/advice.py. Negative ones changed nothing. */
+/* The results of `add`, mirrored in _replay/advice.py. Negative ones changed nothing. */
 enum { REFUSED = -2, NEEDS_MEMORY = -1, ADDED = 0, KEEPS_BREAKING = 1, KEEPS_JUMPING = 2, LOOKS_NEXT_STEP = 4, LOOKS_SAME_STEP = 8 };
 
 /* overflow.c. `take_entry` drafts an entry, and gives IN_RING if there is no room. */

@@ -121,7 +121,7 @@ def _measure(devices: list[str]) -> dict[str, float]:
     for device in devices:
         rates[f"pageable to {device}"] = rate(partial(to_device, [images], device), read_one)
         if gpu := gpu_for(device):
-            ship = partial(Staging(gpu).ship, [""], Packing([Spec(_IMAGES, images.dtype)]), id)
+            ship = partial(Staging(gpu).send, [""], Packing([Spec(_IMAGES, images.dtype)]), id)
             rates[f"pinned to {device}"] = rate(lambda: ship()(), read_one)  # noqa: B023
     return rates
 

@@ -5,17 +5,14 @@ import mmap
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from obsbuf._device.cuda import Gpu, gpu_for
 from obsbuf._device.faults import is_synchronous, watched
-from obsbuf._device.names import resolve_device
-from obsbuf._device.tensors import to_device, torch_dtype, wrapper_for
-from obsbuf._memory.limits import require_memory
+from obsbuf._device.tensors import to_device, torch_dtype
 from obsbuf._memory.packing import Array, Packing, Spec
-from obsbuf._memory.pool import Pool
 
 # Called by the consumer, in its own thread, for the tensors of a copy that may still be running.
 Delivery = Callable[[], list[Any]]
@@ -48,7 +45,7 @@ class Ring:
 
     def send(self, slot: int, paths: Sequence[str], packing: Packing) -> Delivery:
         if is_synchronous():
-            tensors = _copy_each(paths, packing.views(self.slots[slot]), self._gpu.name)
+            tensors = copy_each(paths, packing.views(self.slots[slot]), self._gpu.name)
             return lambda: tensors
         flat, self._copied[slot] = self._gpu.upload(self.slots[slot][: packing.nbytes])
         return functools.partial(_unpack, self._gpu, packing, flat, self._copied[slot])
@@ -75,7 +72,7 @@ class Staging:
         self._size = 0
         self._filling, self._process = threading.Lock(), os.getpid()
 
-    def ship(self, paths: Sequence[str], packing: Packing, fill: Fill) -> Delivery:
+    def send(self, paths: Sequence[str], packing: Packing, fill: Fill) -> Delivery:
         # A child shares the pinned slots with its parent, and may have inherited the lock held.
         if os.getpid() != self._process:
             raise RuntimeError(
@@ -95,60 +92,6 @@ def staging_for(device: str | None) -> Staging | None:
     return Staging(gpu) if (gpu := gpu_for(device)) else None
 
 
-class Courier:
-    """Lends arrays of fixed shapes to be filled, and delivers them on `device`. Thread-safe.
-
-    With `device=None` it delivers NumPy arrays. Without `staging`, a device gets plain copies.
-    """
-
-    def __init__(
-        self,
-        paths: Sequence[str],
-        specs: Sequence[Spec],
-        device: str | None,
-        staging: Staging | None = None,
-    ) -> None:
-        self._paths, self._device, self._staging = paths, device, staging
-        self._pool, self._packing = Pool(specs), Packing(specs)
-        self._wrap = wrapper_for(device)
-
-    def ship(self, fill: Fill) -> Delivery:
-        if self._staging:
-            return self._staging.ship(self._paths, self._packing, fill)
-        fill(arrays := self._pool.take())
-        if wrap := self._wrap:
-            return lambda: list(map(wrap, arrays))
-        return functools.partial(_copy_each, self._paths, arrays, cast(str, self._device))
-
-    def fetch(self, fill: Callable[..., object], *arguments: Any) -> list[Any]:
-        """`ship` and its delivery, in fewer calls. `fill` gets the arrays, then `arguments`."""
-        if self._wrap is None:
-            return self.ship(lambda arrays: fill(arrays, *arguments))()
-        fill(arrays := self._pool.take(), *arguments)
-        return list(map(self._wrap, arrays))
-
-
-def couriers(specs_for: Callable[..., dict[str, Spec]], device: Any) -> Callable[..., Courier]:
-    """Gives the courier for some arguments of `specs_for`, which start with a batch size.
-
-    Only the first courier looks for the device, so a process that never samples need not have it.
-    """
-
-    @functools.cache
-    def route() -> tuple[str | None, Staging | None]:
-        name = None if device is None else resolve_device(device)
-        return name, staging_for(name)
-
-    @functools.lru_cache(4)
-    def courier(size: int, *others: Any) -> Courier:
-        specs = specs_for(size, *others)
-        sizes = {path: spec.nbytes for path, spec in specs.items()}
-        require_memory(f"A batch of {size:,}", sizes, "Lower the batch size.")
-        return Courier(list(specs), list(specs.values()), *route())
-
-    return courier
-
-
 def copying(arrays: Iterable[Array]) -> Fill:
     def fill(targets: list[Array]) -> None:
         for target, array in zip(targets, arrays, strict=True):
@@ -161,8 +104,8 @@ def upload(arrays: dict[str, Array], device: str) -> list[Any]:
     """Tensors for arrays given by path. On the CPU they share the arrays' memory."""
     packing = Packing(Spec(array.shape, array.dtype) for array in arrays.values())
     if (staging := _common_staging(device)) and 0 < packing.nbytes <= _LARGEST_UPLOAD:
-        return staging.ship(list(arrays), packing, copying(arrays.values()))()
-    return _copy_each(list(arrays), list(arrays.values()), device)
+        return staging.send(list(arrays), packing, copying(arrays.values()))()
+    return copy_each(list(arrays), list(arrays.values()), device)
 
 
 _common_staging = functools.cache(staging_for)
@@ -173,7 +116,7 @@ def _pinnable(size: int) -> Array:
     return np.frombuffer(mmap.mmap(-1, size), np.uint8)
 
 
-def _copy_each(paths: Sequence[str], arrays: Sequence[Array], device: str) -> list[Any]:
+def copy_each(paths: Sequence[str], arrays: Sequence[Array], device: str) -> list[Any]:
     tensors = []
     for path, array in zip(paths, arrays, strict=True):
         forward = array.copy() if min(array.strides, default=0) < 0 else array  # as torch needs

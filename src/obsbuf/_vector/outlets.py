@@ -8,8 +8,9 @@ import numpy as np
 
 from obsbuf._core import native
 from obsbuf._device.cuda import Gpu, gpu_for
+from obsbuf._device.outgoing import BatchTransfer
 from obsbuf._device.tensors import to_device
-from obsbuf._device.transfer import RING_SLOTS, Courier, Ring, copying
+from obsbuf._device.transfer import RING_SLOTS, Ring, copying
 from obsbuf._memory.packing import Array, Packing
 from obsbuf._vector.exchange import LENT_SLOTS, STAGING, Exchange
 
@@ -47,7 +48,7 @@ class _Lending:
     def __init__(self, exchange: Exchange, device: str | None) -> None:
         self._exchange, self._device = exchange, device
         paths, specs = list(exchange.result_plan.fields), exchange.packing.specs
-        self._courier = Courier(paths[:-3], specs[:-3], device)
+        self._transfer = BatchTransfer(dict(zip(paths, specs[:-3], strict=False)), device)
         self._obs = Packing(specs[:-3])
         # Roots that only lent views refer to, so that their reference counts tell what is held.
         lent = range(LENT_SLOTS if device in (None, "cpu") else 0)
@@ -68,7 +69,7 @@ class _Lending:
             outcome[0] = outcome[0].astype(np.float32)
         root, self._root = self._root, None
         if root is None:
-            obs = self._courier.ship(copying(leaves[:-3]))()
+            obs = self._transfer.send(copying(leaves[:-3]))()
             return obs + (to_device(outcome, device) if device else outcome)
         lent = self._obs.views(root) + outcome
         return to_device(lent, device) if device else lent

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from obsbuf._buffers.replay import ReplayBuffer
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Branch, offering
 from obsbuf._memory.packing import Array
+from obsbuf._replay.buffer import ReplayBuffer
 from obsbuf.integrations._rows import pooled
 
 _READ_ONLY = "Stored observations share their memory, and cannot be changed in place."

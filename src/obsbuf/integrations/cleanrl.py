@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from obsbuf._buffers.advice import LOOKS_NEXT_STEP
+from obsbuf._replay.advice import LOOKS_NEXT_STEP
 from obsbuf.integrations._sb3.replay import Transitions
 
 if TYPE_CHECKING:

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 
 from obsbuf._arguments import whole_number
-from obsbuf._buffers.declarations import SCALAR
-from obsbuf._buffers.replay import ReplayBuffer
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import offering
@@ -17,6 +15,8 @@ from obsbuf._device.names import device_of, resolve_device
 from obsbuf._device.transfer import upload
 from obsbuf._errors import ShapeError, StructureError, brief
 from obsbuf._memory.packing import Array
+from obsbuf._replay.buffer import ReplayBuffer
+from obsbuf._steps.declarations import SCALAR
 from obsbuf.integrations._rows import field_like, set_by_first
 
 __all__ = ["PathBuffer"]

@@ -12,8 +12,9 @@ from obsbuf._contract.tree import Branch, offering
 from obsbuf._contract.values import read_array
 from obsbuf._device.faults import watched
 from obsbuf._device.names import device_of, resolve_device
+from obsbuf._device.outgoing import BatchTransfer
 from obsbuf._device.tensors import dtype_name, is_tensor
-from obsbuf._device.transfer import Courier, copying
+from obsbuf._device.transfer import copying
 from obsbuf._errors import DTypeError, ShapeError
 from obsbuf._memory.packing import Array, Shape
 
@@ -52,7 +53,7 @@ def batch_cameras(
         found = set(map(device_of, value if isinstance(value, list) else [value]))
         places |= {resolve_device(place, name) for place in found}
     if places <= {None, "cpu"}:
-        leaves = _courier(schema, envs, device).fetch(_fill, schema._plan, given, envs)
+        leaves = _transfer(schema, envs, device).fetch(_fill, schema._plan, given, envs)
         return dict(zip(given, leaves, strict=True))
     stacked = {name: _stacked(name, value) for name, value in given.items()}
     return dict(schema.conform(stacked, batch=envs))
@@ -70,8 +71,8 @@ def _fill(targets: list[Array], plan: Plan, given: dict[str, Any], envs: int) ->
 
 
 @functools.lru_cache(4)
-def _courier(schema: Schema, envs: int, device: str | None) -> Courier:
-    return Courier(list(schema.fields), schema._plan.specs((envs,)), device)
+def _transfer(schema: Schema, envs: int, device: str | None) -> BatchTransfer:
+    return BatchTransfer(dict(zip(schema.fields, schema._plan.specs((envs,)), strict=True)), device)
 
 
 def _stacked(name: str, value: Any) -> Any:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from obsbuf._arguments import flag, whole_number
-from obsbuf._buffers.declarations import storable
 from obsbuf._contract.field import Field, replaced
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.tree import Branch, fields_of, join, walk
@@ -20,6 +19,7 @@ from obsbuf._device.tensors import is_tensor
 from obsbuf._errors import ShapeError, StructureError, brief, warn_unused
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Spec
+from obsbuf._steps.declarations import storable
 from obsbuf.integrations._rows import Gatherer, cached_field, field_like, set_by_first
 
 try:

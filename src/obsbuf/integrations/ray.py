@@ -17,25 +17,25 @@ except ModuleNotFoundError as error:
     raise ImportError('ShardedReplayBuffer needs Ray: pip install "obsbuf[ray]"') from None
 
 from obsbuf._arguments import fixed_arguments, whole_number
-from obsbuf._buffers import saved
-from obsbuf._buffers.batch import Batch
-from obsbuf._buffers.declarations import REWARD, env_numbers, random_state
-from obsbuf._buffers.prefetch import Prefetcher
-from obsbuf._buffers.replay import _AS_SAVED, ReplayBuffer
-from obsbuf._buffers.sampler import Prioritized, read_priorities, refuse_bad_priorities
-from obsbuf._buffers.storage import Settings
 from obsbuf._contract.schema import as_schema
 from obsbuf._contract.tree import offering
 from obsbuf._device.names import parse_device
 from obsbuf._device.tensors import to_host
 from obsbuf._device.transfer import Delivery
+from obsbuf._distributed import actors, saving
+from obsbuf._distributed.learner import Learner
+from obsbuf._distributed.ledger import Limit, Saved
+from obsbuf._distributed.link import Link
+from obsbuf._distributed.writer import ShardWriter, first_envs
 from obsbuf._errors import brief, warn_unused
+from obsbuf._replay import saved
+from obsbuf._replay.buffer import _AS_SAVED, ReplayBuffer
+from obsbuf._replay.storage import Settings
+from obsbuf._steps.batch import Batch
+from obsbuf._steps.declarations import REWARD, env_numbers, random_state
+from obsbuf._steps.prefetch import Prefetcher
+from obsbuf._steps.priorities import Prioritized, read_priorities, refuse_bad_priorities
 from obsbuf._threads import Background
-from obsbuf.integrations._ray import actors, saving
-from obsbuf.integrations._ray.learner import Learner
-from obsbuf.integrations._ray.ledger import Limit, Saved
-from obsbuf.integrations._ray.link import Link
-from obsbuf.integrations._ray.writer import ShardWriter, first_envs
 
 __all__ = ["ShardedReplayBuffer"]
 

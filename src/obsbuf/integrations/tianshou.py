@@ -9,8 +9,6 @@ import numpy as np
 import torch
 
 from obsbuf._arguments import flag, whole_number
-from obsbuf._buffers.declarations import FLAG, env_numbers, storable
-from obsbuf._buffers.storage import empty
 from obsbuf._contract.field import DTYPES, Field, with_remedies
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import FIXED
@@ -21,6 +19,8 @@ from obsbuf._device.tensors import dtype_name, to_host
 from obsbuf._errors import ShapeError, StructureError, brief
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Shape
+from obsbuf._steps.declarations import FLAG, env_numbers, storable
+from obsbuf._steps.errors import empty
 from obsbuf.integrations._rows import set_by_first
 from obsbuf.integrations._tianshou_columns import Column, Observations
 

@@ -10,7 +10,6 @@ import torch
 
 from obsbuf._arguments import whole_number
 from obsbuf._arraydict.arraydict import ArrayDict, assemble
-from obsbuf._buffers.declarations import storable
 from obsbuf._contract.field import Field, with_remedies
 from obsbuf._contract.schema import Schema, as_schema
 from obsbuf._contract.tree import Branch, Node, fields_of, grow, join, offering
@@ -21,6 +20,7 @@ from obsbuf._device.tensors import dtype_name, to_host
 from obsbuf._errors import DeviceError, StructureError, brief
 from obsbuf._memory.limits import available_cores
 from obsbuf._memory.packing import Array, Shape
+from obsbuf._steps.declarations import storable
 from obsbuf.integrations._rows import pooled, set_by_first
 
 try:

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from obsbuf._buffers.replay import ReplayBuffer
-from obsbuf._buffers.shared_storage import SharedStorage
 from obsbuf._device.names import resolve_device
 from obsbuf._errors import brief
+from obsbuf._replay.buffer import ReplayBuffer
+from obsbuf._replay.shared import SharedStorage
 
 __all__ = ["attach"]
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from obsbuf._buffers.declarations import SCALAR, storable
 from obsbuf._contract.field import Field, replaced, with_remedies
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import SPACE
 from obsbuf._contract.tree import Branch, Node, fields_of, join
-from obsbuf._device.transfer import couriers
+from obsbuf._device.outgoing import allocator
 from obsbuf._errors import DTypeError, StructureError
 from obsbuf._memory.packing import Array, Shape, Spec
+from obsbuf._steps.declarations import SCALAR, storable
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -82,7 +82,7 @@ class Couriers:
 
     def __init__(self, specs: Callable[[int], dict[str, Spec]]) -> None:
         self._specs = specs
-        self.to = functools.lru_cache(2)(functools.partial(couriers, specs))
+        self.to = functools.lru_cache(2)(functools.partial(allocator, specs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Couriers, (self._specs,)

@@ -7,14 +7,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from obsbuf._arguments import flag, whole_number
-from obsbuf._buffers.advice import KEEPS_BREAKING, KEEPS_JUMPING
-from obsbuf._buffers.declarations import SCALAR
-from obsbuf._buffers.storage import empty
 from obsbuf._contract.field import Field
 from obsbuf._contract.tree import Branch, Node
 from obsbuf._device.names import resolve_device
 from obsbuf._errors import StructureError, brief
 from obsbuf._memory.packing import Array, Spec
+from obsbuf._replay.advice import KEEPS_BREAKING, KEEPS_JUMPING
+from obsbuf._steps.declarations import SCALAR
+from obsbuf._steps.errors import empty
 from obsbuf.integrations._sb3.layout import (
     Couriers,
     Fixed,

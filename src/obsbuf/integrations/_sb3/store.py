@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._buffers import saving
-from obsbuf._buffers.bulk import read_lane
-from obsbuf._buffers.declarations import SCALAR
-from obsbuf._buffers.host_storage import HostStorage
-from obsbuf._buffers.replay import ReplayBuffer
-from obsbuf._buffers.saved import SavedSteps
-from obsbuf._buffers.stack_finder import find_stack
 from obsbuf._contract.axes import shape_text
 from obsbuf._contract.field import Field, replaced, with_remedies
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Branch, Node, fields_of, map_fields, offering
 from obsbuf._files.library import using_h5py
 from obsbuf._memory.packing import Array
+from obsbuf._replay import saving
+from obsbuf._replay.buffer import ReplayBuffer
+from obsbuf._replay.bulk import read_lane
+from obsbuf._replay.host import HostStorage
+from obsbuf._replay.saved import SavedSteps
+from obsbuf._replay.stack_finder import find_stack
+from obsbuf._steps.declarations import SCALAR
 
 _FIRST_ROWS, _LAST_ROWS = 32, 2048  # of each env, in a trial store
 _TRIAL_BYTES = 1 << 26  # past this, a trial is not made longer

@@ -10,11 +10,11 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 
 from obsbuf._arguments import whole_number
-from obsbuf._buffers.declarations import fraction
 from obsbuf._device.names import resolve_device
 from obsbuf._device.transfer import upload
 from obsbuf._errors import brief
 from obsbuf._memory.packing import Array
+from obsbuf._steps.declarations import fraction
 from obsbuf.integrations._sb3.layout import scalars
 from obsbuf.integrations._sb3.replay import Transitions
 

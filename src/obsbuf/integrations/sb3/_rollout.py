@@ -9,7 +9,6 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, RolloutBufferSamples
 
 from obsbuf._arguments import whole_number
-from obsbuf._buffers.declarations import SCALAR, fraction, storable
 from obsbuf._contract.field import Field, with_remedies
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import FIXED
@@ -18,6 +17,7 @@ from obsbuf._contract.tree import Branch, Node, map_fields, offering
 from obsbuf._core import native
 from obsbuf._memory.limits import available_cores, require_memory
 from obsbuf._memory.packing import Array, Spec
+from obsbuf._steps.declarations import SCALAR, fraction, storable
 from obsbuf.integrations._sb3.layout import (
     Couriers,
     Fixed,

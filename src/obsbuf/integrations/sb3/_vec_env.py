@@ -9,9 +9,9 @@ import numpy as np
 from gymnasium.spaces import MultiBinary
 from stable_baselines3.common import vec_env
 
-from obsbuf._buffers.declarations import storable
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import map_fields
+from obsbuf._steps.declarations import storable
 from obsbuf._vector.crew import Crew
 from obsbuf._vector.env import _shares
 from obsbuf._vector.group import Group

@@ -1,1 +1,0 @@
-"""Buffers that store steps and hand out batches."""

@@ -1,0 +1,1 @@
+"""A replay buffer in shards on Ray. `obsbuf.integrations.ray` is its public face."""

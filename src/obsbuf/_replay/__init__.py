@@ -1,0 +1,1 @@
+"""The replay buffer, and the places where its steps can live."""

@@ -1,0 +1,147 @@
+"""Finds and budgets the memory of a native store. _core/store.h describes how it is used."""
+
+import errno
+import mmap
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import cast
+
+from obsbuf._core import native
+from obsbuf._memory.blocks import BlockToCome, FileBlock
+from obsbuf._memory.limits import (
+    available_cores,
+    available_memory,
+    promise,
+    require_memory,
+    shortage,
+)
+from obsbuf._memory.private import private_block
+from obsbuf._replay.storage import Settings, stack_of
+from obsbuf._steps.declarations import adapter_capacity
+
+_USUAL_EPISODE = 100  # steps; shorter episodes take memory that construction has not checked
+_HEADROOM = 1 << 26  # left to the rest of the program: at the very limit, the system would kill it
+_GRANT_BYTES = 1 << 22  # how much the overflow grows between looks at the memory left
+_UNSHARED = (
+    "Each episode's first obs takes room of its own, as do frames that match no earlier ones: "
+    "lower the capacity."
+)
+_LENT = "The steps from `extend` took the memory that was set aside for the envs."
+
+
+class Records:
+    """`block` opens the memory of another process's store. `path` puts a new one on disk."""
+
+    def __init__(
+        self, settings: Settings, shared: bool, path: Path | None, block: FileBlock | None
+    ) -> None:
+        if (shared or path) and sys.platform != "linux":
+            raise NotImplementedError("Shared and file-backed buffers need Linux.")
+        self._settings, self._shared, self.path, self.block = settings, shared, path, block
+        self._stacks = tuple(map(stack_of, settings.obs_fields))
+        self._spare_slots = 1 + max((depth for _, depth in self._stacks), default=1)
+        self._first_allowance = 0
+        self.store = native.Store(
+            plan=settings.plan.native,
+            stacks=self._stacks,
+            reward_leaves=len(settings.reward_leaves),
+            envs=settings.envs,
+            capacity=settings.capacity,
+            n_step=settings.reach,
+            gamma=settings.gamma,
+            drops_reset_rows=settings.drops_reset_rows,
+            prioritized=settings.prioritized,
+            threads=available_cores(),
+            allocate=self._allocate,
+        )
+        self.store.allowance = self._first_allowance
+        self._extendable = self._last_ring_bytes(0)  # how much of the last ring has been checked
+
+    def _allocate(
+        self, record: int, last_ring: int, sparse: int, size: int
+    ) -> tuple[mmap.mmap, int]:
+        self._record_bytes, self._last_ring = record, last_ring
+        if self.block is None:
+            self._require_room()
+            if self.path:
+                self.block = FileBlock.on_disk(self.path, size, last_ring)
+            elif self._shared:
+                self.block = cast(FileBlock, BlockToCome().create(size))
+        self.mapping = self.block.mapping if self.block else private_block(size, sparse)
+        if self.path and self.block:
+            return self.mapping, self.block.fd
+        promise(self.mapping, last_ring)
+        return self.mapping, -1
+
+    def _require_room(self) -> None:
+        settings, plan = self._settings, self._settings.plan
+        slots = settings.envs * (settings.capacity + self._spare_slots)
+        sizes = [spec.nbytes for spec in plan.specs(())]
+        frames = [size // depth for size, (_, depth) in zip(sizes, self._stacks, strict=False)]
+        sizes[: 2 * len(frames)] = [*frames, *[0] * len(frames)]
+        by_field = {path: slots * n for path, n in zip(plan.fields, sizes, strict=True) if n}
+        by_field["bookkeeping"] = self._last_ring - sum(by_field.values())
+        starts = settings.envs + settings.envs * settings.capacity // _USUAL_EPISODE
+        self._first_allowance = by_field["first observations of episodes"] = starts * sum(frames)
+        what = f"A buffer of {settings.envs * settings.capacity:,} steps"
+        fix = "Lower the capacity, declare smaller fields, or use a disk with storage=Path(...)."
+        fix = f"Lower {name}." if (name := adapter_capacity(plan.fields.values())) else fix
+        if self.path is None:
+            require_memory(what, by_field, fix)
+        elif sum(by_field.values()) > (free := shutil.disk_usage(_folder(self.path)).free):
+            fix = "Lower the capacity, or choose another disk."
+            raise OSError(errno.ENOSPC, str(shortage(what, by_field, free, fix)))
+
+    @property
+    def nbytes(self) -> int:
+        """Extended steps count against the envs' slots for as long as those are empty."""
+        lanes = [self.store.lane(lane) for lane in range(self._settings.envs + 1)]
+        slots = self._settings.capacity + self._spare_slots
+        empty = sum(max(0, slots - count) for count, *_ in lanes[:-1]) * self._record_bytes
+        extended = max(0, self._last_ring_bytes(0) - (0 if self.path else empty))
+        return self._last_ring + extended + sum(lane[3] for lane in lanes)
+
+    def _last_ring_bytes(self, further_steps: int) -> int:
+        settings = self._settings
+        steps = self.store.lane(settings.envs)[0] + further_steps
+        most = settings.envs * settings.capacity + self._spare_slots
+        return min(steps and steps + 2, most) * self._record_bytes
+
+    def make_room_to_extend(self, steps: int) -> None:
+        """The last ring gets its memory only when it is used; if need be, that of the others."""
+        if (needed := (size := self._last_ring_bytes(steps)) - self._extendable) <= 0:
+            return
+        if self.path and self.block:
+            os.posix_fallocate(self.block.fd, self._last_ring + self._extendable, needed)
+            self._extendable = size
+            return
+        if size > _GRANT_BYTES and (needed := needed + _HEADROOM) > (room := self._available()):
+            room += native.untouched_bytes(memoryview(self.mapping)[: self._promised_bytes])
+            if needed > room:
+                fix = "Lower the capacity, or use a disk with storage=Path(...)."
+                raise shortage(f"Extending by {steps:,} steps", {"steps": needed}, room, fix)
+            self.store.lend(True)
+        self._extendable = size + _GRANT_BYTES
+
+    def grow_overflow(self, outcome: str) -> None:
+        if self.path:
+            raise OSError(errno.ENOSPC, f"The buffer's disk is full. {outcome} {_UNSHARED}")
+        grant = max(_GRANT_BYTES, 2 * self.store.allowance)
+        if grant + _HEADROOM > (available := self._available()):
+            fix = f"{outcome} {_LENT if self.store.lend(False) else _UNSHARED}"
+            raise shortage("The buffer", {"further steps": grant + _HEADROOM}, available, fix)
+        self.store.allowance = grant
+
+    @property
+    def _promised_bytes(self) -> int:
+        return 0 if self.store.lend(False) else self._last_ring
+
+    def _available(self) -> float:
+        promise(self.mapping, self._promised_bytes)
+        return available_memory()
+
+
+def _folder(path: Path) -> Path:
+    return path if path.is_dir() else path.parent

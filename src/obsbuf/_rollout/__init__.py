@@ -1,0 +1,1 @@
+"""The rollout buffer, on the host or on a device."""

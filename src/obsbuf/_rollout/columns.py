@@ -1,0 +1,172 @@
+"""A rollout as one `(step, lane, ...)` array for each field, on the host or on a device.
+
+Place `step * lanes + lane` is called a row. The code here uses only what NumPy and torch share.
+"""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from obsbuf._contract.plan import Plan
+from obsbuf._contract.tree import Branch, Node, fields_of, nester
+from obsbuf._device.tensors import to_host
+from obsbuf._errors import StructureError
+from obsbuf._memory.packing import Array, Spec
+from obsbuf._steps.declarations import FLAG, SCALAR, storable
+
+LAST_VALUE = Plan(Branch({"last_value": storable("last_value", SCALAR)}, is_tuple=True))
+GAE_INPUTS = ("reward", "value", "final_value", "terminated", "truncated", "mask")
+_ESTIMATES = {"advantage": SCALAR, "returns": SCALAR}
+_MARKS = {"first": FLAG, "mask": FLAG}  # known a step ahead, so they have one more
+
+
+@dataclass(frozen=True)
+class Settings:
+    parts: dict[str, Node]  # the arguments of `add`, by name
+    steps: int
+    lanes: int
+    has_reset_rows: bool
+    device: str | None  # of batches
+
+
+class Reading:
+    """The columns in a batch: `of_steps` for each of its rows, then `of_starts` for each item."""
+
+    def __init__(self, parts: dict[str, Node]) -> None:
+        unread = ("reward", "terminated", "truncated", "final_value", "hidden")
+        steps = {name: part for name, part in parts.items() if name not in unread}
+        starts = {name: part for name, part in parts.items() if name == "hidden"}
+        self.of_steps, self.of_starts = fields_of(Branch(steps)), fields_of(Branch(starts))
+        self.nest = nester(Branch(steps | starts))
+
+
+class Columns(ABC):
+    """Call everything inside `in_order`. The caller knows when each call is allowed."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, parts = settings, settings.parts
+        self.plan = Plan(Branch(parts, is_tuple=True))
+        self.steps = 0
+        self.is_finished = False
+        self.serial = 1  # of the rollout
+        self._readings = {1: Reading(parts | _ESTIMATES), 2: Reading(parts | _ESTIMATES | _MARKS)}
+        self._awaits_final_value = False
+        self._kept: Array | None = None
+
+        specs = {
+            path: Spec((settings.steps + (path in _MARKS), settings.lanes, *f.shape), f.dtype)
+            for path, f in (self.plan.fields | _ESTIMATES | _MARKS).items()
+        }
+        specs["zeros"] = Spec((1, settings.lanes), SCALAR.dtype)
+        self.nbytes = sum(spec.nbytes for spec in specs.values())
+        what = f"A rollout of {settings.steps * settings.lanes:,} steps"
+        self.columns = dict(zip(specs, self._allocate(what, specs), strict=True))
+        with self.in_order():
+            self.zeros = self.columns.pop("zeros")[0]  # stands in for a missing final_value
+            for name in _MARKS:
+                self.columns[name] |= True
+
+    def add(self, step: tuple[Any, ...], has_final_value: bool) -> None:
+        """Writes to the first free step and counts it last, so a refusal changes nothing."""
+        t, columns, has_reset_rows = self.steps, self.columns, self.settings.has_reset_rows
+        self._write(step, not (has_final_value or has_reset_rows))
+        if has_reset_rows:
+            self._offer_final_value(columns["value"][t])
+            self._awaits_final_value = not has_final_value
+            columns["mask"][t + 1] = ~(columns["mask"][t] & self._ended(t))
+        self.steps += 1
+
+    def finish(self, last_value: Any, gamma: float, decay: float) -> None:
+        """`decay` is gamma * lambda."""
+        last_value = self._conform_last(last_value)
+        self._offer_final_value(last_value)
+        self._mark_starts()
+        inputs = [self.columns[name][: self.steps] for name in GAE_INPUTS]
+        self._estimate(inputs, last_value, gamma, decay)
+        self.is_finished = True
+
+    def clear(self) -> None:
+        """The episodes run on, so what is known of the next step moves to the front."""
+        if self.steps:
+            self._mark_starts()
+            for name in _MARKS:
+                self.columns[name][0] = self.columns[name][self.steps]
+        self.steps, self.is_finished, self._awaits_final_value, self._kept = 0, False, False, None
+        self.serial += 1
+
+    def kept_rows(self) -> Array:
+        """The rows that are not reset rows."""
+        if not self.settings.has_reset_rows:
+            return np.arange(self.steps * self.settings.lanes, dtype=np.int64)
+        if self._kept is None or not self.is_finished:
+            rows = np.flatnonzero(to_host(self.columns["mask"][: self.steps])).astype(np.int64)
+            self._kept = rows if self.is_finished else None
+            return rows
+        return self._kept
+
+    def gather(self, rows: Array) -> dict[str, Any]:
+        """The parts of a batch, by name, for int64 rows of shape `(items,)` or `(items, time)`."""
+        reading = self._readings[rows.ndim]
+        starts = rows if rows.ndim == 1 else np.ascontiguousarray(rows[:, 0])
+        parts: dict[str, Any] = reading.nest(self._gather(reading, rows, starts))
+        return parts
+
+    def _offer_final_value(self, next_value: Any) -> None:
+        """Before a reset row, the next value is that of the episode's last observation."""
+        if self._awaits_final_value:
+            self.columns["final_value"][self.steps - 1] = next_value
+
+    def _mark_starts(self) -> None:
+        steps = slice(self.steps)
+        before = (
+            ~self.columns["mask"][steps] if self.settings.has_reset_rows else self._ended(steps)
+        )
+        self.columns["first"][1 : self.steps + 1] = before
+
+    def _ended(self, steps: int | slice) -> Any:
+        return self.columns["terminated"][steps] | self.columns["truncated"][steps]
+
+    @abstractmethod
+    def in_order(self) -> AbstractContextManager[Any]:
+        """Orders this use after the last one, on whichever thread or stream that was."""
+
+    @abstractmethod
+    def report(self, *, wait: bool = False) -> None:
+        """Raise for the faults of earlier calls that could not be seen at the time."""
+
+    @abstractmethod
+    def _allocate(self, what: str, specs: dict[str, Spec]) -> list[Any]:
+        """Zeroed arrays."""
+
+    @abstractmethod
+    def _write(self, step: tuple[Any, ...], refuse_timeouts: bool) -> None: ...
+
+    @abstractmethod
+    def _conform_last(self, last_value: Any) -> Any: ...
+
+    @abstractmethod
+    def _estimate(self, inputs: list[Any], last_value: Any, gamma: float, decay: float) -> None:
+        """Fill advantage and returns from the columns of `GAE_INPUTS`.
+
+        Every implementation gives the same bits: float32 throughout, with no fused operation, as
+        `(reward + gamma * next_value - value) + decay * next_advantage`.
+        """
+
+    @abstractmethod
+    def _gather(self, reading: Reading, rows: Array, starts: Array) -> list[Any]: ...
+
+
+def missing_final_value(found: str) -> StructureError:
+    fix = (
+        "Pass the critic's value of each env's last observation as final_value; only truncated "
+        "rows are read. If the simulator keeps none, final_value=value is a rough stand-in."
+    )
+    return StructureError("final_value", "a value to bootstrap a truncated step from", found, fix)
+
+
+def require_no_timeout(terminated: Array, truncated: Array) -> None:
+    if len(envs := np.flatnonzero(truncated & ~terminated)):
+        raise missing_final_value(f"None, although env {envs[0]} was truncated")

@@ -1,0 +1,1 @@
+"""What every source of steps shares: column names, reads, batches, mixtures and prefetching."""
