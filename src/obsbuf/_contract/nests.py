@@ -1,6 +1,6 @@
 """Walks values that are nested in dicts and tuples. None stands for a part that is absent."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from obsbuf._contract.tree import join
@@ -35,6 +35,30 @@ def leaves_of(value: Any) -> dict[str, Any]:
     leaves: dict[str, Any] = {}
     map_leaves(leaves.__setitem__, value)
     return leaves
+
+
+def from_paths(leaves: Mapping[str, Any], tuples: Container[str] = ()) -> Any:
+    """The inverse of `leaves_of`: dicts, but tuples where a path in `tuples` has keys 0, 1, ...
+
+    Raises:
+        StructureError: A path is both a field and a group of fields.
+    """
+    if list(leaves) == [""]:
+        return leaves[""]
+
+    def build(members: list[tuple[list[str], Any]], path: str) -> Any:
+        if not all(keys for keys, _ in members):
+            if len(members) > 1:
+                raise StructureError(path, "a field or a group of fields", "both", "Rename one.")
+            return members[0][1]
+        groups: dict[str, list[tuple[list[str], Any]]] = {}
+        for (key, *rest), leaf in members:
+            groups.setdefault(key, []).append((rest, leaf))
+        children = {key: build(group, join(path, key)) for key, group in groups.items()}
+        is_tuple = path in tuples and list(children) == list(map(str, range(len(children))))
+        return tuple(children.values()) if is_tuple else children
+
+    return build([(path.split("/"), leaf) for path, leaf in leaves.items()], "")
 
 
 def _form(value: Any) -> str:
