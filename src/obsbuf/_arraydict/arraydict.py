@@ -93,18 +93,17 @@ class ArrayDict(Mapping[str, Any], Conformed):
             and _views(value, *leaves)
         ):
             schema = schema.stored  # as in `block[key] += 1`, which assigns the field to itself
-        plan = schema._plan
-        on_host = bool(leaves) and isinstance(leaves[0], np.ndarray)
-        if on_host and type(key) is int and self._batch_shape and 0 <= key < self._batch_shape[0]:
-            written = plan.native.write(value, leaves, key, True)
-        else:
-            written = on_host and _is_everything(key) and plan.native.write(value, leaves, -1, True)
-        if not written:
-            index, shape = self._select(key)
-            plan = plan if shape else schema._item_plan
-            devices = [None if on_host else device_of(leaf) for leaf in leaves]
-            for leaf, new in zip(leaves, conform_onto(plan, value, shape, devices), strict=True):
-                indexable(leaf)[index] = indexable(new)
+        on_host, batch = bool(leaves) and isinstance(leaves[0], np.ndarray), self._batch_shape
+        is_row = type(key) is int and len(batch) > 0 and 0 <= key < batch[0]
+        if on_host and (is_row or _is_everything(key)):
+            plan = schema._plan if len(batch) > is_row else schema._item_plan
+            plan.write(value, leaves, key if is_row else None, atomic=True)
+            return
+        index, shape = self._select(key)
+        plan = schema._plan if shape else schema._item_plan
+        devices = [None if on_host else device_of(leaf) for leaf in leaves]
+        for leaf, new in zip(leaves, conform_onto(plan, value, shape, devices), strict=True):
+            indexable(leaf)[index] = indexable(new)
 
     def __setattr__(self, name: str, value: object) -> None:
         if not name.startswith("_") and name in self:

@@ -46,6 +46,22 @@ class Plan:
     def check(self, value: object, batch: Shape) -> None:
         read(self.tree, value, batch, _check_piece)
 
+    def write(
+        self, value: object, targets: list[Any], row: int | None = None, *, atomic: bool = False
+    ) -> None:
+        """Conform `value` into `targets`, a host array for each field, or into one row of them.
+
+        Only with `atomic` does a refused value leave the targets unchanged, and only with it may
+        the value share memory with them.
+        """
+        if self.native.write(value, targets, -1 if row is None else row, atomic):
+            return
+        places = [np.asarray(target)[... if row is None else (row, ...)] for target in targets]
+        pairs = zip(places, self.fields.values(), strict=True)
+        batch = next((place.shape[: place.ndim - len(field.shape)] for place, field in pairs), ())
+        for place, leaf in zip(places, self.conform(value, batch), strict=True):
+            place[...] = leaf
+
     def conform(self, value: object, batch: Shape) -> list[Array]:
         """The value in new arrays."""
         leaves, remote = self.conform_on_host(value, batch)

@@ -69,11 +69,7 @@ class Group:
         self._ended &= ~mask
 
     def send_step(self, actions: object) -> None:
-        plan, leaves = self._exchange.action_plan, self._exchange.actions
-        if not plan.native.write((actions,), leaves, -1, False):
-            conformed = plan.conform((actions,), (len(self.envs),))
-            for leaf, values in zip(leaves, conformed, strict=True):
-                leaf[...] = values
+        self._exchange.action_plan.write((actions,), self._exchange.actions)
         slot = self._outlet.next_slot()
         self._send("step", slot, worker.STEP + bytes([slot]))
 

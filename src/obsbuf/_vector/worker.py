@@ -175,13 +175,10 @@ class _Worker:
         return result[1]
 
     def _write(self, result: tuple[Any, ...], row: int, slot: int) -> None:
-        plan, leaves = self._exchange.result_plan, self._exchange.slots[slot]
-        if not plan.native.write(result, self._targets[slot], row, False):
-            for leaf, conformed in zip(leaves, plan.conform(result, ()), strict=True):
-                leaf[row] = conformed
+        self._exchange.result_plan.write(result, self._targets[slot], row)
         # Where partial resets are the rule, a copy is kept: envs may share one render target.
         if self._mode == "Disabled":
-            _copy_row(row, leaves, self._exchange.final)
+            _copy_row(row, self._exchange.slots[slot], self._exchange.final)
         else:
             self._latest[row] = result[0]
 

@@ -14,7 +14,6 @@ from obsbuf._device.faults import watched
 from obsbuf._device.names import device_of, resolve_device
 from obsbuf._device.outgoing import BatchTransfer
 from obsbuf._device.tensors import dtype_name, is_tensor
-from obsbuf._device.transfer import copying
 from obsbuf._errors import DTypeError, ShapeError
 from obsbuf._memory.packing import Array, Shape
 
@@ -60,14 +59,13 @@ def batch_cameras(
 
 
 def _fill(targets: list[Array], plan: Plan, given: dict[str, Any], envs: int) -> None:
-    """One native call for the batch, or for each env. `conform` words whatever they refuse."""
-    if plan.native.write(given, targets, -1, False):
-        return
-    if all(len(value) == envs for value in given.values()):
-        rows = (dict(zip(given, row, strict=True)) for row in zip(*given.values(), strict=True))
+    """Lists take one native call for each env, which is quicker than reading them in Python."""
+    values = given.values()
+    if list in map(type, values) and all(len(value) == envs for value in values):
+        rows = (dict(zip(given, row, strict=True)) for row in zip(*values, strict=True))
         if all(plan.native.write(row, targets, i, False) for i, row in enumerate(rows)):
             return
-    copying(plan.conform(given, (envs,)))(targets)
+    plan.write(given, targets)
 
 
 @functools.lru_cache(4)

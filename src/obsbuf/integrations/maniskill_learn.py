@@ -171,9 +171,10 @@ class ReplayMemory:
         columns = _leaves({key: part for key, part in self._columns.items() if key not in dead})
         fields = tuple((path, self._field(path, each)) for path, each in columns.items())
         plan = _plan(fields, bool(self._declared))
-        places = [column[self.position : self.position + rows] for column in columns.values()]
-        is_plain = all(place.flags.c_contiguous and len(place) == rows for place in places)
-        if not (is_plain and plan.native.write(values, places, -1, True)):
+        if (stop := self.position + rows) <= self.capacity:
+            places = [column[self.position : stop] for column in columns.values()]
+            plan.write(values, places, atomic=True)
+        else:
             for column, leaf in zip(columns.values(), plan.conform(values, (rows,)), strict=True):
                 self._store(column, leaf)
         for key in dead:

@@ -316,10 +316,8 @@ def _plain_buffer(state: dict[str, Any]) -> Any:
 def _conformed(plan: Plan, step: dict[str, Any], count: int) -> dict[str, Any]:
     """The parts of a step that `plan` has, in arrays that the next call may overwrite."""
     leaves, nested = _scratch(plan, count)
-    parts = {key: step[key] for key in nested if key in step}
-    if plan.native.write(parts, leaves, -1, False):
-        return nested
-    return dict(plan.nest(plan.conform(parts, (count,))))
+    plan.write({key: step[key] for key in nested if key in step}, leaves)
+    return nested
 
 
 @functools.lru_cache(8)

@@ -176,8 +176,9 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
 
     def _write(self, index: Any, value: dict[str, Any]) -> None:
         columns, shape = self._columns(), tuple(self._storage.batch_size)[: self.ndim]
-        run, write = _as_run(index, shape[0]), self._schema._plan.native.write
-        if not (run and write(value, [column[run] for column in columns], -1, True)):
+        if run := _as_run(index, shape[0]):
+            self._schema._plan.write(value, [column[run] for column in columns], atomic=True)
+        else:
             assemble(self._schema, shape, columns)[index] = value
 
     def _rows(self, parts: tuple[Any, ...]) -> Array | None:

@@ -103,11 +103,7 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
         starts = flags("episode_start", episode_start, self.n_envs)
         step = obs, action, reward, starts, value, log_prob
         columns = self._obs_columns() + self._columns("actions", *_ADDED.values())
-        targets = list(map(np.ndarray.reshape, columns, self._shapes))
-        if not self._plan.native.write(step, targets, self.pos, False):
-            leaves = self._plan.conform(step, (self.n_envs,))
-            for target, leaf in zip(targets, leaves, strict=True):
-                target[self.pos] = leaf
+        self._plan.write(step, list(map(np.ndarray.reshape, columns, self._shapes)), self.pos)
         self.pos += 1
         self.full = self.pos == self.buffer_size
 
