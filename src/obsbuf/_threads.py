@@ -1,7 +1,7 @@
 """Work on other threads that neither Ctrl-C nor the end of the program can leave stuck.
 
 The standard library's events, futures and executors take locks in Python code, where a
-`KeyboardInterrupt` can leave one held for good. Nothing here waits for a lock to be given back.
+`KeyboardInterrupt` can leave one held for good. Only locks written in C are used here.
 """
 
 import atexit
@@ -48,20 +48,23 @@ class Latch:
 
 
 class Task(Generic[_T]):
-    """`done` may be kept without keeping the result alive."""
+    """A call that is made once. `done` may be kept without keeping the result alive."""
 
     def __init__(self, function: Callable[[], _T]) -> None:
-        self.done, self._function = Latch(), function
+        self.done, self._calls, self._running = Latch(), [function], threading.Lock()
         self._error: BaseException | None = None
 
     def run(self) -> None:
-        try:
-            self._value = self._function()
-        except BaseException as error:
-            self._error = error
-        finally:
-            del self._function
-            self.done.open()
+        """Make the call. If another thread has begun it, wait for that instead."""
+        with self._running:  # C's lock, which an interrupt cannot leave held
+            if not self._calls:
+                return
+            try:
+                self._value = self._calls.pop()()  # popped, as a finished task may stay queued
+            except BaseException as error:
+                self._error = error
+            finally:
+                self.done.open()
 
     def drop(self) -> None:
         """In place of `run`. Only a daemon thread at exit can still want the result."""

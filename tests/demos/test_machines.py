@@ -183,7 +183,7 @@ def test_an_interrupt_anywhere_leaves_later_batches_right(large):
             left -= 1
         if not left:
             raise KeyboardInterrupt
-        return interrupt if "_demos" in frame.f_code.co_filename else None
+        return interrupt if "_datasets" in frame.f_code.co_filename else None
 
     def lines(frame, known={}):  # noqa: B006
         name = frame.f_code.co_filename
@@ -278,7 +278,7 @@ def test_a_daemon_thread_inside_hdf5_does_not_hang_the_exit(large):
             return inflate(*arguments)
 
         demos, inside = Demos.open("large.h5", device=None), threading.Event()
-        from obsbuf._datasets.hdf5 import datasets
+        from obsbuf._datasets.containers.hdf5 import columns as datasets
         inflate, datasets.inflate = datasets.inflate, slowly
         threading.Thread(target=demos.sample, args=(1,), daemon=True).start()
         inside.wait()

@@ -13,8 +13,8 @@ import typer
 from obsbuf._cli.mistakes import reported
 from obsbuf._contract.schema import Schema
 from obsbuf._datasets.errors import DemoError, shown
-from obsbuf._datasets.inputs import read_text
 from obsbuf._datasets.options import Options
+from obsbuf._datasets.text_files import read_text
 from obsbuf._errors import ContractError, brief, with_origin
 
 _Order = StrEnum("_Order", "rgb bgr")

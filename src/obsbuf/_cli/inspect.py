@@ -34,7 +34,9 @@ def inspect(
         raise DemoError(f"--sheet and --video: expected two names, found {shown(sheet)} for both.")
     collection, handles = load([file], checked(options), skip_odd_lengths=True)
     if episode is not None and not (sheet or video):
-        collection.ignored.append("--episode has no effect, as it is for --sheet and --video")
+        collection.findings.ignored.append(
+            "--episode has no effect, as it is for --sheet and --video"
+        )
     with contextlib.closing(handles):
         results = report(collection, scan_all=scan_all)
         if video:

@@ -1,10 +1,10 @@
 """Demonstrations: any robot-learning HDF5 file, read lazily, converted, and sampled from disk.
 
-`hdf5` makes a file a tree of lazy `columns`, and one of the `formats` arranges those as a
-`collection` of episodes. `loading` applies the options to it. Data is read only after that, by
-`episodes`, `sampling`, `exports`, `report` or `pictures`.
+One of the `containers` makes a file a tree of lazy `columns`, and one of the `layouts` arranges
+those as a `collection` of episodes. `loading` does both, and applies the options as `transforms`.
+Data is read only after that, by `episodes`, `sampling`, `writers`, `report` or `pictures`.
 
-The four subpackages import h5py, so the modules here import them only when a file is opened.
+`loading` and `writers` bring in Pillow and h5py, so they are imported only when a file is opened.
 """
 
 from obsbuf._datasets.convert import convert

@@ -11,17 +11,22 @@ _AHEAD_BYTES = 1 << 27
 
 
 class Column:
-    """`rows` items. `band` rows cost as much to read as one, and a row takes `cost` bytes to make.
+    """`rows` items. `chunk_rows` of them cost as much to read as one.
 
-    What `read` returns may be shared, so it is never changed.
+    A row takes `cost` bytes to make. What `read` returns may be shared, so it is never changed.
     """
 
-    __slots__ = ("band", "cost", "item", "rows")
+    __slots__ = ("chunk_rows", "cost", "item", "rows")
 
-    def __init__(self, rows: int, item: Spec, band: int = 1, cost: int = 0) -> None:
-        self.rows, self.item, self.band, self.cost = rows, item, band, cost or item.nbytes or 1
+    def __init__(self, rows: int, item: Spec, chunk_rows: int = 1, cost: int = 0) -> None:
+        self.rows, self.item, self.chunk_rows, self.cost = (
+            rows,
+            item,
+            chunk_rows,
+            cost or item.nbytes or 1,
+        )
 
-    def read(self, start: int, stop: int, ahead: "Ahead | None" = None) -> Array:
+    def read(self, start: int, stop: int, ahead: "ReadAhead | None" = None) -> Array:
         raise NotImplementedError
 
     def take(self, rows: Array) -> Array:
@@ -47,7 +52,7 @@ def rows_per_piece(columns: Iterable[Column]) -> int:
 
 def pieces(columns: Sequence[Column]) -> Iterator[Array]:
     """Like columns end to end, a few megabytes at a time. They may be windows on one dataset."""
-    ahead = Ahead(columns[:1])
+    ahead = ReadAhead(columns[:1])
     for whole, first, stop in _stretches(columns):
         size = rows_per_piece([whole])
         for start in range(first, stop, size):
@@ -78,10 +83,10 @@ def joined(columns: Sequence[Column]) -> Array:
     return result
 
 
-class Ahead:
-    """For reading some columns from start to end: keeps the rest of each band that was inflated.
+class ReadAhead:
+    """For reading some columns from start to end: keeps the rest of each chunk that was inflated.
 
-    A band too large to keep is inflated once for each part of it that fits.
+    A chunk too large to keep is inflated once for each part of it that fits.
     """
 
     def __init__(self, columns: Iterable[Column]) -> None:
@@ -92,7 +97,7 @@ class Ahead:
         first, block = self._kept.pop(column, (0, np.empty(0)))
         if not first <= start < first + len(block):
             del block
-            end = min(round_up(stop, column.band), column.rows, max(stop, start + self._rows))
+            end = min(round_up(stop, column.chunk_rows), column.rows, max(stop, start + self._rows))
             self._make_room((end - start) * column.cost)
             first, block = start, column.read(start, end)
         rows = block[start - first : stop - first]
@@ -111,7 +116,7 @@ class Ahead:
             del kept[next(iter(kept))]
 
 
-class Held(Column):
+class InMemory(Column):
     """Rows that are in memory."""
 
     __slots__ = ("_array",)
@@ -120,22 +125,22 @@ class Held(Column):
         super().__init__(len(array), Spec(array.shape[1:], array.dtype))
         self._array = array
 
-    def read(self, start: int, stop: int, ahead: Ahead | None = None) -> Array:
+    def read(self, start: int, stop: int, ahead: ReadAhead | None = None) -> Array:
         return self._array[start:stop]
 
 
 def constant(rows: int, item: Spec, value: object = 0) -> Column:
-    return Held(np.broadcast_to(np.array(value, item.dtype), (rows, *item.shape)))
+    return InMemory(np.broadcast_to(np.array(value, item.dtype), (rows, *item.shape)))
 
 
 class _Window(Column):
     __slots__ = ("source", "start")
 
     def __init__(self, source: Column, start: int, stop: int) -> None:
-        super().__init__(stop - start, source.item, source.band, source.cost)
+        super().__init__(stop - start, source.item, source.chunk_rows, source.cost)
         self.source, self.start = source, start
 
-    def read(self, start: int, stop: int, ahead: Ahead | None = None) -> Array:
+    def read(self, start: int, stop: int, ahead: ReadAhead | None = None) -> Array:
         return self.source.read(self.start + start, self.start + stop, ahead)
 
     def take(self, rows: Array) -> Array:
@@ -152,10 +157,10 @@ class Derived(Column):
 
     def __init__(self, function: Callable[..., Array], item: Spec, *sources: Column) -> None:
         cost = max(item.nbytes, sum(source.cost for source in sources))
-        super().__init__(sources[0].rows, item, max(source.band for source in sources), cost)
+        super().__init__(sources[0].rows, item, max(source.chunk_rows for source in sources), cost)
         self._function, self._sources = function, sources
 
-    def read(self, start: int, stop: int, ahead: Ahead | None = None) -> Array:
+    def read(self, start: int, stop: int, ahead: ReadAhead | None = None) -> Array:
         return self._function(*[source.read(start, stop, ahead) for source in self._sources])
 
     def take(self, rows: Array) -> Array:
@@ -172,10 +177,10 @@ class Chained(Column):
     __slots__ = ("_name", "_next", "_now")
 
     def __init__(self, name: str, now: Column, following: Column) -> None:
-        super().__init__(now.rows + 1, now.item, now.band, now.cost + following.cost)
+        super().__init__(now.rows + 1, now.item, now.chunk_rows, now.cost + following.cost)
         self._name, self._now, self._next = name, now, following
 
-    def read(self, start: int, stop: int, ahead: Ahead | None = None) -> Array:
+    def read(self, start: int, stop: int, ahead: ReadAhead | None = None) -> Array:
         now = self._now.read(start, min(stop, self._now.rows), ahead)
         following = self._next.read(max(start - 1, 0), stop - 1, ahead)
         repeats = now if start else now[1:]

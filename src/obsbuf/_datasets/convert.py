@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Literal, Unpack
 
 from obsbuf._arguments import flag, whole_number
-from obsbuf._datasets.collection import UNSEEN_FLAGS, Collection, Fault
+from obsbuf._datasets.collection import Collection
 from obsbuf._datasets.columns import pieces
 from obsbuf._datasets.errors import DemoError, shown, warn_of_ignored
+from obsbuf._datasets.findings import UNSEEN_FLAGS, Fault
 from obsbuf._datasets.inputs import MINARI_DATA, input_files, input_paths
 from obsbuf._datasets.options import FileName, Options, checked, spelled
-from obsbuf._files.library import using_h5py
+from obsbuf._threads import delaying_exit
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Conversion:
     warnings: list[str]
 
 
-@using_h5py()
+@delaying_exit()
 def convert(
     source: FileName | Sequence[FileName],
     target: FileName,
@@ -53,10 +54,10 @@ def convert(
         ContractError: The data does not fit `obs=` or `action=`.
         FileExistsError: `target` exists, and `force` is not set.
     """
-    from obsbuf._datasets.exports import WRITERS, export
-    from obsbuf._datasets.exports.occupants import may_be_an_input
-    from obsbuf._datasets.exports.writer import Output
     from obsbuf._datasets.loading import load
+    from obsbuf._datasets.writers import WRITERS, write_collection
+    from obsbuf._datasets.writers.existing import may_be_an_input
+    from obsbuf._datasets.writers.hdf5 import Output
 
     if to not in WRITERS:
         raise ValueError(f"to: expected one of {tuple(WRITERS)}, found {to!r}.")
@@ -77,19 +78,21 @@ def convert(
     collection, handles = load(paths, options)
     with contextlib.closing(handles):
         if not collection.episodes:
-            reasons = (f" {text[0].upper()}{text[1:]}." for text in collection.warnings)
+            reasons = (f" {text[0].upper()}{text[1:]}." for text in collection.findings.warnings)
             raise DemoError(f"There is no episode to write.{''.join(reasons)}")
-        warn_of_ignored(collection.ignored, stacklevel=3)
-        if to == "obsbuf" and UNSEEN_FLAGS in collection.notes:
+        warn_of_ignored(collection.findings.ignored, stacklevel=3)
+        if to == "obsbuf" and UNSEEN_FLAGS in collection.findings.notes:
             warnings.warn(f"obsbuf: a flag is never seen: {UNSEEN_FLAGS}.", stacklevel=3)
         output = Output(path, compression, check_vacant, progress or (lambda done, total: None))
         try:
-            written = export(collection, to, output)
+            written = write_collection(collection, to, output)
         except DemoError:
             if not (options.get("skip_bad") and _drop_unreadable(collection)):
                 raise
-            written = export(collection, to, output)
-    return Conversion(len(written.episodes), written.steps, written.skipped, written.warnings)
+            written = write_collection(collection, to, output)
+    return Conversion(
+        len(written.episodes), written.steps, written.findings.skipped, written.findings.warnings
+    )
 
 
 def _check_target(path: Path, to: str, inputs: list[Path]) -> None:
@@ -113,7 +116,7 @@ def _drop_unreadable(collection: Collection) -> bool:
                     pass
             sound.append(episode)
         except DemoError as error:
-            collection.faults.append(Fault(episode.title, str(error)))
+            collection.findings.faults.append(Fault(episode.title, str(error)))
     is_mended = 0 < len(sound) < len(collection.episodes)
     collection.episodes = sound
     return is_mended

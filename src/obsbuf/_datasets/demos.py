@@ -14,17 +14,18 @@ import numpy as np
 from obsbuf._arguments import fixed_arguments, flag, whole_number
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Node
-from obsbuf._datasets.collection import ROLES, UNSEEN_FLAGS, Collection
+from obsbuf._datasets.collection import Collection
 from obsbuf._datasets.episodes import Episode, nesting, read_episode, transitions
 from obsbuf._datasets.errors import DemoError, listed, warn_of_ignored
+from obsbuf._datasets.findings import UNSEEN_FLAGS
 from obsbuf._datasets.inputs import input_paths
 from obsbuf._datasets.options import FileName, Options, checked
 from obsbuf._datasets.registry import READERS, Reader
+from obsbuf._datasets.roles import ROLES
 from obsbuf._datasets.sampling import Reading, Sampler
 from obsbuf._device.names import resolve_device
 from obsbuf._device.outgoing import BatchTransfer
 from obsbuf._device.transfer import staging_for
-from obsbuf._files.library import using_h5py
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array
 from obsbuf._steps.batch import Batch
@@ -53,13 +54,13 @@ class Demos:
     ) -> None:
         self._arguments = paths, options, device, gamma, seed
         self._device, self._gamma, self._seed = device, gamma, seed
-        with using_h5py():
+        with delaying_exit():
             from obsbuf._datasets.loading import load
 
             self._collection, self._handles = load(paths, options)
         self._streams = {os.getpid(): np.random.default_rng(seed)}
         self._transfer: tuple[object, BatchTransfer] | None = None
-        self._has_unseen_flags = UNSEEN_FLAGS in self._collection.notes
+        self._has_unseen_flags = UNSEEN_FLAGS in self._collection.findings.notes
         # Not `cached_property`, whose lock a fork in another thread would leave held on 3.11.
         self._schema = functools.cache(functools.partial(_schema_of, self._collection))
         self._nest = functools.cache(functools.partial(nesting, self._collection))
@@ -96,11 +97,11 @@ class Demos:
         paths, gamma = input_paths(source), fraction("gamma", gamma)
         demos = cls(paths, options, place, gamma, random_state(seed))
         collection = demos._collection
-        if gamma != _GAMMA and collection.steps and not collection.model.of("terminated"):
+        if gamma != _GAMMA and collection.steps and not collection.typical.of("terminated"):
             fix = "without terminated there is no discount, and terminated=False fills that in"
-            collection.ignored.append(f"gamma has no effect, as {fix}")
-        warn_of_ignored(collection.ignored)
-        if faults := collection.faults:
+            collection.findings.ignored.append(f"gamma has no effect, as {fix}")
+        warn_of_ignored(collection.findings.ignored)
+        if faults := collection.findings.faults:
             titles = listed(fault.title for fault in faults)
             warnings.warn(f"Skipped {titles}; `skipped` has the reasons.", stacklevel=2)
         return demos
@@ -136,12 +137,12 @@ class Demos:
     @property
     def warnings(self) -> list[str]:
         """What was assumed, left out or found stale."""
-        return self._collection.warnings
+        return self._collection.findings.warnings
 
     @property
     def skipped(self) -> list[str]:
         """Each episode that `skip_bad` left out, with the reason."""
-        return self._collection.skipped
+        return self._collection.findings.skipped
 
     def __len__(self) -> int:
         return len(self._collection.episodes)
@@ -227,7 +228,7 @@ class Demos:
         """For `extend`: every step that has a successor, in order and in bounded pieces."""
         collection = self._open()
         self._warn_of_unseen_flags(True, stacklevel=5)
-        least = 1 + collection.model.lacks_last_obs
+        least = 1 + collection.typical.lacks_last_obs
         if all(episode.steps < least for episode in collection.episodes):
             warnings.warn("obsbuf: nothing was added, as no step has a successor.", stacklevel=4)
         pieces = transitions(collection, extras)
@@ -241,7 +242,7 @@ class Demos:
     @property
     def _batch_gamma(self) -> float | None:
         """What a `Mixture` compares. Without `terminated`, batches have no discount."""
-        has_discount = self._steps and "terminated" in self._collection.model.columns
+        has_discount = self._steps and "terminated" in self._collection.typical.columns
         return self._gamma if has_discount else None
 
     def _open(self) -> Collection:

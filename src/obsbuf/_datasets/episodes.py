@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from obsbuf._contract.tree import Node, fields_of, join, nester
-from obsbuf._datasets.collection import FLAGS, SCALARS, Collection, Recording, nested, role_of
-from obsbuf._datasets.columns import Ahead, NotRepeatedError, rows_per_piece
+from obsbuf._datasets.collection import Collection, nested
+from obsbuf._datasets.columns import NotRepeatedError, ReadAhead, rows_per_piece
 from obsbuf._datasets.errors import listed
+from obsbuf._datasets.lazy_episode import LazyEpisode
+from obsbuf._datasets.roles import FLAGS, SCALARS, role_of
 from obsbuf._errors import StructureError
 from obsbuf._memory.limits import require_memory
 
@@ -35,14 +37,19 @@ class Episode:
     name: str
     success: bool | None
     metadata: dict[str, Any]
+    task: str | None = None
+    """The instruction that the episode follows."""
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        Episode.__init__(self, **state[1])  # older pickles have no `task`
 
 
-def read_episode(episode: Recording, nest: Nest) -> Episode:
+def read_episode(episode: LazyEpisode, nest: Nest) -> Episode:
     sizes = {path: column.rows * column.item.nbytes for path, column in episode.columns.items()}
     require_memory(episode.title, sizes, "Read it in parts, with `sample_sequences` or `dataset`.")
     arrays = {path: c.whole() for path, c in episode.of("action", *SCALARS).items()}
     try:
-        arrays |= {path: c.whole() for path, c in episode.chained().of("obs").items()}
+        arrays |= {path: c.whole() for path, c in episode.without_next_obs().of("obs").items()}
     except NotRepeatedError:
         arrays |= {path: c.whole() for path, c in episode.of("obs", "next_obs").items()}
     extras = nested({path: column.whole() for path, column in episode.of("extras").items()})
@@ -52,21 +59,22 @@ def read_episode(episode: Recording, nest: Nest) -> Episode:
         name=episode.name,
         success=episode.succeeded(),
         metadata=episode.metadata(),
+        task=episode.task,
     )
 
 
 def transitions(collection: Collection, extras: Node | None) -> Iterator[dict[str, Any]]:
     """Every step that has a stored successor, with the extras that are declared."""
-    model, nest, roles = collection.model, nesting(collection), (*_NESTS, *FLAGS)
+    typical, nest, roles = collection.typical, nesting(collection), (*_NESTS, *FLAGS)
     names = _extra_paths(collection, extras) if extras else []
-    columns = [c for path, c in model.columns.items() if role_of(path) in roles or path in names]
-    ahead, size = Ahead(columns), rows_per_piece(columns) if columns else 1
+    columns = [c for path, c in typical.columns.items() if role_of(path) in roles or path in names]
+    ahead, size = ReadAhead(columns), rows_per_piece(columns) if columns else 1
     for episode in collection.episodes:
-        steps = episode.steps - model.lacks_last_obs
+        steps = episode.steps - typical.lacks_last_obs
         shifted = {} if episode.of("next_obs") else episode.of("obs")
         others = {path: c for path, c in episode.of(*roles).items() if path not in shifted}
         for start in range(0, steps, size):
-            if start == 0:  # each row is read once, so that no band is inflated twice
+            if start == 0:  # each row is read once, so that no chunk is inflated twice
                 last = {path: column.read(0, 1, ahead) for path, column in shifted.items()}
             stop = min(start + size, steps)
             arrays = {path: column.read(start, stop, ahead) for path, column in others.items()}

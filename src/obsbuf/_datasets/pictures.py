@@ -10,10 +10,11 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from obsbuf._contract.tree import fields_of, join
-from obsbuf._datasets.collection import Collection, Recording
-from obsbuf._datasets.columns import Ahead
+from obsbuf._datasets.collection import Collection
+from obsbuf._datasets.columns import ReadAhead
 from obsbuf._datasets.errors import DemoError, shown
 from obsbuf._datasets.frames import channel_axis
+from obsbuf._datasets.lazy_episode import LazyEpisode
 from obsbuf._files.atomic import replacing
 from obsbuf._memory.packing import Array, Spec
 
@@ -65,7 +66,7 @@ def _kind(path: Path, kinds: dict[str, str]) -> str:
     raise DemoError(f"{shown(path)}: expected a name that ends in one of {', '.join(kinds)}.")
 
 
-def _pick(collection: Collection, number: int) -> Recording:
+def _pick(collection: Collection, number: int) -> LazyEpisode:
     if number >= (count := len(collection.episodes)) or not collection.episodes[number].rows("obs"):
         raise DemoError(f"--episode: expected one below {count:,} that has frames, found {number}.")
     return collection.episodes[number]
@@ -85,15 +86,15 @@ def _cameras(collection: Collection) -> dict[str, int]:
             axis = 2 if names[0] == "H" else 0
         if axis is not None and 0 not in field.shape:
             cameras[join("obs", path)] = axis
-    if not cameras or not collection.model.rows("obs"):
+    if not cameras or not collection.typical.rows("obs"):
         raise DemoError("There is nothing to draw: no observation is an image.")
     return cameras
 
 
 def _views(
-    episode: Recording, cameras: dict[str, int], rows: list[int]
+    episode: LazyEpisode, cameras: dict[str, int], rows: list[int]
 ) -> Iterator[dict[str, Image.Image]]:
-    ahead = Ahead(episode.columns[path] for path in cameras)
+    ahead = ReadAhead(episode.columns[path] for path in cameras)
     for row in rows:
         views = {}
         for path, axis in cameras.items():

@@ -5,19 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._datasets.collection import FLAGS, Collection, role_of
+from obsbuf._datasets.collection import Collection
 from obsbuf._datasets.columns import Column, NotRepeatedError, pieces
 from obsbuf._datasets.errors import shown
+from obsbuf._datasets.roles import FLAGS, role_of
 from obsbuf._memory.limits import in_units
 
 _SCANNED_BYTES = 1 << 28  # of each field
-_SLOW_BAND = 1 << 24
+_SLOW_CHUNK_BYTES = 1 << 24
 
 
 def report(collection: Collection, *, scan_all: bool) -> dict[str, Any]:
-    episodes, model = collection.episodes, collection.model
+    episodes, typical = collection.episodes, collection.typical
     fields = {}
-    for path, example in collection.examples.items():
+    for path, example in collection.column_per_path.items():
         item = example.item
         columns = [episode.columns[path] for episode in episodes if path in episode.columns]
         size = sum(column.rows for column in columns) * item.nbytes
@@ -27,7 +28,7 @@ def report(collection: Collection, *, scan_all: bool) -> dict[str, Any]:
     _check_flags(collection)
     schemas = collection.schemas_as_json()
     verdicts = [episode.succeeded() for episode in episodes]
-    skipped = collection.skipped
+    skipped = collection.findings.skipped
     return {
         "format": collection.format,
         "episodes": len(episodes),
@@ -36,23 +37,25 @@ def report(collection: Collection, *, scan_all: bool) -> dict[str, Any]:
         "action_schema": schemas.get("action"),
         "fields": fields,
         "bytes": sum(field["bytes"] for field in fields.values()),
-        "has_last_obs": model.has_successors,
+        "has_last_obs": typical.has_successors,
         "successful": verdicts.count(True) if {*verdicts} - {None} else None,
         "splits": Counter(split for episode in episodes for split in episode.splits),
         "conventions": collection.conventions,
         "skipped": skipped,
-        "warnings": [*collection.warnings, *(f"not counted: {line}" for line in skipped)],
+        "warnings": [*collection.findings.warnings, *(f"not counted: {line}" for line in skipped)],
     }
 
 
 def _scan(collection: Collection, path: str, most: int) -> None:
-    columns = [episode.chained().columns[path] for episode in collection.episodes]
-    if max(column.band * column.cost for column in columns) > _SLOW_BAND:
-        collection.note("slow to sample until converted, as each chunk spans many rows", path)
+    columns = [episode.without_next_obs().columns[path] for episode in collection.episodes]
+    if max(column.chunk_rows * column.cost for column in columns) > _SLOW_CHUNK_BYTES:
+        collection.findings.note(
+            "slow to sample until converted, as each chunk spans many rows", path
+        )
     try:
         _scan_values(collection, path, columns, most)
     except NotRepeatedError as error:
-        collection.note("next_obs does not repeat obs", str(error))
+        collection.findings.note("next_obs does not repeat obs", str(error))
         _scan_values(collection, path, [e.columns[path] for e in collection.episodes], most)
 
 
@@ -61,7 +64,7 @@ def _scan_values(collection: Collection, path: str, columns: list[Column], most:
     for piece in pieces(columns):
         if seen >= most:
             text = f"only the first {in_units(most)} was checked, without --all"
-            collection.note(text, path)
+            collection.findings.note(text, path)
             break
         first = piece[0].copy() if first is None else first
         varies = varies or bool((piece != first).any())
@@ -71,22 +74,28 @@ def _scan_values(collection: Collection, path: str, columns: list[Column], most:
         rows, seen = rows + len(piece), seen + piece.nbytes
     for kind, count in {"NaN": nans, "infinite": infinities}.items():
         if count:
-            collection.note(f"{count:,} {kind} values in {shown(path)}")
+            collection.findings.note(f"{count:,} {kind} values in {shown(path)}")
     if rows > 1 and not varies and path not in FLAGS:
-        collection.note("constant over all steps", path)
+        collection.findings.note("constant over all steps", path)
 
 
 def _check_flags(collection: Collection) -> None:
-    episodes, model = collection.episodes, collection.model
+    episodes, typical = collection.episodes, collection.typical
     stops = np.cumsum([episode.steps for episode in episodes])
-    for flag in model.of(*FLAGS):
+    for flag in typical.of(*FLAGS):
         at = 0
         for piece in pieces([episode.columns[flag] for episode in episodes if episode.steps]):
             rows, at = at + np.flatnonzero(piece), at + len(piece)
             owners = np.searchsorted(stops, rows, "right")
-            if flag == "terminated" and model.lacks_last_obs and (rows == stops[owners] - 1).any():
-                collection.note(
+            if (
+                flag == "terminated"
+                and typical.lacks_last_obs
+                and (rows == stops[owners] - 1).any()
+            ):
+                collection.findings.note(
                     "terminated is set on last steps, which only next_obs=False samples"
                 )
             for owner in np.unique(owners[rows < stops[owners] - 1]):
-                collection.note(f"{flag} is set before the last step", episodes[owner].name)
+                collection.findings.note(
+                    f"{flag} is set before the last step", episodes[owner].name
+                )

@@ -1,4 +1,4 @@
-"""Gathers steps from disk: finds where each lies, and reads each band of rows once."""
+"""Gathers steps from disk: finds where each lies, and reads each chunk of rows once."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,10 +9,11 @@ import numpy as np
 from obsbuf._contract.field import Field
 from obsbuf._contract.tree import fields_of, join
 from obsbuf._datasets.casts import conformed
-from obsbuf._datasets.collection import FLAGS, Collection, role_of
+from obsbuf._datasets.collection import Collection
 from obsbuf._datasets.columns import Column, joined, rows_per_piece
 from obsbuf._datasets.errors import DemoError
-from obsbuf._datasets.threads import spread
+from obsbuf._datasets.pool import run_in_parallel
+from obsbuf._datasets.roles import FLAGS, role_of
 from obsbuf._memory.packing import Array, Spec
 
 _KEPT_BYTES = 96 << 20
@@ -64,7 +65,7 @@ class _Table:
         run: _Run = {}
         episode, last, most = 0, 0, rows_per_piece(self.columns[:1])
         for owner, row, number in zip(owners.tolist(), local, order.tolist(), strict=True):
-            is_near = owner == episode and row - last <= self.columns[owner].band
+            is_near = owner == episode and row - last <= self.columns[owner].chunk_rows
             if run and not (is_near and len(run) < most):
                 yield functools.partial(_read_run, self.columns[episode], run)
                 run = {}
@@ -86,16 +87,16 @@ class Sampler:
         if not collection.steps:
             raise DemoError("There are no steps to sample.")
         episodes = [episode for episode in collection.episodes if episode.steps]
-        model = episodes[0]
-        paths = [path for path in model.columns if role_of(path) != "extras"]
+        typical = episodes[0]
+        paths = [path for path in typical.columns if role_of(path) != "extras"]
         self._tables = {path: _Table([e.columns[path] for e in episodes]) for path in paths}
         self._trees = {role: collection.tree(role) for role in ("obs", "action")}
         self._steps = np.array([episode.steps for episode in episodes])
         self._firsts = np.cumsum(self._steps) - self._steps
-        self._lacks_last = model.lacks_last_obs
+        self._lacks_last = typical.lacks_last_obs
         self._reward_casts = {
             path: conformed(path, Field(column.item.shape, "float32"), _REWARD_FIX)
-            for path, column in model.of("reward").items()
+            for path, column in typical.of("reward").items()
             if column.item.dtype != np.float32
         }
         self._numbering = functools.lru_cache(8)(self._number)
@@ -173,7 +174,7 @@ class Sampler:
         jobs = [
             job for path, each in wanted.items() if each for job in self._tables[path].jobs(each)
         ]
-        spread(lambda job: job(), jobs)
+        run_in_parallel(lambda job: job(), jobs)
         for path, rewards in stored.items():
             targets[path][...] = self._reward_casts[path](rewards).reshape(targets[path].shape)
         if "discount" in targets:

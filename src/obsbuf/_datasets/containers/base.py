@@ -1,0 +1,144 @@
+"""What every container gives: a tree of groups, attributes and lazy columns."""
+
+import functools
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from obsbuf._contract.tree import join
+from obsbuf._datasets.columns import Column
+from obsbuf._datasets.errors import DemoError, shown
+from obsbuf._datasets.text_files import regular_file
+
+MAX_ITEM_BYTES = 1 << 26
+_OPEN_FILES, _OPEN_ARRAYS = 16, 64
+
+
+class StoredColumn(Column):
+    """Numbers, or for a dtype of `object` a string of bytes in each row."""
+
+    __slots__ = ("_folder", "_key")  # apart, as millions of columns share a few of each
+    _folder: str
+    _key: str
+
+    @property
+    def name(self) -> str:
+        return join(self._folder, self._key)
+
+
+@dataclass(slots=True)
+class NonColumn:
+    """Any other entry. `kind` completes "it is ...", and only text and lone numbers have values."""
+
+    kind: str
+    value: Callable[[], Any] = lambda: None
+
+
+class Group(dict[str, Any]):
+    """Groups, `StoredColumn`s, `NonColumn`s, and a `DemoError` for each unreadable entry."""
+
+    __slots__ = ("container", "name")
+
+    def __init__(self, container: "Container", name: str) -> None:
+        self.container, self.name = container, name
+
+    def find(self, path: str) -> Any:
+        """The entry at a path, or None."""
+        node: Any = self
+        for key in filter(None, path.split("/")):
+            node = node.get(key) if isinstance(node, Group) else None
+            if isinstance(node, DemoError):
+                raise DemoError(*node.args)
+        return node
+
+    def attributes(self, *only: str) -> dict[str, Any]:
+        return self.container.attributes(self.name, *only)
+
+    def lazy_attributes(self) -> Callable[[], dict[str, Any]]:
+        """Read only when wanted, since each episode may hold a whole scene."""
+        return functools.partial(self.container.attributes, self.name)
+
+    def numbered(self, prefix: str) -> list[str]:
+        """Keys such as `demo_2`, in natural order."""
+        pattern = re.compile(rf"{prefix}_[0-9]+")
+        keys = (key for key, node in self.items() if isinstance(node, Group | DemoError))
+        return sorted(filter(pattern.fullmatch, keys), key=natural)
+
+
+class Container(ABC):
+    """A file or a folder, which is opened whenever it is needed. Every failure is a `DemoError`."""
+
+    def __init__(self, path: Path, handles: "Handles") -> None:
+        self.path, self._handles = path, handles
+        self.unwritten: list[str] = []  # the columns that lack some of their data
+
+    @abstractmethod
+    def read_tree(self, *, allow_external: bool) -> Group:
+        """Reads no rows. Nothing may lead out of the input's folder without `allow_external`."""
+
+    @abstractmethod
+    def attributes(self, name: str, *only: str) -> dict[str, Any]:
+        """A group's, as JSON's types. Those that have none, such as pickles, are left out."""
+
+    @abstractmethod
+    def open_file(self) -> Any:
+        """The library's own object, for `handle` to keep."""
+
+    @abstractmethod
+    def open_array(self, name: str) -> Any:
+        """Likewise for `array`."""
+
+    def stamp(self) -> tuple[int, ...]:
+        """Changes when the data does."""
+        status = regular_file(self.path)
+        return status.st_size, status.st_mtime_ns
+
+    def for_readers(self) -> Any:
+        """What registered readers are given, or None to pass them over."""
+        return None
+
+    def name_of(self, value: Any) -> str | None:
+        """The path of an entry that a registered reader gave. None for any other value."""
+        return None
+
+    def handle(self) -> Any:
+        return self._handles.file(self, os.getpid())
+
+    def array(self, name: str) -> Any:
+        return self._handles.array(self, name, os.getpid())
+
+    def error(self, text: str) -> DemoError:
+        return DemoError(f"{shown(self.path)}: {text}")
+
+
+class Handles:
+    """A bounded number of open files and arrays. Keyed by pid, so that a fork opens its own."""
+
+    def __init__(self) -> None:
+        self.stamps: dict[Path, tuple[int, ...]] = {}
+        self.is_closed = False
+        self.file = functools.lru_cache(_OPEN_FILES)(self._open_file)
+        self.array = functools.lru_cache(_OPEN_ARRAYS)(lambda at, name, pid: at.open_array(name))
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.array.cache_clear()
+        self.file.cache_clear()
+
+    def _open_file(self, container: Container, pid: int) -> Any:
+        if self.is_closed:
+            raise DemoError("The demonstrations are closed.")
+        path, file, stamp = container.path, container.open_file(), container.stamp()
+        if self.stamps.setdefault(path, stamp) != stamp:
+            raise DemoError(f"{shown(path)} has changed since it was opened. Open it again.")
+        return file
+
+
+def natural(name: str) -> list[Any]:
+    """Sorts `demo_2` before `demo_10`."""
+    parts = re.split(r"([0-9]{1,30})", name)
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)]

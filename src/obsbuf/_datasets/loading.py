@@ -1,0 +1,124 @@
+"""From names of files and options to one collection of episodes that agree."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from obsbuf._datasets.collection import Collection
+from obsbuf._datasets.containers import open_container
+from obsbuf._datasets.containers.base import Handles
+from obsbuf._datasets.errors import DemoError, listed, shown
+from obsbuf._datasets.findings import Fault, Findings
+from obsbuf._datasets.inputs import input_files, passed_over
+from obsbuf._datasets.layouts import read_file
+from obsbuf._datasets.options import Options, spelled
+from obsbuf._datasets.roles import FLAGS
+from obsbuf._datasets.transforms.corrections import correct, fill_in
+from obsbuf._datasets.transforms.merging import merged
+from obsbuf._datasets.transforms.outliers import drop_outliers
+from obsbuf._datasets.transforms.reshaping import reshape
+from obsbuf._datasets.transforms.selection import keep_split, keep_successful
+
+_FOR_SOME_FILES = {
+    "jpeg_order": "JPEG frames",
+    "episode_ends": "D4RL files",
+    "max_steps": "D4RL files and flat mappings",
+}
+_IDLE_WHEN = {
+    "dones": "no end flag",
+    "reward": "rewards of its own, which are kept",
+    **dict.fromkeys(FLAGS, "that flag already, which is kept"),
+}
+
+
+def load(
+    paths: list[Path], options: Options, *, skip_odd_lengths: bool = False
+) -> tuple[Collection, Handles]:
+    """The episodes, and the files to close afterwards. Those that were skipped are in `faults`."""
+    handles = Handles()
+    try:
+        inputs = [_read(path, options, handles, is_alone=len(paths) == 1) for path in paths]
+        whole = _apply(options, inputs)
+        if whole.findings.faults and not (skip_odd_lengths or options.get("skip_bad")):
+            raise _refusal(whole.findings.faults)
+        whole.findings.ignored = list(_ignored(paths, options, whole))
+    except BaseException:
+        handles.close()
+        raise
+    return whole, handles
+
+
+def _read(path: Path, options: Options, handles: Handles, *, is_alone: bool) -> Collection:
+    parts = []
+    for file in (files := input_files(path)):
+        try:
+            parts.append(read_file(open_container(file, handles), options))
+        except DemoError as error:
+            if is_alone and len(files) == 1:
+                raise
+            parts.append(Collection(findings=Findings([Fault(shown(file.name), str(error))])))
+    return merged(parts)
+
+
+def _apply(options: Options, inputs: list[Collection]) -> Collection:
+    """In the order of the table in docs/demos.md."""
+    for name, users in _FOR_SOME_FILES.items():
+        if name in options and not any(
+            name in each.findings.used or each.findings.faults for each in inputs
+        ):
+            raise DemoError(f"{name} has no effect on this input: it is for {users}.")
+    for each in inputs:
+        if (split := options.get("split")) is not None:
+            keep_split(each, split)
+        drop_outliers(each)
+    _refuse_faults(inputs, options)
+    for each in inputs:
+        if each.episodes and (by := options.get("successful")):
+            keep_successful(each, by)
+        if not each.episodes:
+            continue
+        correct(each, options)
+        if "obs" in options or options.get("fields"):
+            reshape(each, "obs", options.get("obs"), options.get("fields"))
+        if "action" in options:
+            reshape(each, "action", options["action"])
+        fill_in(each, options)
+    whole = merged(inputs)
+    if len(inputs) > 1:
+        drop_outliers(whole)
+        _refuse_faults([whole], options)
+    whole.episodes = whole.episodes[: options.get("limit")]
+    return whole
+
+
+def _ignored(paths: list[Path], options: Options, whole: Collection) -> Iterator[str]:
+    if folders := passed_over(paths):
+        names = listed(folder.name for folder in folders)
+        yield f"subfolders are not read, unless they are named as inputs: {names}"
+    if not options.get("fields", True):
+        yield "fields has no effect, as it is empty: no field is dropped for it"
+    for name in options if whole.episodes else ():
+        if name not in whole.findings.used and name in _IDLE_WHEN:
+            yield f"{name} has no effect, as the input has {_IDLE_WHEN[name]}"
+        elif (
+            name not in whole.findings.used and name in _FOR_SOME_FILES
+        ):  # perhaps for a skipped file
+            yield f"{name} has no effect, as it is for {_FOR_SOME_FILES[name]}"
+
+
+def _refuse_faults(parts: list[Collection], options: Options) -> None:
+    """But for mismatched lengths, which are left to `load`."""
+    faults = [fault for part in parts for fault in part.findings.faults]
+    if faults and not any(part.episodes for part in parts):
+        raise _refusal(faults, can_skip=False)
+    if not options.get("skip_bad") and not all(fault.is_of_length for fault in faults):
+        raise _refusal(faults)
+
+
+def _refusal(faults: list[Fault], *, can_skip: bool = True) -> DemoError:
+    text = f"{faults[0].title}: {faults[0].reason}"
+    if len(faults) > 1:
+        text = f"{len(faults):,} episodes cannot be used. The first, {text}"
+    if can_skip:
+        text += "" if text.endswith("\n") else " "
+        text += f"Pass {spelled('skip_bad')} to go on with the others."
+    return DemoError(text.strip())

@@ -1,0 +1,112 @@
+"""Applies the options that correct what the steps mean, and fill in what a file lacks."""
+
+from functools import partial
+
+import numpy as np
+
+from obsbuf._datasets.collection import (
+    AFTER_ACTION,
+    BEFORE_ACTION,
+    FRAMES,
+    TIMING,
+    UPRIGHT,
+    UPSIDE_DOWN,
+    Collection,
+)
+from obsbuf._datasets.columns import Column, Derived, InMemory, constant
+from obsbuf._datasets.errors import DemoError
+from obsbuf._datasets.findings import UNSEEN_FLAGS
+from obsbuf._datasets.frames import channel_axis
+from obsbuf._datasets.lazy_episode import LazyEpisode
+from obsbuf._datasets.options import Options, spelled
+from obsbuf._datasets.roles import FLAG, FLAGS, SCALARS, role_of
+from obsbuf._memory.packing import Spec
+
+_FLIP_CHANNELS_LAST, _FLIP_CHANNELS_FIRST = (partial(np.flip, axis=axis) for axis in (1, 2))
+
+
+def correct(collection: Collection, options: Options) -> None:
+    if options.get("flip", collection.conventions.get(FRAMES) == UPSIDE_DOWN):
+        _flip(collection, is_asked="flip" in options)
+    elif collection.conventions.get(FRAMES) == UPSIDE_DOWN:
+        collection.conventions[FRAMES] = "upside down, and kept so"
+    if options.get("realign"):
+        _realign(collection)
+    elif collection.conventions.get(TIMING) == AFTER_ACTION:
+        fix = f"{spelled('realign')} pairs each with the next action"
+        collection.findings.note(f"each observation was taken after the action in its row; {fix}")
+    if options.get("dones") == "truncated":
+        _as_timeouts(collection)
+    if "terminated" in collection.typical.columns:
+        collection.findings.used.add("dones")
+
+
+def fill_in(collection: Collection, options: Options) -> None:
+    """After `fields`, which decides whether each last step has a successor."""
+    typical = collection.typical
+    drops_last = options.get("drop_last") and typical.lacks_last_obs
+    lacking = [name for name in SCALARS if name in options and not typical.of(name)]
+    collection.findings.used.update(lacking)
+    for episode in collection.episodes:
+        if drops_last:
+            _keep_steps(episode, 0, max(episode.steps - 1, 0))
+        for name in lacking:
+            episode.columns[name] = _filler(name, episode.steps, options.get(name))
+    flags = [name for name in lacking if options.get(name) == "last"]
+    if flags and typical.lacks_last_obs and not drops_last:
+        collection.findings.note(UNSEEN_FLAGS, *flags)
+
+
+def _flip(collection: Collection, *, is_asked: bool) -> None:
+    flipped = []
+    for episode in collection.episodes:
+        for path, column in episode.of("obs", "next_obs").items():
+            if (channels := channel_axis(column.item)) is not None:
+                flip = _FLIP_CHANNELS_FIRST if channels == 0 else _FLIP_CHANNELS_LAST
+                episode.columns[path] = Derived(flip, column.item, column)
+                flipped += [path] if role_of(path) == "obs" else []
+    if flipped:
+        collection.findings.note(
+            "flipped top to bottom, which flip=False (--no-flip) prevents", *flipped
+        )
+    elif is_asked:
+        raise DemoError("flip: the observations hold no frames.")
+    collection.conventions[FRAMES] = UPRIGHT
+    if "macros_image_convention" in collection.metadata:
+        collection.metadata["macros_image_convention"] = "opencv"
+
+
+def _realign(collection: Collection) -> None:
+    if collection.typical.has_successors or not collection.typical.of("obs"):
+        raise DemoError("realign: expected one observation for each action, and no next_obs.")
+    for episode in collection.episodes:
+        steps = episode.steps
+        for path, column in episode.of("extras").items():
+            episode.columns[path] = column.part(1, steps) if column.rows == steps > 0 else column
+        _keep_steps(episode, min(1, steps), steps)
+    collection.conventions[TIMING] = BEFORE_ACTION
+    collection.findings.note(
+        "realigned: the first action of each episode has no observation, and is left out"
+    )
+
+
+def _keep_steps(episode: LazyEpisode, start: int, stop: int) -> None:
+    for path, column in episode.of("action", *SCALARS).items():
+        episode.columns[path] = column.part(start, stop)
+
+
+def _as_timeouts(collection: Collection) -> None:
+    if "terminated" not in collection.typical.columns:
+        raise DemoError("dones: the file has no flag that ends episodes.")
+    for episode in collection.episodes:
+        flags = list(episode.of(*FLAGS).values())
+        episode.columns["truncated"] = Derived(np.logical_or, FLAG, flags[0], flags[-1])
+        episode.columns["terminated"] = constant(flags[0].rows, FLAG)
+
+
+def _filler(name: str, steps: int, value: object) -> Column:
+    if name == "reward":
+        return constant(steps, Spec((), np.dtype(np.float32)), value)
+    flags = np.zeros(steps, bool)
+    flags[-1:] = value == "last"
+    return InMemory(flags)

@@ -1,0 +1,36 @@
+"""Makes one collection of several, unless their conventions differ."""
+
+from obsbuf._datasets.collection import Collection
+from obsbuf._datasets.errors import shown
+from obsbuf._datasets.layouts.minari import SPACES
+
+
+def merged(parts: list[Collection]) -> Collection:
+    if len(parts) == 1:
+        return parts[0]
+    sound = [part for part in parts if part.episodes]
+    first = (sound or parts)[0]
+    whole = Collection(first.format, first.file, metadata=dict(first.metadata))
+    for part in sound:
+        for convention, value in part.conventions.items():
+            whole.declare(convention, value, f"{shown(part.file)}: ")
+        whole.episodes += part.episodes
+        whole.tuples |= part.tuples
+    for role, tree in first.declared.items():
+        if all(part.declared.get(role, tree) == tree for part in sound):
+            whole.declared[role] = tree
+    for part in parts:
+        whole.findings.faults += part.findings.faults
+        whole.findings.used |= part.findings.used
+        for text, names in part.findings.notes.items():
+            whole.findings.note(text, *names)
+    texts = [{key: repr(value) for key, value in part.metadata.items()} for part in sound]
+    if odd := {key for text in texts for key, _ in text.items() ^ texts[0].items()}:
+        for key in odd & {*SPACES.values()}:  # whose bounds need not hold for the others
+            whole.metadata.pop(key, None)
+        whole.metadata["inputs"] = [{"file": p.file, "metadata": p.metadata} for p in sound]
+        if envs := odd & {"env_args", "env_info", "env_spec"}:
+            whole.findings.note(
+                "differs between the inputs, and the first one's is kept", *sorted(envs)
+            )
+    return whole
