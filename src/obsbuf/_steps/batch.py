@@ -37,13 +37,7 @@ class Rows:
 
     def __getitem__(self, rows: Any) -> Self:
         """The batch of some rows: a slice, or a 1-D array of integers or bools."""
-        if not isinstance(rows, slice):
-            array = to_host(rows) if is_tensor(rows) else np.asarray(rows)
-            is_usable = array.ndim == 1 and (array.dtype.kind in "biu" or not array.size)
-            if isinstance(rows, tuple) or not is_usable:
-                expected = "a slice, or a 1-D array of integers or bools"
-                raise TypeError(f"rows: expected {expected}, found {brief(rows)}.")
-            rows = array.astype(bool if array.dtype == bool else np.int64)
+        rows = rows if isinstance(rows, slice) else _row_array(rows)
         return self._mapped(lambda _, leaf: _take(leaf, rows), lambda task: _take_texts(task, rows))
 
     def _arrays(self) -> dict[str, Any]:
@@ -64,11 +58,26 @@ class Rows:
             setattr(self, name, state[1].get(name))
 
 
+def _row_array(rows: Any) -> np.ndarray[Any, Any]:
+    try:
+        array = to_host(rows) if is_tensor(rows) else np.asarray(rows)
+    except ValueError:  # a ragged list
+        array = np.asarray(None)
+    if isinstance(rows, tuple) or array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
+        expected = "a slice, or a 1-D array of integers or bools"
+        raise TypeError(f"rows: expected {expected}, found {brief(rows)}.")
+    if array.dtype.kind == "u" and (highest := int(array.max(initial=0))) >= 2**63:
+        raise IndexError(f"rows: expected rows of the batch, found {highest}.")
+    return array.astype(bool if array.dtype == bool else np.int64)
+
+
 def _take(leaf: Any, rows: slice | np.ndarray[Any, Any]) -> Any:
     if not is_tensor(leaf) or (isinstance(rows, slice) and (rows.step or 1) > 0):
         return leaf[rows]
     # Checked on the host: on a GPU, a row out of range would end the CUDA context.
-    (numbers,) = upload({"rows": np.arange(len(leaf))[rows].copy()}, device_of(leaf))
+    if not len(picked := np.arange(len(leaf))[rows].copy()):
+        return leaf[:0]
+    (numbers,) = upload({"rows": picked}, device_of(leaf))
     return viewed_like(indexable(leaf).index_select(0, numbers), leaf)
 
 

@@ -1,9 +1,10 @@
 """Makes batches pytrees of torch and JAX, without being the one to import either."""
 
 import ast
+import dataclasses
 import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from obsbuf._contract.nests import map_leaves
@@ -17,49 +18,71 @@ def register_batches(*kinds: type[Rows]) -> None:
         when_imported("jax.tree_util", functools.partial(_with_jax, kind))
 
 
-def _flatten(batch: Rows) -> tuple[list[tuple[str, Any]], tuple[str, str]]:
-    """The leaves with their paths, and the rest as two texts, which both libraries can hash.
+@dataclasses.dataclass(frozen=True)
+class _Structure:
+    """All of a batch but its leaves, as texts, which both libraries can hash.
 
-    The nests are flattened here, as torch would count each None in them as a leaf.
+    Batches whose keys differ only in order, as a file's and a buffer's may, have equal structures.
     """
+
+    sorted_nest: str
+    nest: str = dataclasses.field(compare=False)
+    task: str
+
+
+def _flatten(batch: Rows) -> tuple[list[tuple[str, Any]], _Structure]:
+    """The leaves with their paths. Nests are opened here, as torch counts a None as a leaf."""
     leaves: list[tuple[str, Any]] = []
 
     def number(path: str, leaf: Any) -> int:
         leaves.append((path, leaf))
         return len(leaves) - 1
 
-    structure = map_leaves(number, batch._arrays())
-    return leaves, (repr(structure), json.dumps(getattr(batch, "task", None)))
+    parts = batch._arrays()
+    sorted_nest = map_leaves(number, {name: _sorted(part) for name, part in parts.items()})
+    nest = map_leaves(lambda _path, _leaf, place: place, parts, sorted_nest)
+    task = json.dumps(getattr(batch, "task", None))
+    return leaves, _Structure(repr(sorted_nest), repr(nest), task)
 
 
-_structure = functools.lru_cache(64)(ast.literal_eval)
+def _sorted(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _sorted(value[key]) for key in sorted(value)}
+    return tuple(map(_sorted, value)) if isinstance(value, tuple) else value
 
 
-def _unflatten(kind: Any, context: tuple[str, str], leaves: Iterable[Any]) -> Any:
-    values, task = list(leaves), json.loads(context[1])
-    parts = map_leaves(lambda _, number: values[number], _structure(context[0]))
+_parsed = functools.lru_cache(64)(ast.literal_eval)
+
+
+def _unflatten(kind: Any, structure: _Structure, leaves: Iterable[Any]) -> Any:
+    values, task = list(leaves), json.loads(structure.task)
+    parts = map_leaves(lambda _, number: values[number], _parsed(structure.nest))
     return kind(**parts) if task is None else kind(**parts, task=task)
 
 
 def _with_torch(kind: type[Rows], pytree: Any) -> None:
-    def flatten(batch: Rows, *, keyed: bool = False) -> tuple[list[Any], tuple[str, str]]:
-        leaves, context = _flatten(batch)
-        return [(pytree.MappingKey(p), leaf) if keyed else leaf for p, leaf in leaves], context
+    class PathKey(pytree.MappingKey):  # type: ignore[misc]
+        def get(self, batch: Rows) -> Any:
+            return dict(_flatten(batch)[0])[self.key]
+
+    def flatten(batch: Rows, *, keyed: bool = False) -> tuple[list[Any], _Structure]:
+        leaves, structure = _flatten(batch)
+        return [(PathKey(path), leaf) if keyed else leaf for path, leaf in leaves], structure
 
     pytree.register_pytree_node(
         kind,
         flatten,
-        lambda leaves, context: _unflatten(kind, context, leaves),
+        lambda leaves, structure: _unflatten(kind, structure, leaves),
         serialized_type_name=f"obsbuf.{kind.__name__}",
-        to_dumpable_context=list,
-        from_dumpable_context=tuple,
+        to_dumpable_context=dataclasses.asdict,
+        from_dumpable_context=lambda texts: _Structure(**texts),
         flatten_with_keys_fn=functools.partial(flatten, keyed=True),
     )
 
 
 def _with_jax(kind: type[Rows], tree_util: Any) -> None:
-    def flatten(batch: Rows) -> tuple[list[Any], tuple[str, str]]:
-        leaves, context = _flatten(batch)
-        return [(tree_util.DictKey(path), leaf) for path, leaf in leaves], context
+    def flatten(batch: Rows) -> tuple[list[Any], _Structure]:
+        leaves, structure = _flatten(batch)
+        return [(tree_util.DictKey(path), leaf) for path, leaf in leaves], structure
 
     tree_util.register_pytree_with_keys(kind, flatten, functools.partial(_unflatten, kind))
