@@ -18,6 +18,7 @@ from tests.support import DTYPES, assert_same, random_values, run_script
 SERIAL = Field((), "int64")
 MODES = ["SameStep", "NextStep", "Disabled"]
 COLUMNS = ("obs", "action", "value", "log_prob", "advantage", "returns", "extras", "hidden")
+ADDED = ("obs", "action", "value", "log_prob", "extras", "hidden", "first", "mask")
 
 
 def small(steps=4, **options):
@@ -57,9 +58,12 @@ class Model:
         self.rows, self.first, self.mask = [], True, True
 
     def add(self, row):
-        self.rows.append(row | {"first": self.first, "mask": self.mask})
+        is_kept = bool(row.get("keep", True))
+        self.rows.append(row | {"first": self.first, "mask": self.mask and is_kept})
         ended = row["terminated"] or row["truncated"]
-        if self.resets_late:
+        if not is_kept:
+            self.first = self.mask = True
+        elif self.resets_late:
             self.first, self.mask = not self.mask, not (ended and self.mask)
         else:
             self.first = ended
@@ -77,7 +81,7 @@ class Model:
 
 
 def check_against_the_model(data, move, **options):
-    """Several rollouts, each read in both ways. `move` turns an array into an argument."""
+    """Several rollouts, each read in every way. `move` turns an array into an argument."""
     draw, share = data.draw, st.sampled_from([0, 0.5, 0.95, 0.99, 1])
     steps, envs, mode = (
         draw(st.integers(1, 6)),
@@ -99,16 +103,21 @@ def check_against_the_model(data, move, **options):
             )
             given |= dict(zip(("reward", "value", "log_prob", "final_value"), floats, strict=True))
             given |= {"extras": -given["action"], "hidden": 2 * given["action"]}
-            timed_out = (given["truncated"] & ~given["terminated"]).any()
+            if not draw(st.integers(0, 2)):
+                given["keep"] = rng.random(envs) < 0.6
+            timed_out = (given["truncated"] & ~given["terminated"] & given.get("keep", True)).any()
             if (mode == "NextStep" or not timed_out) and draw(st.booleans()):
                 del given["final_value"]
             if draw(st.booleans()):
+                zeros = [0] * envs
                 with pytest.raises(ShapeError):
-                    rollout.add(**step(0, envs, extras=[0] * envs, hidden=[0] * (envs + 1)))
+                    rollout.add(**step(0, envs, extras=zeros, hidden=[0, *zeros], keep=zeros))
             rollout.add(**{name: move(array) for name, array in given.items()})
             for env, model in enumerate(models):
                 model.add({name: array[env] for name, array in given.items()})
         assert len(rollout) == sum(row["mask"] for model in models for row in model.rows)
+        if draw(st.booleans()):
+            check_columns(rollout, models, draw(st.lists(st.sampled_from(ADDED), unique=True)))
         if taken and draw(st.integers(0, 4)):
             rollout.finish(move(last_value := rng.standard_normal(envs, "float32")))
             for model, value in zip(models, last_value, strict=True):
@@ -116,6 +125,7 @@ def check_against_the_model(data, move, **options):
             length = draw(st.sampled_from([n for n in range(1, taken + 1) if taken % n == 0]))
             check_steps(rollout, models, draw(st.integers(1, 7)))
             check_sequences(rollout, models, draw(st.integers(1, 4)), length)
+            check_columns(rollout, models, None)
         rollout.clear()
         for model in models:
             model.rows.clear()
@@ -133,6 +143,17 @@ def check_steps(rollout, models, size):
     rows = [row for model in models for row in model.rows if row["mask"]]
     expected = sorted(tuple(row[name].item() for name in COLUMNS) for row in rows)
     assert items_of(rollout.minibatches(size), COLUMNS, size) == expected
+
+
+def check_columns(rollout, models, read):
+    batch, steps = rollout.get(read=read), list(zip(*(m.rows for m in models), strict=True))
+    for name in (*COLUMNS, "first", "mask"):
+        if read is None or name in read:
+            found = host(getattr(batch, name))
+            assert found.shape == (len(steps), len(models))
+            assert found.tolist() == [[row[name] for row in rows] for rows in steps]
+        else:
+            assert getattr(batch, name) is None
 
 
 def check_sequences(rollout, models, size, length):
@@ -170,6 +191,106 @@ def test_a_final_value_is_read_only_in_truncated_rows():
     rollout.add(**step(0, 3, reward=[1, 1, 1], final_value=[np.nan, 10, np.nan], **ends))
     rollout.finish([np.nan, np.nan, 4])
     assert in_order(rollout, "returns") == [1, 6, 3]
+
+
+def check_nan_in_dropped_rows(mode, move, **options):
+    """Env 0 runs into a dropped row, env 1 terminates before one, and env 2 has two in a row."""
+    rollout = small(4, num_envs=3, gamma=0.5, gae_lambda=1, autoreset_mode=mode, **options)
+    nan, yes = np.nan, [True] * 3
+    spoilt = {"reward": [nan] * 3, "log_prob": [nan] * 3, "truncated": yes}
+    for row in (
+        step(0, 3, reward=[1, 1, 1], terminated=[False, True, False]),
+        step(1, 3, value=[10, nan, 20], keep=[False] * 3, **spoilt),
+        step(2, 3, reward=[2, 2, nan], value=[0, 0, nan], keep=[True, True, False]),
+        step(3, 3, reward=[4, 4, 4]),
+    ):
+        rollout.add(**{name: move(np.array(value)) for name, value in row.items()})
+    rollout.finish([0, 0, 0])
+    assert len(rollout) == 8
+    assert in_order(rollout, "returns") == [6, 1, 11, 4, 4, 4, 4, 4]
+    batch = rollout.get(read=["advantage", "first", "mask"])
+    assert not host(batch.advantage)[~host(batch.mask)].any()
+    assert host(batch.first)[2:].tolist() == [yes, [False, False, True]]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_advantages_stop_at_a_dropped_row_and_take_only_its_value(mode):
+    check_nan_in_dropped_rows(mode, np.asarray)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_row_after_a_dropped_one_starts_an_episode_in_the_next_rollout_too(mode):
+    rollout = small(2, autoreset_mode=mode)
+    rollout.add(**step(0, keep=[False]))
+    rollout.add(**step(1, terminated=[True], keep=[False]))
+    rollout.finish([0])
+    assert len(rollout) == 0
+    assert list(rollout.minibatches(1)) == []
+    rollout.clear()
+    rollout.add(**step(2))
+    rollout.add(**step(3))
+    batch = rollout.get(read=["first", "mask"])
+    assert (batch.first.tolist(), batch.mask.tolist()) == ([[True], [False]], [[True], [True]])
+
+
+def test_keeping_every_row_changes_no_order():
+    rollout = small(num_envs=3)
+    for t in range(4):
+        rollout.add(**step(t, 3, keep=[True] * 3))
+    rollout.finish([0, 0, 0])
+    assert orders(rollout) == orders(filled(4, 3))
+
+
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_dropped_rows_get_no_warning_about_the_autoreset_mode(mode, recwarn):
+    """They are Gymnasium's reset rows in one mode, and real steps in the other."""
+    rollout = small(600, autoreset_mode=mode)
+    for t in range(600):
+        is_reset = mode == "SameStep" and t % 30 == 1
+        ends = {"terminated": [mode == "SameStep" and t % 30 == 0], "keep": [t % 30 != 1]}
+        rollout.add(**step(t, reward=[not is_reset], **ends))
+    rollout.finish([0])
+    assert not recwarn
+
+
+def nested_rollout():
+    obs = {"arm": {"joints": Field("2", "int64"), "grip": SERIAL}, "goal": SERIAL}
+    rollout = small(obs=obs, hidden=(SERIAL, SERIAL), device=None)
+    for t in range(2):
+        obs = {"arm": {"joints": [[t, -t]], "grip": [t]}, "goal": [7]}
+        rollout.add(**step(t, obs=obs, hidden=([t], [10 + t])))
+    return rollout
+
+
+def test_get_copies_only_the_named_groups_and_fields():
+    rollout = nested_rollout()
+    batch = rollout.get(read=["hidden/1", "obs/arm/joints"])
+    assert_same(batch.obs, {"arm": {"joints": np.array([[[0, 0]], [[1, -1]]])}})
+    assert batch.hidden[0] is batch.action is batch.mask is None
+    assert batch.hidden[1].tolist() == [[10], [11]]
+    batch.hidden[1][:] = -1
+    again = rollout.get(read=("obs/arm", "hidden"))
+    assert (list(again.obs), list(again.obs["arm"])) == (["arm"], ["joints", "grip"])
+    assert again.hidden[1].tolist() == [[10], [11]]
+
+
+@pytest.mark.parametrize(
+    ("read", "error", "message"),
+    [
+        (["values"], ValueError, "values.*log_prob"),
+        (["extras"], ValueError, "extras.*log_prob"),
+        (["obs/leg"], ValueError, "obs/leg.*goal"),
+        (["obs", "obs/goal"], ValueError, "obs/goal"),
+        (["value", "returns"], ValueError, r"no returns yet: call finish\(last_value\)"),
+        (None, ValueError, "no advantage or returns yet"),
+        ("value", TypeError, "read: expected a list of paths"),
+        ({"value": [0, 1]}, TypeError, "read: expected a list of paths"),
+        ([["value"]], TypeError, "read: expected a list of paths"),
+    ],
+)
+def test_get_names_what_it_cannot_read(read, error, message):
+    with pytest.raises(error, match=message):
+        nested_rollout().get(read=read)
 
 
 def test_lambda_1_gives_discounted_returns_and_lambda_0_one_step_targets():
@@ -341,6 +462,9 @@ def test_every_order_is_equally_likely():
         ({"value": None}, StructureError, "value"),
         ({"terminated": [0, 2]}, DTypeError, "terminated"),
         ({"final_value": [1.0]}, ShapeError, "final_value"),
+        ({"keep": [False]}, ShapeError, "keep"),
+        ({"keep": [0, 2]}, DTypeError, "keep"),
+        ({"keep": [False, False], "reward": [1.0]}, ShapeError, "reward"),
         ({"extras": None}, StructureError, "extras= to every add"),
         ({"extras": {}}, StructureError, "extras/cost"),
         ({"hidden": [0, 0]}, StructureError, "hidden: .*Declare it"),
@@ -370,6 +494,8 @@ def test_a_timeout_without_a_final_value_is_refused_with_a_fix():
     with pytest.raises(StructureError, match="env 1 was truncated") as caught:
         rollout.add(**step(0, 2, truncated=[False, True]))
     assert "final_value=value" in caught.value.fix
+    with pytest.raises(StructureError, match="env 1 was truncated"):
+        rollout.add(**step(0, 2, truncated=[True, True], keep=[False, True]))
     assert len(rollout) == 0
 
 

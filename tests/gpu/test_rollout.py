@@ -12,7 +12,15 @@ from hypothesis import strategies as st
 
 from obsbuf import DTypeError, Field, StructureError
 from tests.gpu.test_storage import ISAAC_LAB, isaac_lab_step
-from tests.test_rollout import check_against_the_model, filled, in_order, orders, small, step
+from tests.test_rollout import (
+    check_against_the_model,
+    check_nan_in_dropped_rows,
+    filled,
+    in_order,
+    orders,
+    small,
+    step,
+)
 
 
 def to(gpu, value):
@@ -77,6 +85,29 @@ def test_4096_envs_never_wait_for_the_gpu_and_may_overwrite_their_tensors(mode, 
         assert not batch.returns.cpu().any()
 
 
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
+def test_advantages_on_a_gpu_stop_at_a_dropped_row(mode, gpu):
+    check_nan_in_dropped_rows(mode, functools.partial(to, gpu), storage=gpu.name)
+
+
+@pytest.mark.every_schedule
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
+@pytest.mark.parametrize("on_host", [(), ("keep",), ("terminated", "truncated")])
+def test_dropping_rows_and_reading_columns_never_wait_for_the_gpu(mode, on_host, gpu):
+    rollout = resident(gpu, 1, num_envs=2, autoreset_mode=mode, gamma=0)
+    changes = {"truncated": [True, False], "keep": [0, 1]}
+    given = step_on(gpu, 1, 2, **changes) | {name: step(1, 2, **changes)[name] for name in on_host}
+    gpu.stall()
+    with gpu.without_syncs():
+        rollout.add(**given)
+        rollout.finish(given["value"])
+        batch = rollout.get(read=["returns", "mask"])
+        rollout.clear()
+    rollout.close()
+    assert batch.mask.cpu().tolist() == [[False, True]]
+    assert batch.returns.cpu().tolist() == [[2, 3]]
+
+
 def test_next_step_minibatches_wait_once_for_each_rollout(gpu, machine):
     rollout = filled(storage=gpu.name, device=gpu.name, autoreset_mode="NextStep")
     machine.syncs.clear()
@@ -89,6 +120,7 @@ def test_next_step_minibatches_wait_once_for_each_rollout(gpu, machine):
 FAULTS = {
     "obs": (DTypeError, {"obs": [0, 256]}, [0.0, 0.0]),
     "final_value": (StructureError, {"truncated": [False, True]}, [0.0, 0.0]),
+    "keep": (DTypeError, {"keep": [1, 2]}, [0.0, 0.0]),
     "last_value": (DTypeError, {}, [0.0, 1e300]),
 }
 

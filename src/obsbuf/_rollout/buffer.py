@@ -1,6 +1,6 @@
 """The rollout buffer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -8,11 +8,11 @@ import numpy as np
 
 from obsbuf._arguments import autoreset_name, fixed_arguments, whole_number
 from obsbuf._device.names import resolve_device
-from obsbuf._errors import StructureError
+from obsbuf._errors import StructureError, brief
 from obsbuf._memory.packing import Array
-from obsbuf._rollout.columns import Columns, Settings
-from obsbuf._rollout.device import DeviceColumns
-from obsbuf._rollout.host import HostColumns
+from obsbuf._rollout.columns import RolloutColumns, RolloutSettings
+from obsbuf._rollout.device import DeviceRolloutColumns
+from obsbuf._rollout.host import HostRolloutColumns
 from obsbuf._steps.batch import Rows
 from obsbuf._steps.declarations import FLAG, SCALAR, fraction, random_state, storable
 
@@ -22,7 +22,11 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True, eq=False)
 class RolloutBatch(Rows):
-    """Steps as tensors, with the batch axis first, then any time axis. They are yours to keep."""
+    """Steps as tensors, with the batch axis first, then any time axis. They are yours to keep.
+
+    From `RolloutBuffer.get` the axes are `(step, env, ...)`, and what was not read is None. A batch
+    is a pytree for torch and JAX.
+    """
 
     obs: Any
     action: Any
@@ -34,11 +38,11 @@ class RolloutBatch(Rows):
     """The critic's target: `advantage + value`."""
     extras: Any = None
     hidden: Any = None
-    """The recurrent state before each step, or before each sequence: it has no time axis."""
+    """The recurrent state before each step, or only before the first of each sequence."""
     first: "Tensor | None" = None
-    """In sequences: whether the step starts an episode."""
+    """In sequences and from `get`: whether the step starts an episode."""
     mask: "Tensor | None" = None
-    """In sequences: False for the rows in which a next-step env only reset."""
+    """Likewise: False for dropped rows, and for those in which a next-step env only reset."""
 
 
 @fixed_arguments()
@@ -82,7 +86,7 @@ class RolloutBuffer:
         declared |= {"terminated": FLAG, "truncated": FLAG}
         declared |= {"value": SCALAR, "log_prob": SCALAR, "final_value": SCALAR}
         declared |= {name: optional[name] for name in self._optional}
-        self._settings = settings = Settings(
+        self._settings = settings = RolloutSettings(
             parts={name: storable(name, part) for name, part in declared.items()},
             steps=whole_number("num_steps", num_steps, least=1),
             lanes=whole_number("num_envs", num_envs, least=1),
@@ -92,8 +96,10 @@ class RolloutBuffer:
         self._gamma, self._gae_lambda = fraction("gamma", gamma), fraction("gae_lambda", gae_lambda)
         self._random = np.random.default_rng(random_state(seed))
         home = resolve_device(storage, "storage")
-        self._columns: Columns | None
-        self._columns = HostColumns(settings) if home == "cpu" else DeviceColumns(settings, home)
+        self._columns: RolloutColumns | None
+        self._columns = (
+            HostRolloutColumns(settings) if home == "cpu" else DeviceRolloutColumns(settings, home)
+        )
 
     def add(
         self,
@@ -108,12 +114,17 @@ class RolloutBuffer:
         final_value: Any = None,
         extras: Any = None,
         hidden: Any = None,
+        keep: Any = None,
     ) -> None:
         """Copy in one step of every env. Each argument has a row for each of them.
 
         `value` is that of `obs`, and the flags say whether this step ended the episode.
         `final_value` is the value of the observation that the step led to, before any reset. It is
         read only in truncated rows, and a next-step env needs none.
+
+        A row whose `keep` is false is dropped: its flags are ignored, it is in no minibatch, and
+        the env's next row starts an episode. Advantages stop at the step before it, which
+        bootstraps from the dropped row's `value` unless it ended an episode.
 
         Raises:
             ContractError: A value does not fit its field, or a truncated step has no
@@ -133,7 +144,7 @@ class RolloutBuffer:
                     f"The rollout is full, with {columns.steps:,} steps of each env. Call "
                     "finish(), read its minibatches, then call clear()."
                 )
-            columns.add(step, final_value is not None)
+            columns.add(step, final_value is not None, keep)
             columns.report()
 
     def finish(self, last_value: Any) -> None:
@@ -190,27 +201,45 @@ class RolloutBuffer:
                 raise ValueError("The rollout was cleared while its minibatches were being read.")
             return RolloutBatch(**columns.gather(rows))
 
+    def get(self, *, read: Iterable[str] | None = None) -> RolloutBatch:
+        """A copy of the steps so far, in order, as `(step, env, ...)`.
+
+        `read` lists the paths to copy, by default all: parts of `RolloutBatch`, or groups and
+        fields inside them, such as `"obs/state"`. The rest is None. Reset rows and dropped ones
+        stay in place, and `mask` tells them.
+
+        Raises:
+            ValueError: A path is unknown or overlaps another, or it is `advantage` or `returns`
+                and the rollout is not finished.
+        """
+        paths = None if read is None else _paths(read)
+        columns = self._open()
+        with columns.in_order():
+            parts = columns.get(paths)
+        unread: dict[str, Any] = dict.fromkeys(RolloutBatch.__slots__)
+        return RolloutBatch(**unread | parts)
+
     def clear(self) -> None:
         """Drop the steps. The envs' episodes run on into the next rollout."""
         columns = self._open()
         with columns.in_order():
             columns.clear()
 
-    def _open(self) -> Columns:
+    def _open(self) -> RolloutColumns:
         if self._columns is None:
             raise ValueError("The buffer is closed.")
         return self._columns
 
-    def _finished(self) -> Columns:
+    def _finished(self) -> RolloutColumns:
         if not (columns := self._open()).is_finished:
             raise ValueError("The rollout has no advantages yet: call finish(last_value) first.")
         return columns
 
     def __len__(self) -> int:
-        """The steps over all envs, without reset rows."""
+        """The steps over all envs, without reset rows and dropped ones."""
         if (columns := self._columns) is None:
             return 0
-        if not self._settings.has_reset_rows:
+        if columns.keeps_every_row:
             return columns.steps * self._settings.lanes
         with columns.in_order():
             return len(columns.kept_rows())
@@ -264,6 +293,15 @@ class RolloutBuffer:
 
     def __repr__(self) -> str:
         return f"<RolloutBuffer for {self.num_steps:,} steps of each of {self.num_envs} envs>"
+
+
+def _paths(read: Any) -> tuple[str, ...]:
+    if isinstance(read, Iterable) and not isinstance(read, str | Mapping):
+        paths = tuple(read)
+        if all(isinstance(path, str) for path in paths):
+            return paths
+    expected = 'a list of paths, such as ["value", "returns"]'
+    raise TypeError(f"read: expected {expected}, found {brief(read)}.")
 
 
 def _declared_parts(given: dict[str, Any], declared: list[str]) -> tuple[Any, ...]:

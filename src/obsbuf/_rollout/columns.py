@@ -3,28 +3,35 @@
 Place `step * lanes + lane` is called a row. The code here uses only what NumPy and torch share.
 """
 
+import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from obsbuf._contract.field import Field
+from obsbuf._contract.nests import map_leaves
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.tree import Branch, Node, fields_of, nester
 from obsbuf._device.tensors import to_host
 from obsbuf._errors import StructureError
 from obsbuf._memory.packing import Array, Spec
+from obsbuf._steps.columns import select
 from obsbuf._steps.declarations import FLAG, SCALAR, storable
 
 LAST_VALUE = Plan(Branch({"last_value": storable("last_value", SCALAR)}, is_tuple=True))
+KEEP = Plan(Branch({"keep": storable("keep", FLAG)}, is_tuple=True))
 GAE_INPUTS = ("reward", "value", "final_value", "terminated", "truncated", "mask")
+_ONLY_FOR_GAE = ("reward", "terminated", "truncated", "final_value")
 _ESTIMATES = {"advantage": SCALAR, "returns": SCALAR}
 _MARKS = {"first": FLAG, "mask": FLAG}  # known a step ahead, so they have one more
 
 
 @dataclass(frozen=True)
-class Settings:
+class RolloutSettings:
     parts: dict[str, Node]  # the arguments of `add`, by name
     steps: int
     lanes: int
@@ -32,27 +39,29 @@ class Settings:
     device: str | None  # of batches
 
 
-class Reading:
+@dataclass(frozen=True, eq=False)
+class BatchLayout:
     """The columns in a batch: `of_steps` for each of its rows, then `of_starts` for each item."""
 
-    def __init__(self, parts: dict[str, Node]) -> None:
-        unread = ("reward", "terminated", "truncated", "final_value", "hidden")
-        steps = {name: part for name, part in parts.items() if name not in unread}
-        starts = {name: part for name, part in parts.items() if name == "hidden"}
-        self.of_steps, self.of_starts = fields_of(Branch(steps)), fields_of(Branch(starts))
-        self.nest = nester(Branch(steps | starts))
+    of_steps: dict[str, Field]
+    of_starts: dict[str, Field]
+    nest: Callable[[Sequence[Any]], Any]  # from those leaves to the batch's parts, by name
 
 
-class Columns(ABC):
+class RolloutColumns(ABC):
     """Call everything inside `in_order`. The caller knows when each call is allowed."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RolloutSettings) -> None:
         self.settings, parts = settings, settings.parts
         self.plan = Plan(Branch(parts, is_tuple=True))
         self.steps = 0
         self.is_finished = False
         self.serial = 1  # of the rollout
-        self._readings = {1: Reading(parts | _ESTIMATES), 2: Reading(parts | _ESTIMATES | _MARKS)}
+        of_steps = {name: parts[name] for name in parts if name not in _ONLY_FOR_GAE} | _ESTIMATES
+        self._readable = of_steps | _MARKS
+        self._layouts = {1: _minibatch_layout(of_steps), 2: _minibatch_layout(self._readable)}
+        self._selected = functools.lru_cache(16)(functools.partial(_selection, self._readable))
+        self.was_given_keep = False  # in this rollout
         self._awaits_final_value = False
         self._kept: Array | None = None
 
@@ -69,10 +78,13 @@ class Columns(ABC):
             for name in _MARKS:
                 self.columns[name] |= True
 
-    def add(self, step: tuple[Any, ...], has_final_value: bool) -> None:
+    def add(self, step: tuple[Any, ...], has_final_value: bool, keep: Any) -> None:
         """Writes to the first free step and counts it last, so a refusal changes nothing."""
         t, columns, has_reset_rows = self.steps, self.columns, self.settings.has_reset_rows
-        self._write(step, not (has_final_value or has_reset_rows))
+        keep = self._write(step, keep, not (has_final_value or has_reset_rows))
+        if keep is not None:
+            self.was_given_keep = True
+            columns["mask"][t] &= keep
         if has_reset_rows:
             self._offer_final_value(columns["value"][t])
             self._awaits_final_value = not has_final_value
@@ -94,12 +106,20 @@ class Columns(ABC):
             self._mark_starts()
             for name in _MARKS:
                 self.columns[name][0] = self.columns[name][self.steps]
+        if self.was_given_keep:
+            self.columns["mask"][1:] |= True
+            self.was_given_keep = False
         self.steps, self.is_finished, self._awaits_final_value, self._kept = 0, False, False, None
         self.serial += 1
 
+    @property
+    def keeps_every_row(self) -> bool:
+        """Whether that is certain without a look at the mask, which may be on a device."""
+        return not (self.settings.has_reset_rows or self.was_given_keep)
+
     def kept_rows(self) -> Array:
-        """The rows that are not reset rows."""
-        if not self.settings.has_reset_rows:
+        """The rows that are neither reset rows nor dropped."""
+        if self.keeps_every_row:
             return np.arange(self.steps * self.settings.lanes, dtype=np.int64)
         if self._kept is None or not self.is_finished:
             rows = np.flatnonzero(to_host(self.columns["mask"][: self.steps])).astype(np.int64)
@@ -109,9 +129,25 @@ class Columns(ABC):
 
     def gather(self, rows: Array) -> dict[str, Any]:
         """The parts of a batch, by name, for int64 rows of shape `(items,)` or `(items, time)`."""
-        reading = self._readings[rows.ndim]
+        layout = self._layouts[rows.ndim]
         starts = rows if rows.ndim == 1 else np.ascontiguousarray(rows[:, 0])
-        parts: dict[str, Any] = reading.nest(self._gather(reading, rows, starts))
+        parts: dict[str, Any] = layout.nest(self._gather(layout, rows, starts))
+        return parts
+
+    def get(self, paths: tuple[str, ...] | None) -> dict[str, Any]:
+        """The parts that hold `paths`, or all, as `(step, lane, ...)`."""
+        layout = self._selected(tuple(self._readable) if paths is None else paths)
+        if not self.is_finished:
+            if missing := [name for name in _ESTIMATES if name in layout.of_steps]:
+                raise ValueError(
+                    f"The rollout has no {' or '.join(missing)} yet: call finish(last_value) "
+                    "first, or name only other columns in read=."
+                )
+            if "first" in layout.of_steps:
+                self._mark_starts()
+        lanes = self.settings.lanes
+        rows = np.arange(self.steps * lanes, dtype=np.int64).reshape(self.steps, lanes)
+        parts: dict[str, Any] = layout.nest(self._gather(layout, rows, rows[:, 0].copy()))
         return parts
 
     def _offer_final_value(self, next_value: Any) -> None:
@@ -121,9 +157,9 @@ class Columns(ABC):
 
     def _mark_starts(self) -> None:
         steps = slice(self.steps)
-        before = (
-            ~self.columns["mask"][steps] if self.settings.has_reset_rows else self._ended(steps)
-        )
+        before = ~self.columns["mask"][steps]
+        if not self.settings.has_reset_rows:
+            before |= self._ended(steps)
         self.columns["first"][1 : self.steps + 1] = before
 
     def _ended(self, steps: int | slice) -> Any:
@@ -142,7 +178,8 @@ class Columns(ABC):
         """Zeroed arrays."""
 
     @abstractmethod
-    def _write(self, step: tuple[Any, ...], refuse_timeouts: bool) -> None: ...
+    def _write(self, step: tuple[Any, ...], keep: Any, refuse_timeouts: bool) -> Any:
+        """Fill the first free step, but not its mask. Returns `keep` conformed, or None."""
 
     @abstractmethod
     def _conform_last(self, last_value: Any) -> Any: ...
@@ -156,7 +193,25 @@ class Columns(ABC):
         """
 
     @abstractmethod
-    def _gather(self, reading: Reading, rows: Array, starts: Array) -> list[Any]: ...
+    def _gather(self, layout: BatchLayout, rows: Array, starts: Array) -> list[Any]: ...
+
+
+def _minibatch_layout(parts: dict[str, Node]) -> BatchLayout:
+    steps = {name: part for name, part in parts.items() if name != "hidden"}
+    starts = {name: part for name, part in parts.items() if name == "hidden"}
+    nest = nester(Branch(steps | starts))
+    return BatchLayout(fields_of(Branch(steps)), fields_of(Branch(starts)), nest)
+
+
+def _selection(parts: dict[str, Node], paths: tuple[str, ...]) -> BatchLayout:
+    groups, skeleton = select(parts, paths)
+    fields = {path: field for group in groups.values() for path, field in group.items()}
+
+    def nest(leaves: Sequence[Any]) -> Any:
+        by_path = dict(zip(fields, leaves, strict=True))
+        return map_leaves(lambda _, path: by_path[path], skeleton)
+
+    return BatchLayout(fields, {}, nest)
 
 
 def missing_final_value(found: str) -> StructureError:
@@ -167,6 +222,11 @@ def missing_final_value(found: str) -> StructureError:
     return StructureError("final_value", "a value to bootstrap a truncated step from", found, fix)
 
 
-def require_no_timeout(terminated: Array, truncated: Array) -> None:
-    if len(envs := np.flatnonzero(truncated & ~terminated)):
+def timeouts(terminated: Any, truncated: Any, keep: Any) -> Any:
+    """The rows that bootstrap from `final_value`."""
+    return truncated & ~terminated if keep is None else truncated & ~terminated & keep
+
+
+def require_no_timeout(terminated: Array, truncated: Array, keep: Array | None) -> None:
+    if len(envs := np.flatnonzero(timeouts(terminated, truncated, keep))):
         raise missing_final_value(f"None, although env {envs[0]} was truncated")

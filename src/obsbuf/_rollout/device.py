@@ -18,12 +18,14 @@ from obsbuf._device.tensors import indexable, to_host, torch_dtype
 from obsbuf._device.transfer import upload
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._rollout.columns import (
+    KEEP,
     LAST_VALUE,
-    Columns,
-    Reading,
-    Settings,
+    BatchLayout,
+    RolloutColumns,
+    RolloutSettings,
     missing_final_value,
     require_no_timeout,
+    timeouts,
 )
 from obsbuf._steps.declarations import FLAG, storable
 from obsbuf._steps.device_memory import DeviceMemory, range_faults
@@ -33,9 +35,9 @@ _FLAGS = ("terminated", "truncated")
 _FLAG_PLAN = Plan(Branch({name: storable(name, FLAG) for name in _FLAGS}, is_tuple=True))
 
 
-class DeviceColumns(Columns):
-    def __init__(self, settings: Settings, device: str) -> None:
-        faults = range_faults(fields_of(Branch(settings.parts)), _SPOILT)
+class DeviceRolloutColumns(RolloutColumns):
+    def __init__(self, settings: RolloutSettings, device: str) -> None:
+        faults = range_faults(fields_of(Branch(settings.parts)) | KEEP.fields, _SPOILT)
         faults["timeout"] = missing_final_value(f"None in an `add`, {_SPOILT}")
         found = f"a value beyond that in a `finish`, {_SPOILT}"
         faults["last_value"] = range_fault("last_value", "float32", found)
@@ -52,23 +54,35 @@ class DeviceColumns(Columns):
     def _allocate(self, what: str, specs: dict[str, Spec]) -> list[Any]:
         return self._memory.allocate(what, specs)
 
-    def _write(self, step: tuple[Any, ...], refuse_timeouts: bool) -> None:
+    def _write(self, step: tuple[Any, ...], keep: Any, refuse_timeouts: bool) -> Any:
         t, device, lanes = self.steps, self._memory.device, (self.settings.lanes,)
         paths = self.plan.fields
         leaves, checks = place(self.plan, step, lanes, [device] * len(paths), copy=False)
-        if refuse_timeouts:  # at once, if the flags are on the host
-            given = dict(zip(self.settings.parts, step, strict=True))
-            flags, remote = _FLAG_PLAN.conform_on_host(tuple(map(given.get, _FLAGS)), lanes)
-            if not (refuse_timeouts := bool(remote)):
-                require_no_timeout(*flags)
+        placed_keep = None
+        if keep is not None:
+            (placed_keep,), more = place(KEEP, (keep,), lanes, [device], copy=False)
+            checks = [*checks, *more]
+        must_check_later = refuse_timeouts and not self._check_timeouts_on_host(step, keep)
         for path, leaf in zip(paths, leaves, strict=True):
             with watched(path, device):
                 self.columns[path][t].copy_(indexable(leaf))
         self._spoil(self._memory.any_failed(checks))
-        if refuse_timeouts:
-            failed = (self.columns["truncated"][t] & ~self.columns["terminated"][t]).any()
+        if must_check_later:
+            terminated, truncated = (self.columns[name][t] for name in _FLAGS)
+            failed = timeouts(terminated, truncated, placed_keep).any()
             self._memory.tally("timeout", failed)
             self._spoil(failed)
+        return placed_keep
+
+    def _check_timeouts_on_host(self, step: tuple[Any, ...], keep: Any) -> bool:
+        """Returns False, having checked nothing, if the flags or `keep` are on a device."""
+        given, lanes = dict(zip(self.settings.parts, step, strict=True)), (self.settings.lanes,)
+        flags, remote = _FLAG_PLAN.conform_on_host(tuple(map(given.get, _FLAGS)), lanes)
+        if keep is not None and not remote:
+            (keep,), remote = KEEP.conform_on_host((keep,), lanes)
+        if not remote:
+            require_no_timeout(flags[0], flags[1], keep)
+        return not remote
 
     def _conform_last(self, last_value: Any) -> Any:
         lanes, devices = (self.settings.lanes,), [self._memory.device]
@@ -87,7 +101,7 @@ class DeviceColumns(Columns):
         next_value = torch.cat([value[1:], last_value[None]])
         next_value = final_value.where(truncated, next_value).masked_fill_(terminated, 0)
         advantage = reward + gamma * next_value - value
-        steps, ends = advantage.unbind(), (terminated | truncated).unbind()
+        steps, ends = advantage.unbind(), ((terminated | truncated)[:-1] | ~mask[1:]).unbind()
         for t in reversed(range(self.steps - 1)):
             steps[t].add_((decay * steps[t + 1]).masked_fill_(ends[t], 0))
         advantage.masked_fill_(~mask, 0).masked_fill_(
@@ -96,13 +110,13 @@ class DeviceColumns(Columns):
         self.columns["advantage"][: self.steps] = advantage
         self.columns["returns"][: self.steps] = advantage + value
 
-    def _gather(self, reading: Reading, rows: Array, starts: Array) -> list[Any]:
+    def _gather(self, layout: BatchLayout, rows: Array, starts: Array) -> list[Any]:
         self.report()
         if self._memory.known_counters[0] == self.serial:
             raise ValueError("A faulty value spoilt this rollout. Call clear(), and collect anew.")
         device, leaves = self._memory.device, []
         indices = upload({"rows": rows, "starts": starts}, device)
-        for index, fields in zip(indices, (reading.of_steps, reading.of_starts), strict=True):
+        for index, fields in zip(indices, (layout.of_steps, layout.of_starts), strict=True):
             for path, field in fields.items():
                 with watched(path, device):
                     leaf = self.columns[path].flatten(0, 1).index_select(0, index.flatten())

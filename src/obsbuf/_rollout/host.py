@@ -1,6 +1,5 @@
 """A rollout in host memory."""
 
-import warnings
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,14 +7,16 @@ import numpy as np
 
 from obsbuf._core import native
 from obsbuf._device.outgoing import allocator
+from obsbuf._errors import warn
 from obsbuf._memory.limits import available_cores, promise, require_memory
 from obsbuf._memory.packing import Array, Packing, Shape, Spec
 from obsbuf._memory.private import lose_when_dropped, private_block
 from obsbuf._rollout.columns import (
+    KEEP,
     LAST_VALUE,
-    Columns,
-    Reading,
-    Settings,
+    BatchLayout,
+    RolloutColumns,
+    RolloutSettings,
     require_no_timeout,
 )
 from obsbuf._threads import fork_safe_lock
@@ -32,8 +33,8 @@ _REAL_ROWS = (
 )
 
 
-class HostColumns(Columns):
-    def __init__(self, settings: Settings) -> None:
+class HostRolloutColumns(RolloutColumns):
+    def __init__(self, settings: RolloutSettings) -> None:
         self._using = fork_safe_lock()
         super().__init__(settings)
         # The core takes hold of a memoryview sooner than of an array.
@@ -67,14 +68,14 @@ class HostColumns(Columns):
         lose_when_dropped(self, mapping, "plan", "columns")
         return packing.views(np.frombuffer(mapping, np.uint8))
 
-    def _write(self, step: tuple[Any, ...], refuse_timeouts: bool) -> None:
+    def _write(self, step: tuple[Any, ...], keep: Any, refuse_timeouts: bool) -> Any:
         t, columns = self.steps, self.columns
-        if not self.plan.native.write(step, self._targets, t, False):
-            leaves = self.plan.conform(step, (self.settings.lanes,))
-            for path, leaf in zip(self.plan.fields, leaves, strict=True):
-                columns[path][t] = leaf
+        if keep is not None:
+            (keep,) = KEEP.conform((keep,), (self.settings.lanes,))
+        self.plan.write(step, self._targets, t)
         if refuse_timeouts and columns["truncated"][t].tobytes() != self._no_timeout:
-            require_no_timeout(columns["terminated"][t], columns["truncated"][t])
+            require_no_timeout(columns["terminated"][t], columns["truncated"][t], keep)
+        return keep
 
     def _conform_last(self, last_value: Any) -> Any:
         return LAST_VALUE.conform((last_value,), (self.settings.lanes,))[0]
@@ -83,41 +84,49 @@ class HostColumns(Columns):
         outputs = [self.columns[name][: self.steps] for name in ("advantage", "returns")]
         native.gae(outputs, [*inputs, last_value], gamma, decay)
 
-    def _gather(self, reading: Reading, rows: Array, starts: Array) -> list[Any]:
+    def _gather(self, layout: BatchLayout, rows: Array, starts: Array) -> list[Any]:
         def fill(targets: list[Array]) -> None:
-            split = len(reading.of_steps)
+            split = len(layout.of_steps)
             for part, paths, numbers in (
-                (targets[:split], reading.of_steps, rows),
-                (targets[split:], reading.of_starts, starts),
+                (targets[:split], layout.of_steps, rows),
+                (targets[split:], layout.of_starts, starts),
             ):
-                if part:
+                if part and numbers.size:
                     columns = [self.columns[path] for path in paths]
                     native.take_rows(part, columns, numbers, self._threads)
 
-        return self._outgoing(len(rows), rows.shape[1:], reading).fetch(fill)
+        return self._outgoing(len(rows), rows.shape[1:], layout).fetch(fill)
 
     def _look_for_reset_rows(self, suspects: int) -> None:
         """Gymnasium gives them no reward, which tells only where the other rows have one."""
-        rewarded = self.columns["reward"][1 : self.steps] != 0
-        after_end = rewarded[self.columns["first"][1 : self.steps]]
+        kept = self.columns["mask"][1 : self.steps]
+        rewarded = self.columns["reward"][1 : self.steps][kept] != 0
+        after_end = rewarded[self._follows_an_end()[kept]]
         if after_end.any():
             self._suspects = None
         elif np.count_nonzero(rewarded) > 0.9 * (rewarded.size - after_end.size):
             self._suspect(suspects + after_end.size, _RESET_ROWS)
 
     def _look_for_real_rows(self, suspects: int) -> None:
-        left_out = self.columns["reward"][: self.steps][~self.columns["mask"][: self.steps]]
+        reward, mask = (self.columns[name][: self.steps] for name in ("reward", "mask"))
+        # The mask does not tell a reset row from one that the caller dropped.
+        left_out = reward[1:][self._follows_an_end()] if self.was_given_keep else reward[~mask]
         self._suspect(suspects + len(left_out) if left_out.all() else 0, _REAL_ROWS)
+
+    def _follows_an_end(self) -> Any:
+        """For each step but the first."""
+        before = slice(self.steps - 1)
+        return self.columns["mask"][before] & self._ended(before)
 
     def _suspect(self, rows: int, message: str) -> None:
         self._suspects = rows if rows < _TELLING_ROWS else None
         if self._suspects is None:
-            warnings.warn(message, stacklevel=5)
+            warn(message)
 
 
-def _batch_specs(size: int, length: Shape, reading: Reading) -> dict[str, Spec]:
+def _batch_specs(size: int, length: Shape, layout: BatchLayout) -> dict[str, Spec]:
     return {
         path: Spec((size, *axes, *field.shape), field.dtype)
-        for axes, fields in ((length, reading.of_steps), ((), reading.of_starts))
+        for axes, fields in ((length, layout.of_steps), ((), layout.of_starts))
         for path, field in fields.items()
     }
