@@ -183,7 +183,8 @@ def test_an_interrupt_anywhere_leaves_later_batches_right(large):
             left -= 1
         if not left:
             raise KeyboardInterrupt
-        return interrupt if "_datasets" in frame.f_code.co_filename else None
+        name = frame.f_code.co_filename
+        return interrupt if "_datasets" in name or frame.f_code.co_qualname == "Task.run" else None
 
     def lines(frame, known={}):  # noqa: B006
         name = frame.f_code.co_filename

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from obsbuf._datasets.errors import DemoError, shown, warn_of_ignored
 from obsbuf._datasets.findings import UNSEEN_FLAGS, Fault
 from obsbuf._datasets.inputs import MINARI_DATA, input_files, input_paths
 from obsbuf._datasets.options import FileName, Options, checked, spelled
+from obsbuf._errors import warn
 from obsbuf._threads import delaying_exit
 
 
@@ -29,7 +29,6 @@ class Conversion:
     warnings: list[str]
 
 
-@delaying_exit()
 def convert(
     source: FileName | Sequence[FileName],
     target: FileName,
@@ -54,35 +53,38 @@ def convert(
         ContractError: The data does not fit `obs=` or `action=`.
         FileExistsError: `target` exists, and `force` is not set.
     """
-    from obsbuf._datasets.loading import load
-    from obsbuf._datasets.writers import WRITERS, write_collection
-    from obsbuf._datasets.writers.existing import may_be_an_input
-    from obsbuf._datasets.writers.hdf5 import Output
+    with delaying_exit(), contextlib.ExitStack() as stack:
+        from obsbuf._datasets.loading import load
+        from obsbuf._datasets.writers import WRITERS, write_collection
+        from obsbuf._datasets.writers.existing import may_be_an_input
+        from obsbuf._datasets.writers.hdf5 import Output
 
-    if to not in WRITERS:
-        raise ValueError(f"to: expected one of {tuple(WRITERS)}, found {to!r}.")
-    if whole_number("compression", compression, least=0) > 9:
-        raise ValueError(f"compression: expected a gzip level from 0 to 9, found {compression}.")
-    paths, path, options = input_paths(source), Path(target).absolute(), checked(options)
-    force = flag("force", force)
+        if to not in WRITERS:
+            raise ValueError(f"to: expected one of {tuple(WRITERS)}, found {to!r}.")
+        if whole_number("compression", compression, least=0) > 9:
+            raise ValueError(
+                f"compression: expected a gzip level from 0 to 9, found {compression}."
+            )
+        paths, path, options = input_paths(source), Path(target).absolute(), checked(options)
+        force = flag("force", force)
 
-    def check_vacant() -> None:
-        if os.path.lexists(path) and not force:
-            text = f"The output exists; pass {spelled('force')} to replace it"
-            if may_be_an_input(path, paths, to):
-                text = "The output exists, and looks like an input. Name a new output, last"
-            raise FileExistsError(errno.EEXIST, text, os.fspath(target))
+        def check_vacant() -> None:
+            if os.path.lexists(path) and not force:
+                text = f"The output exists; pass {spelled('force')} to replace it"
+                if may_be_an_input(path, paths, to):
+                    text = "The output exists, and looks like an input. Name a new output, last"
+                raise FileExistsError(errno.EEXIST, text, os.fspath(target))
 
-    check_vacant()
-    _check_target(path, to, [file for each in paths for file in input_files(each)])
-    collection, handles = load(paths, options)
-    with contextlib.closing(handles):
+        check_vacant()
+        _check_target(path, to, [file for each in paths for file in input_files(each)])
+        collection, handles = load(paths, options)
+        stack.callback(handles.close)
         if not collection.episodes:
             reasons = (f" {text[0].upper()}{text[1:]}." for text in collection.findings.warnings)
             raise DemoError(f"There is no episode to write.{''.join(reasons)}")
-        warn_of_ignored(collection.findings.ignored, stacklevel=3)
+        warn_of_ignored(collection.findings.ignored)
         if to == "obsbuf" and UNSEEN_FLAGS in collection.findings.notes:
-            warnings.warn(f"obsbuf: a flag is never seen: {UNSEEN_FLAGS}.", stacklevel=3)
+            warn(f"obsbuf: a flag is never seen: {UNSEEN_FLAGS}.")
         output = Output(path, compression, check_vacant, progress or (lambda done, total: None))
         try:
             written = write_collection(collection, to, output)
@@ -110,7 +112,7 @@ def _drop_unreadable(collection: Collection) -> bool:
     sound = []
     for episode in collection.episodes:
         try:
-            episode.metadata()
+            _ = episode.metadata(), episode.task
             for column in episode.columns.values():
                 for _ in pieces([column]):
                     pass

@@ -1,10 +1,9 @@
 """The error for a file that cannot be read, and the wording that such errors share."""
 
 import os
-import warnings
 from collections.abc import Iterable
 
-from obsbuf._errors import printable
+from obsbuf._errors import printable, warn
 
 
 class DemoError(ValueError):
@@ -20,10 +19,10 @@ def shown(name: str | os.PathLike[str]) -> str:
     return printable(text if len(text) <= 300 else f"{text[:150]}...{text[-150:]}")
 
 
-def warn_of_ignored(texts: Iterable[str], stacklevel: int = 2) -> None:
+def warn_of_ignored(texts: Iterable[str]) -> None:
     """Without the prefix that strict programs stop at: one set of options may serve many files."""
     for text in texts:
-        warnings.warn(f"Ignored: {text}.", stacklevel=stacklevel + 1)
+        warn(f"Ignored: {text}.")
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:

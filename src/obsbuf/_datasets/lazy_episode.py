@@ -20,7 +20,14 @@ class LazyEpisode:
     success: bool | Column | None = None
     """A column says so in its last row."""
     splits: tuple[str, ...] = ()
-    task: str | None = None
+    stated_task: str | Callable[[], str | None] | None = None
+    """A function, where finding it means reading data."""
+
+    @property
+    def task(self) -> str | None:
+        if callable(task := self.stated_task):
+            task = self.stated_task = task()
+        return task
 
     @property
     def title(self) -> str:

@@ -38,12 +38,9 @@ def sheet(collection: Collection, path: Path, episode: int | None) -> None:
             rows.append(
                 _labelled(_beside([views[name] for views in moments]), f"{each.name}  {name}")
             )
-    picture = Image.new("RGB", (max(row.width for row in rows), sum(row.height for row in rows)))
-    top = 0
-    for row in rows:
-        picture.paste(row, (0, top))
-        top += row.height
-    _save(path, picture, kind)
+    width = max(row.width for row in rows)
+    padded = [np.asarray(row.crop((0, 0, width, row.height))) for row in rows]  # with black
+    _save(path, Image.fromarray(np.concatenate(padded)), kind)
 
 
 def video(collection: Collection, path: Path, episode: int | None) -> None:

@@ -56,10 +56,13 @@ def regular_file(path: Path) -> os.stat_result:
     return status
 
 
-def json_object(text: Any) -> dict[str, Any]:
-    """The object in an attribute such as `env_args`, which may be empty or absent."""
+def json_value(text: Any) -> Any:
+    """What an attribute such as `env_args` holds, as JSON or parsed already. None if invalid."""
     try:
-        value = json.loads(text) if isinstance(text, str) else text
+        return json.loads(text) if isinstance(text, str) else text
     except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}
+        return None
+
+
+def json_object(text: Any) -> dict[str, Any]:
+    return value if isinstance(value := json_value(text), dict) else {}

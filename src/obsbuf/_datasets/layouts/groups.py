@@ -6,6 +6,7 @@ from typing import Any
 from obsbuf._datasets.columns import Column
 from obsbuf._datasets.containers.base import Group
 from obsbuf._datasets.layouts.builder import Builder
+from obsbuf._datasets.layouts.tasks import TASK_ATTRIBUTES, episode_task
 from obsbuf._datasets.text_files import json_object
 
 CONVENTIONS = "obsbuf_conventions"  # where an export keeps them, in its metadata
@@ -31,8 +32,10 @@ def first_column(*candidates: Any) -> Column | None:
 def add_group(
     into: Builder, name: str, group: Group, parts: dict[str, Any], count: str, **details: Any
 ) -> None:
-    """Add an episode whose attributes may state its success, and in `count` its steps."""
-    stated = group.attributes(count, "success")
+    """Add an episode whose attributes may state its success and task, and in `count` its steps."""
+    stated = group.attributes(count, "success", *TASK_ATTRIBUTES)
+    if task := episode_task(stated):
+        details["stated_task"] = task
     if stated.get("success") in (0, 1):
         details["success"] = bool(stated["success"])
     episode = into.add(name, parts, metadata=group.lazy_attributes(), **details)

@@ -1,9 +1,10 @@
 """Minari: `<id>/data/main_data.hdf5` with `episode_N` groups, and `metadata.json` beside it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from obsbuf._datasets.containers.base import Group
+from obsbuf._datasets.containers.base import Group, NonColumn
 from obsbuf._datasets.inputs import MINARI_METADATA
 from obsbuf._datasets.jpeg import Jpeg, holds_bytes
 from obsbuf._datasets.layouts.builder import Builder, entry_counter
@@ -15,6 +16,7 @@ from obsbuf._datasets.layouts.groups import (
     first_column,
     restore_conventions,
 )
+from obsbuf._datasets.layouts.tasks import as_task, file_task
 from obsbuf._datasets.text_files import json_object, read_sidecar
 
 NAMES = {"obs": "observations", "action": "actions", "reward": "rewards"}
@@ -32,16 +34,26 @@ def read(root: Group, into: Builder) -> None:
     into.result.metadata = root.attributes() | (sidecar or {})
     restore_conventions(into)
     spaces = {role: json_object(into.result.metadata.get(key)) for role, key in SPACES.items()}
+    task = file_task(into.result.metadata)
     for name in (names := root.numbered("episode")):
         with into.attempt(name):
             parts = by_role(group := root.find(name), NAMES)
             for role, space in spaces.items():
                 parts[role] = _decoded(parts[role], space, into, entry_counter())
             success = first_column(group.find("infos/success"), group.find("infos/is_success"))
-            add_group(into, name, group, parts, "total_steps", success=success)
+            mission = group.find("observations/mission")
+            stated = partial(_mission, mission) if isinstance(mission, NonColumn) else task
+            add_group(into, name, group, parts, "total_steps", success=success, stated_task=stated)
     check_count(into, "total_episodes", into.result.metadata.get("total_episodes"), len(names))
     if not into.findings.faults:
         check_count(into, "total_steps", into.result.metadata.get("total_steps"), into.result.steps)
+
+
+def _mission(entry: NonColumn) -> str | None:
+    """MiniGrid and BabyAI repeat it in every observation."""
+    texts = entry.value()
+    is_one_text = isinstance(texts, list) and texts and texts.count(texts[0]) == len(texts)
+    return as_task(texts[0]) if is_one_text else None
 
 
 def subspace(space: Any, key: str) -> dict[str, Any]:

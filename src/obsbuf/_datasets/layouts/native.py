@@ -1,7 +1,7 @@
 """obsbuf's own file, which `writers/native.py` writes. docs/formats.md has the layout."""
 
-import functools
 import json
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from obsbuf._datasets.columns import Column
 from obsbuf._datasets.containers.base import Group
 from obsbuf._datasets.errors import DemoError, shown
 from obsbuf._datasets.layouts.builder import Builder
+from obsbuf._datasets.layouts.tasks import as_task, episode_task, file_task
 from obsbuf._datasets.lazy_episode import LazyEpisode
 from obsbuf._errors import brief
 
@@ -49,6 +50,7 @@ def _read(root: Group, into: Builder) -> None:
             if columns[join(role, path)].item != (field.shape, field.dtype):
                 raise ValueError(f"{shown(join(role, path))} is not {field!r}")
 
+    fallback = file_task(into.result.metadata)
     wholes = [*columns.values(), root.find("index/metadata")]
     counts = _whole(root.find("index/rows"))
     stops = np.cumsum(np.maximum(counts, 0), axis=0)
@@ -60,8 +62,14 @@ def _read(root: Group, into: Builder) -> None:
             for whole, length, end in zip(wholes, lengths.tolist(), ends.tolist(), strict=True)
         )
         present = {path: part for path, part in zip(columns, parts, strict=True) if part}
-        details = functools.partial(_json, notes), entry["success"], tuple(entry["splits"])
+        task = as_task(entry["task"]) if "task" in entry else partial(_older_task, notes, fallback)
+        details = partial(_json, notes), entry["success"], tuple(entry["splits"]), task
         into.result.episodes.append(LazyEpisode(into.file, str(entry["name"]), present, *details))
+
+
+def _older_task(metadata: Any, fallback: str | None) -> str | None:
+    """For a file whose header has no tasks."""
+    return episode_task(_json(metadata)) or fallback
 
 
 def _whole(column: Column) -> Any:

@@ -13,7 +13,7 @@ from obsbuf._datasets.registry import READERS, installed_readers
 from obsbuf._datasets.roles import ROLES
 from obsbuf._errors import brief
 
-_DETAILS = ("name", "success", "metadata")
+_DETAILS = ("name", "success", "metadata", "task")
 
 
 def read(root: Group, into: Builder) -> bool:
@@ -36,8 +36,11 @@ def read(root: Group, into: Builder) -> bool:
                         f"its reader gave {brief(success)} for success, and not a bool."
                     )
                 success = None if success is None else bool(success)
+                if not isinstance(task := given.get("task"), str | None):
+                    raise DemoError(f"its reader gave {brief(task)} for task, and not a str.")
                 metadata = dict(given.get("metadata", {}))
-                into.add(title, parts, metadata=metadata.copy, success=success)
+                details = {"success": success, "stated_task": str(task) if task else None}
+                into.add(title, parts, metadata=metadata.copy, **details)
         return True
     return False
 

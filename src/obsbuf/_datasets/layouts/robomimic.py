@@ -15,6 +15,7 @@ from obsbuf._datasets.collection import (
 from obsbuf._datasets.containers.base import Group, NonColumn
 from obsbuf._datasets.layouts.builder import Builder
 from obsbuf._datasets.layouts.groups import add_group, by_role, check_count, restore_conventions
+from obsbuf._datasets.layouts.tasks import file_task
 from obsbuf._datasets.roles import FLAGS
 from obsbuf._datasets.text_files import json_object
 
@@ -40,13 +41,15 @@ def read(root: Group, into: Builder) -> None:
     if not into.result.conventions:
         _declare_conventions(into)
     splits = _splits(root.find("mask"), data, into)
+    task = file_task(into.result.metadata)
     for name in data.numbered("demo"):
         with into.attempt(name):
             group = data.find(name)
             parts = by_role(group, NAMES)
             if isinstance((extras := parts["extras"]).get("extras"), Group):  # as exports have it
                 extras |= extras.pop("extras")
-            add_group(into, name, group, parts, "num_samples", splits=tuple(splits.get(name, ())))
+            details = {"splits": tuple(splits.get(name, ())), "stated_task": task}
+            add_group(into, name, group, parts, "num_samples", **details)
     if not into.findings.faults:
         check_count(into, "total", into.result.metadata.get("total"), into.result.steps)
     if others := data.keys() - data.numbered("demo"):

@@ -1,4 +1,4 @@
-"""Tells what lies where the output is to go. In `obsbuf convert day*.hdf5` that is an input."""
+"""Tells what lies where the output is to go. In `obsbuf convert day*.hdf5` that is a recording."""
 
 from pathlib import Path
 

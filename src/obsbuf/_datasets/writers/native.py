@@ -21,7 +21,8 @@ def write(collection: Collection, output: Output) -> None:
         "conventions": collection.conventions,
         "metadata": collection.metadata,
         "episodes": [
-            {"name": e.name, "success": e.succeeded(), "splits": e.splits} for e in episodes
+            {"name": e.name, "success": e.succeeded(), "splits": e.splits, "task": e.task}
+            for e in episodes
         ],
     }
     counts = np.full((len(episodes), len(names) + 1), -1, np.int64)

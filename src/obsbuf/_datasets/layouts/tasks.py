@@ -1,0 +1,28 @@
+"""Finds the instruction that an episode follows, in its attributes or those of its file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from obsbuf._datasets.text_files import json_object, json_value
+
+TASK = "obsbuf_task"  # where an export keeps it
+TASK_ATTRIBUTES = (TASK, "ep_meta")
+
+
+def episode_task(attributes: Mapping[str, Any]) -> str | None:
+    return as_task(attributes.get(TASK) or json_object(attributes.get("ep_meta")).get("lang"))
+
+
+def file_task(metadata: Mapping[str, Any]) -> str | None:
+    """LIBERO's. A merged file has its first input's, which counts only if all inputs agree."""
+    tasks, pending = set(), [metadata]
+    for each in pending:
+        tasks.add(as_task(json_object(each.get("problem_info")).get("language_instruction")))
+        if isinstance(inputs := json_value(each.get("inputs")), list):
+            entries = map(json_object, inputs)
+            pending += [json_object(entry["metadata"]) for entry in entries if "metadata" in entry]
+    return tasks.pop() if len(tasks) == 1 else None
+
+
+def as_task(value: Any) -> str | None:
+    return value if isinstance(value, str) and value else None
