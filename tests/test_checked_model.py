@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from jaxtyping import Float32
 
 from obsbuf import ContractError, Field, On, shape_checked
-from obsbuf._checked import guides
+from obsbuf._checked import tracing
 from obsbuf._checked.verdicts import Check, Passed
 from obsbuf._core import native
 from tests.test_checked import SCHEMA, Row, batch, f32, item, refusal, returning, taking
@@ -375,31 +375,33 @@ def test_a_container_may_change_under_the_walk():
         rows.clear()
         return True
 
-    guide = native.Guide(
-        guides.item("a", guides.each(guides.every(guides.call(empty), guides.LENGTH)))
+    tracer = native.Tracer(
+        tracing.item("a", tracing.each(tracing.every(tracing.call(empty), tracing.LENGTH)))
     )
     rows = {"a": [[1, 2], [3]]}
-    assert [fact for fact in guide.trace({}, (), {}, rows)[0] if fact is not True and fact > 0] == [
+    assert [
+        fact for fact in tracer.trace({}, (), {}, rows)[0] if fact is not True and fact > 0
+    ] == [
         2,
         1,
     ]
 
 
-def test_the_core_refuses_a_malformed_guide_or_call():
-    deep = guides.NOTE
+def test_the_core_refuses_a_malformed_tracer_or_call():
+    deep = tracing.NOTE
     for _ in range(600):
-        deep = guides.attribute("a", deep)
+        deep = tracing.attribute("a", deep)
     for description in [
         None,
         (),
         (99, None, 0, ()),
-        (guides.Kind.IF, int, 0, ()),
+        (tracing.Kind.IF, int, 0, ()),
         (0, 0, 0, (1,)),
-        guides.axes(guides.NOTE, many=1),
+        tracing.axes(tracing.NOTE, many=1),
         deep,
     ]:
         with pytest.raises((ValueError, TypeError)):
-            native.Guide(description)
+            native.Tracer(description)
     for arguments in [
         (),
         ([], (), {}, 1),
@@ -408,4 +410,4 @@ def test_the_core_refuses_a_malformed_guide_or_call():
         (({}, 1), (), {}, 1),
     ]:
         with pytest.raises(ValueError, match="expected"):
-            native.Guide(guides.NOTE).find(*arguments)
+            native.Tracer(tracing.NOTE).find(*arguments)

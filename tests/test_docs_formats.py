@@ -31,6 +31,8 @@ def listed(section, heading):
 
 
 def stamp(path):
+    if path.name.startswith("pickles-"):
+        return stamp(path / "declarations.pkl")
     if path.suffix == ".h5":
         with h5py.File(path) as file:
             return file.attrs["format"].decode(), file.attrs["version"]

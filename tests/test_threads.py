@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from obsbuf._core import native
-from obsbuf._vector.seating import Seat
+from obsbuf._vector.core_spreader import CoreSpreader
 from tests.support import run_script
 
 pytestmark = pytest.mark.skipif(
@@ -141,6 +141,6 @@ def test_a_worker_leaves_a_siblings_core_and_keeps_its_affinity():
     allowed, cores = os.sched_getaffinity(0), memoryview(bytearray(8)).cast("i")
     for _ in range(20):
         cores[0] = native.current_core() + 1
-        Seat(cores, 1).look_around()
+        CoreSpreader(cores, 1).move_if_crowded()
         assert cores[1] - 1 in allowed - {cores[0] - 1}
         assert os.sched_getaffinity(0) == allowed

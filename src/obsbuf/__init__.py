@@ -1,11 +1,14 @@
 """obsbuf carries observations from simulators to the learner: checked, stored once, and fast."""
 
+from obsbuf import _compat
 from obsbuf._arraydict.arraydict import ArrayDict
 from obsbuf._arraydict.pytree import register_with_torch as _register_with_torch
 from obsbuf._checked import CheckedEnv, On, shape_checked
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
 from obsbuf._datasets import DemoError, Demos, convert
+from obsbuf._datasets.convert import Conversion as Conversion
+from obsbuf._datasets.episodes import Episode as Episode
 from obsbuf._device.doctor import doctor
 from obsbuf._errors import ContractError, DeviceError, DTypeError, ShapeError, StructureError
 from obsbuf._replay.buffer import ReplayBuffer
@@ -44,5 +47,9 @@ __all__ = [
     "with_final_obs",
 ]
 
+for _name in (*__all__, "Conversion", "Episode"):
+    globals()[_name].__module__ = __name__  # the name that pickles and tracebacks show
+
+_compat.install()
 _register_with_torch()
 _register_batches(Batch, RolloutBatch)

@@ -88,7 +88,3 @@ def brief(value: object) -> str:
     """Return a `repr` short enough for a message."""
     text = printable(repr(value))
     return text if len(text) <= 80 else f"{text[:77]}..."
-
-
-for _public in (ContractError, ShapeError, DTypeError, DeviceError, StructureError):
-    _public.__module__ = "obsbuf"  # the name that tracebacks show

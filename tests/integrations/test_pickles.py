@@ -6,18 +6,37 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import ROOT
+from obsbuf import _pickling
+from tests.released import DATA, FOLDERS, pickles
 
 ONES = np.ones((1, 2), np.float32)
 
 
-def loaded(name, framework="obsbuf"):
+def read(name, framework="obsbuf"):
     pytest.importorskip(framework)
     pytest.importorskip("numpy._core", reason="NumPy 1.26.0 reads no pickle of NumPy 2")
-    return pickle.loads((ROOT / f"tests/data/{name}.pkl").read_bytes())
+    return pickle.loads((DATA / f"{name}.pkl").read_bytes())
 
 
-def test_sb3_rollout():
+@pytest.fixture(params=[".", *FOLDERS, "new"])
+def loaded(request, monkeypatch):
+    def load(name, framework="obsbuf"):
+        if request.param != "new":
+            return read(f"{request.param}/{name}", framework)
+        buffer = read(name, framework)
+        with monkeypatch.context() as patch:
+            patch.setattr(_pickling, "VERSION", _pickling.VERSION + 1)
+            newer = pickle.dumps(buffer)
+        with pytest.raises(ValueError, match="Upgrade obsbuf"):
+            pickle.loads(newer)
+        buffer, named = pickles.loaded(pickle.dumps(buffer))
+        assert not pickles.private(named)
+        return buffer
+
+    return load
+
+
+def test_sb3_rollout(loaded):
     buffer = loaded("sb3-rollout", "stable_baselines3")
     buffer.add(2 * ONES, ONES, [1.0], [False], torch.ones(1), torch.ones(1))
     buffer.compute_returns_and_advantage(torch.ones(1), [False])
@@ -25,18 +44,18 @@ def test_sb3_rollout():
 
 
 def test_cleanrl():
-    buffer = loaded("cleanrl-1")
+    buffer = read("cleanrl-1")
     buffer.add(2 * ONES, 3 * ONES, ONES, [1.0], [False], [{}])
     assert buffer.sample(64).next_observations.unique().tolist() == [2, 3]
 
 
-def test_maniskill_learn():
+def test_maniskill_learn(loaded):
     memory = loaded("maniskill-learn")
     memory.push_batch({"obs": 2 * ONES})
     assert np.unique(memory.sample(64)["obs"]).tolist() == [1, 2]
 
 
-def test_rsl_rl():
+def test_rsl_rl(loaded):
     storage = loaded("rsl-rl", "rsl_rl")
     from tests.integrations.test_rsl_rl import transition
 
@@ -45,7 +64,7 @@ def test_rsl_rl():
     assert next(storage.mini_batch_generator(1, 1)).actions.all()
 
 
-def test_tianshou():
+def test_tianshou(loaded):
     buffer = loaded("tianshou", "tianshou")
     from tests.integrations.test_tianshou import assert_same, filled, steps
 
@@ -54,7 +73,7 @@ def test_tianshou():
     assert_same(buffer[:], fresh[:])
 
 
-def test_torchrl():
+def test_torchrl(loaded):
     storage = loaded("torchrl", "torchrl")
     storage.set(1, storage.get(0) * 2)
     assert storage.get(torch.arange(2))["obs"].tolist() == [[1, 1], [2, 2]]

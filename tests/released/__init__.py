@@ -2,4 +2,6 @@
 
 from tests.support import ROOT
 
-FOLDER = ROOT / "tests/data/released"
+DATA = ROOT / "tests/data"
+FOLDERS = ("released", "pickles-1")
+ADAPTERS = ("maniskill-learn", "rsl-rl", "sb3-rollout", "tianshou", "torchrl")

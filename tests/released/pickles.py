@@ -85,7 +85,7 @@ def use_batches(loaded, folder):
 
 def results(folder):
     with Demos.open(path := draws.demo_file(folder)) as demos:
-        return demos[1], obsbuf.convert(path, folder / "converted.h5")
+        return demos[1], obsbuf.convert(path, folder / "converted.h5", force=True)
 
 
 def use_results(loaded, folder):
@@ -217,18 +217,24 @@ MAKERS = {
 }
 
 
-def dumped(name, folder):
+def names_in(folder):
+    """Later folders leave out `Demos`, which is a handle, and the functions that were called."""
+    later = [name for name in MAKERS if name != "demos" and not name.endswith("-called")]
+    return list(MAKERS) if folder == "released" else later
+
+
+def dumped(name, value):
     kind = cloudpickle.Pickler if name.startswith("functions") else pickle.Pickler
 
     class Pickler(kind):
         def persistent_id(self, part):
             return "demos" if isinstance(part, Path) else None
 
-    Pickler(file := io.BytesIO(), 4).dump(MAKERS[name][0](folder))
+    Pickler(file := io.BytesIO(), 4).dump(value)
     return file.getvalue()
 
 
-def loaded(data, folder):
+def loaded(data, folder=None):
     """The object, and the names of obsbuf's that the pickle has."""
     named = set()
 
@@ -242,3 +248,7 @@ def loaded(data, folder):
             return super().find_class(module, name)
 
     return Unpickler(io.BytesIO(data)).load(), named
+
+
+def private(named):
+    return {name for name in named if "._" in name or ":_" in name} - {"obsbuf._pickling:blank"}

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from obsbuf import Prioritized, VectorEnv
-from obsbuf._vector.crew import Crew
+from obsbuf._vector.worker_pool import WorkerPool
 from tests import races
 from tests.support import in_fork, leak_counts
 
@@ -119,7 +119,7 @@ def test_a_killed_worker_is_an_error_and_tears_nothing(campaign):
 def wait_without_watching():
     def hang():
         os.setpgrp()
-        Crew._watch = lambda _: None
+        WorkerPool._watch = lambda _: None
         state[0] = os.getpid()
         kill_workers(1, 0)
 

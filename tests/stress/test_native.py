@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from obsbuf import Field
-from obsbuf._checked.guides import Kind
+from obsbuf._checked.tracing import Kind
 from obsbuf._contract.values import quick_array
 from obsbuf._core import native
 from obsbuf._replay.storage import stack_of
@@ -346,7 +346,7 @@ def system(rng):
         rng.calls.update(["exit_when_ready", "shield_from"])
 
 
-def guides(rng):
+def tracers(rng):
     array = fenced(rng, np.zeros(2))
     operands = (None, 0, 1, "a", "shape", list, dict, (tuple, str), len, lambda *_, **__: array)
 
@@ -362,19 +362,19 @@ def guides(rng):
         items = [value(depth + 1) for _ in range(rng.randrange(4))]
         return rng.choice((items, tuple(items), dict(zip(("a", 0, 1), items, strict=False))))
 
-    if guide := rng.call(native.Guide, step(0)):
+    if tracer := rng.call(native.Tracer, step(0)):
         call = (value(1), value(1)), {"a": value(1)}, value(0)
         named = [part for _ in range(rng.choice((0, 1, 32))) for part in (rng.choice(operands), 2)]
         place = (known := {}, *named) if named else (known := {})
-        if (trace := rng.call(guide.trace, place, *call)) and rng.sound:
+        if (trace := rng.call(tracer.trace, place, *call)) and rng.sound:
             known[trace[0]] = "found"
         for _ in range(2):
-            found = rng.call(guide.find, place, *call)
+            found = rng.call(tracer.find, place, *call)
             assert not rng.sound or (found[0] if type(found) is tuple else found) in (None, "found")
 
 
 FUZZERS = {
-    each.__name__: each for each in (copies, plans, layouts, Stores, rollouts, system, guides)
+    each.__name__: each for each in (copies, plans, layouts, Stores, rollouts, system, tracers)
 }
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from obsbuf import Field, Prioritized, ReplayBuffer, VectorEnv, with_final_obs
-from obsbuf._vector import crew, process
+from obsbuf._vector import process, worker_pool
 from tests.envs import WithSimulator
 from tests.support import START_METHODS, is_running, wait_until
 
@@ -63,11 +63,11 @@ def train(method, reaction, unprotected):
         atexit.register(buffer.save, "saved.h5")
     if unprotected:
         process.python_handlers, process._job_signals = dict, list
-        crew.HeldSignals = contextlib.nullcontext
+        worker_pool.HeldSignals = contextlib.nullcontext
 
     factories = [lambda number=number: WithSimulator(number) for number in range(ENVS)]
     envs = VectorEnv(factories, num_workers=2, timeout=60, context=method)
-    envs._crew._timeout = TIMEOUT  # making the envs may take longer
+    envs._pool._timeout = TIMEOUT  # making the envs may take longer
     print(*itertools.chain(*envs.get_attr("pids")), flush=True)
     batches, weights, numbers = buffer.prefetch(32), np.zeros(2), np.arange(ENVS)
     while not Path("done").exists():

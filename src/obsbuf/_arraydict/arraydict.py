@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from obsbuf._device.transfer import upload
 from obsbuf._memory.blocks import SharedBlock, shared_block
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Packing, Shape
+from obsbuf._pickling import State, read_state, versioned
 
 
 class ArrayDict(Mapping[str, Any], Conformed):
@@ -133,9 +134,18 @@ class ArrayDict(Mapping[str, Any], Conformed):
         leaves = [leaf.clone() if is_tensor(leaf) else leaf.copy() for leaf in self._leaves]
         return assemble(self._schema, self._batch_shape, leaves)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> State:
+        leaves = dict(zip(self._schema.fields, self._leaves, strict=True))
+        return versioned({"schema": self._schema, "batch": self._batch_shape, "leaves": leaves})
+
+    def __setstate__(self, state: State) -> None:
+        state = read_state("ArrayDict", state)
+        leaves = [state["leaves"][path] for path in state["schema"].fields]
+        vars(self).update(vars(assemble(state["schema"], state["batch"], leaves)))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if self._block is None:
-            return assemble, (self._schema, self._batch_shape, self._leaves)
+            return super().__reduce_ex__(protocol)
         start = _bytes_of(self._block).ctypes.data
         places = [(leaf.size and leaf.ctypes.data - start, leaf.strides) for leaf in self._leaves]
         return _attach, (self._schema, self._batch_shape, self._block, places)

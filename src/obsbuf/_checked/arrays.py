@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._checked import guides
+from obsbuf._checked import tracing
 from obsbuf._checked.devices import device_name
-from obsbuf._checked.guides import Step
 from obsbuf._checked.plain import kind_fault
 from obsbuf._checked.shapes import Pattern
+from obsbuf._checked.tracing import Step
 from obsbuf._checked.walk import Rule, Scope, Walk
 from obsbuf._contract.faults import cast_fix
 from obsbuf._contract.field import DTYPES, Field, is_ambiguous, with_remedies
@@ -59,15 +59,15 @@ class ArrayRule(Rule):
             walk.faults.append(DTypeError(path, self._family, _name(value.dtype), fix))
         return value
 
-    def guide(self, scope: Scope) -> Step:
+    def trace_steps(self, scope: Scope) -> Step:
         # NumPy's longlong equals its int64, but jaxtyping knows it by another name.
         exact = any(not isinstance(name, str) or "int" in name for name in self._dtypes or ())
-        steps = [guides.attribute("dtype", *([guides.NOTE, guides.TYPE] if exact else []))]
+        steps = [tracing.attribute("dtype", *([tracing.NOTE, tracing.TYPE] if exact else []))]
         if self.gives_shapes or self.kinds is object:
-            steps.append(guides.attribute("shape", self._pattern.guide(scope)))
+            steps.append(tracing.attribute("shape", self._pattern.trace_steps(scope)))
         if self.kinds is object:
-            return guides.every(guides.TYPE, *steps)
-        return guides.if_instance(self.kinds, *steps)
+            return tracing.every(tracing.TYPE, *steps)
+        return tracing.if_instance(self.kinds, *steps)
 
     def _is_array(self, value: Any) -> bool:
         return isinstance(value, self.kinds) and hasattr(value, "shape") and hasattr(value, "dtype")
@@ -135,15 +135,15 @@ class SchemaRule(Rule):
             walk.faults[-1].fix = f"Those are its batch axes. {walk.faults[-1].fix}"
         return value
 
-    def guide(self, scope: Scope) -> Step:
+    def trace_steps(self, scope: Scope) -> Step:
         if not self._batch.axes:
-            return _node_guide(self._schema._tree, itertools.repeat(None))
+            return _node_steps(self._schema._tree, itertools.repeat(None))
         if not self._schema.fields:  # no array shows the batch that it binds
-            return guides.call(guides.untraceable)
+            return tracing.call(tracing.untraceable)
         # All fields share their leading axes, even those that have no name.
-        shared = guides.size(f"*{id(self)}")
-        first = guides.every(shared, self._batch.guide(scope))
-        return _node_guide(self._schema._tree, itertools.chain([first], itertools.repeat(shared)))
+        shared = tracing.size(f"*{id(self)}")
+        first = tracing.every(shared, self._batch.trace_steps(scope))
+        return _node_steps(self._schema._tree, itertools.chain([first], itertools.repeat(shared)))
 
     def _fitted(self, value: Any, batch: Shape, conform: bool) -> Any:
         if not (conform and self._always_moves):
@@ -157,37 +157,37 @@ def is_tensor_class(kind: object) -> bool:
     return "torch" in sys.modules and kind is sys.modules["torch"].Tensor
 
 
-def field_guide(shape: Step = guides.NOTE) -> Step:
+def field_steps(shape: Step = tracing.NOTE) -> Step:
     """Notes the shape, dtype and device of an array, a NumPy scalar or a tensor."""
-    masked = guides.if_instance(np.ma.MaskedArray, guides.call(guides.untraceable))
-    kind = guides.if_instance(
-        np.ndarray, masked, guides.attribute("dtype"), otherwise=guides.call(_facts)
+    masked = tracing.if_instance(np.ma.MaskedArray, tracing.call(tracing.untraceable))
+    kind = tracing.if_instance(
+        np.ndarray, masked, tracing.attribute("dtype"), otherwise=tracing.call(_facts)
     )
-    return guides.every(kind, guides.attribute("shape", shape))
+    return tracing.every(kind, tracing.attribute("shape", shape))
 
 
 def _facts(value: Any) -> object:
     if isinstance(value, np.generic):
         return type(value)
     if not is_tensor(value):
-        guides.untraceable(value)  # whether Python numbers fit depends on their values
+        tracing.untraceable(value)  # whether Python numbers fit depends on their values
     return value.dtype, value.device, value.layout
 
 
-def _node_guide(node: Node, batches: Iterator[Step | None]) -> Step:
+def _node_steps(node: Node, batches: Iterator[Step | None]) -> Step:
     """`batches` has the step for the leading axes of each field in turn, or None for none."""
     if isinstance(node, Field):
-        wanted = [guides.call(lambda _: device_name(node.device))] if node.device else []
-        batch, own = next(batches), map(guides.fixed, node.shape)
-        shape = guides.axes(batch, *own, many=0) if batch else guides.NOTE
-        return guides.every(field_guide(shape), *wanted)
-    parts = {key: _node_guide(child, batches) for key, child in node.children.items()}
-    by_key = [guides.item(key, part) for key, part in parts.items()]
-    by_place = [guides.item(i, part, i) for i, part in enumerate(parts.values())]
-    otherwise = guides.if_instance(list, guides.call(guides.untraceable))  # an item for each env
+        wanted = [tracing.call(lambda _: device_name(node.device))] if node.device else []
+        batch, own = next(batches), map(tracing.fixed, node.shape)
+        shape = tracing.axes(batch, *own, many=0) if batch else tracing.NOTE
+        return tracing.every(field_steps(shape), *wanted)
+    parts = {key: _node_steps(child, batches) for key, child in node.children.items()}
+    by_key = [tracing.item(key, part) for key, part in parts.items()]
+    by_place = [tracing.item(i, part, i) for i, part in enumerate(parts.values())]
+    otherwise = tracing.if_instance(list, tracing.call(tracing.untraceable))  # an item for each env
     if node.is_tuple:
-        otherwise = guides.if_instance(tuple, guides.LENGTH, *by_place, otherwise=otherwise)
-    return guides.if_instance((dict, Mapping), guides.LENGTH, *by_key, otherwise=otherwise)
+        otherwise = tracing.if_instance(tuple, tracing.LENGTH, *by_place, otherwise=otherwise)
+    return tracing.if_instance((dict, Mapping), tracing.LENGTH, *by_key, otherwise=otherwise)
 
 
 def _batches(node: Node, value: Any, lead: Shape = ()) -> Iterator[Shape]:

@@ -3,63 +3,27 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from obsbuf._checked import guides
+from obsbuf._checked.arguments import Argument, Arguments
 from obsbuf._checked.containers import Entries, Items
 from obsbuf._checked.devices import device_name
 from obsbuf._checked.finite import Finite
 from obsbuf._checked.generics import type_parameters
-from obsbuf._checked.guides import Kind, Step
 from obsbuf._checked.hints import Reader
-from obsbuf._checked.plain import InTurn, Named
+from obsbuf._checked.plain import AllOf, Named
+from obsbuf._checked.rule_data import from_data, to_data
 from obsbuf._checked.stand_in import Contract
 from obsbuf._checked.verdicts import Check, Known, Passed, bound_by
-from obsbuf._checked.walk import Args, Bound, Kwargs, Rule, Scope, Walk
+from obsbuf._checked.walk import Args, Bound, Kwargs, Rule, Scope
 from obsbuf._errors import ContractError, ShapeError, with_origin
+from obsbuf._pickling import State, pickled_as, read_state, versioned
 
 _P = inspect.Parameter
-
-
-class Argument(NamedTuple):
-    name: str
-    kind: Any
-    position: int
-    rule: Rule
-
-
-class Arguments(Rule):
-    """The arguments that were passed. Defaults are not checked, and bind nothing."""
-
-    def __init__(self, arguments: list[Argument]) -> None:
-        self.arguments = arguments
-
-    def check(self, value: Any, path: str, walk: Walk) -> Any:
-        for name, kind, position, rule in self.arguments:
-            if kind in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD):
-                rule.check(walk.call.evaluate(name), name, walk)
-            elif 0 <= position < len(walk.call.args):
-                rule.check(walk.call.args[position], name, walk)
-            elif name in walk.call.kwargs and kind != _P.POSITIONAL_ONLY:
-                rule.check(walk.call.kwargs[name], name, walk)
-        return value
-
-    def guide(self, scope: Scope) -> Step:
-        steps = []
-        for name, kind, position, rule in self.arguments:
-            if (step := rule.guide(scope)) == guides.NOTHING:
-                continue
-            if kind in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD):
-                steps.append(guides.probe(scope.probe(name), step))
-            else:
-                keyword = None if kind == _P.POSITIONAL_ONLY else name
-                steps.append(Step(Kind.ARGUMENT, keyword, position, (step,)))
-        return guides.every(*steps)
-
-
 Rules = tuple[Arguments, Named]
 
 
+@pickled_as("checked function")
 class Annotations(Contract):
     """Annotations are read on the first call, by when the names in them exist.
 
@@ -105,17 +69,18 @@ class Annotations(Contract):
                 raise
         return check.run(Passed(bound, is_kept=False), args, kwargs, result)[1]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """For cloudpickle, which brings along none of the names that only annotations use."""
+    def __getstate__(self) -> State:
         try:
-            rules = self.rules()
+            rules = [to_data(rule) for rule in self.rules()]
         except ContractError:
             rules = None  # the first call says what is wrong
-        # The function may lead back here, so it is state and not an argument.
-        return _blank, (), (self._function, {}, self._conform, self._finite, rules)
+        options = {"conform": self._conform, "finite": self._finite}
+        return versioned({"function": self._function, "rules": rules, **options})
 
     def __setstate__(self, state: Any) -> None:
-        Annotations.__init__(self, *state)
+        state = read_state("checked function", state)
+        state["rules"] = state["rules"] and tuple(map(from_data, state["rules"]))
+        Annotations.__init__(self, local={}, **state)
 
     def _compile(self, args: Args) -> tuple[Check, Check]:
         arguments, result = self.rules(args)
@@ -125,7 +90,7 @@ class Annotations(Contract):
             Check(arguments, f"{name} got a bad argument", Scope(probe)),
             Check(result, f"{name} returned a bad value", Scope(probe, self._conform)),
         )
-        self.arguments_guide, self.result_guide = checks[0].guide, checks[1].guide
+        self.arguments_tracer, self.result_tracer = checks[0].tracer, checks[1].tracer
         return checks
 
     def _read(self, local: dict[str, Any]) -> Rules:
@@ -139,7 +104,7 @@ class Annotations(Contract):
             except ContractError as error:
                 fault = type(error)(name, error.expected, error.found, error.fix)
                 raise with_origin(fault, _name_of(self._function)) from None
-            return InTurn(rule, Finite()) if self._finite and name not in ("self", "cls") else rule
+            return AllOf(rule, Finite()) if self._finite and name not in ("self", "cls") else rule
 
         arguments = []
         for i, (name, p) in enumerate(signature.parameters.items()):
@@ -156,10 +121,6 @@ def _name_of(function: Any) -> str:
 
 def _values(bound: Bound) -> dict[str, Any]:
     return {name: binding.value for name, binding in bound.items()}
-
-
-def _blank() -> Annotations:
-    return Annotations.__new__(Annotations)
 
 
 def _module_of(function: Any) -> dict[str, Any]:

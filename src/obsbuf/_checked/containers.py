@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from obsbuf._checked import guides
-from obsbuf._checked.guides import Kind, Step
+from obsbuf._checked import tracing
 from obsbuf._checked.leaves import with_parts
 from obsbuf._checked.plain import kind_fault
+from obsbuf._checked.tracing import Kind, Step
 from obsbuf._checked.walk import Rule, Scope, Walk
 from obsbuf._contract.tree import join
 from obsbuf._errors import StructureError, brief
@@ -67,9 +67,9 @@ class Fixed(Container):
         fix = OLD_STEP if is_old else "Send that many items, or change the declaration."
         return StructureError(path, self.expected, f"{len(value)} values", fix)
 
-    def guide(self, scope: Scope) -> Step:
-        items = (guides.item(i, rule.guide(scope), i) for i, rule in enumerate(self.rules))
-        return guides.if_instance(self.kinds, guides.LENGTH, *items)
+    def trace_steps(self, scope: Scope) -> Step:
+        items = (tracing.item(i, rule.trace_steps(scope), i) for i, rule in enumerate(self.rules))
+        return tracing.if_instance(self.kinds, tracing.LENGTH, *items)
 
 
 class Items(Container):
@@ -86,11 +86,11 @@ class Items(Container):
             if len(walk.faults) > count:
                 return
 
-    def guide(self, scope: Scope) -> Step:
-        items = guides.each(self._rule.guide(scope))
+    def trace_steps(self, scope: Scope) -> Step:
+        items = tracing.each(self._rule.trace_steps(scope))
         if not issubclass(self.kinds, Collection):
-            items = guides.if_instance(Collection, items)
-        return guides.if_instance(self.kinds, items)
+            items = tracing.if_instance(Collection, items)
+        return tracing.if_instance(self.kinds, items)
 
 
 class Entries(Container):
@@ -110,9 +110,11 @@ class Entries(Container):
             if len(walk.faults) >= most:
                 return
 
-    def guide(self, scope: Scope) -> Step:
-        keys, values = self._keys.guide(scope), self._values.guide(scope)
-        return guides.if_instance(self.kinds, guides.each(keys), guides.each(values, Kind.VALUES))
+    def trace_steps(self, scope: Scope) -> Step:
+        keys, values = self._keys.trace_steps(scope), self._values.trace_steps(scope)
+        return tracing.if_instance(
+            self.kinds, tracing.each(keys), tracing.each(values, Kind.VALUES)
+        )
 
 
 class Keyed(Container):
@@ -139,9 +141,9 @@ class Keyed(Container):
             fix = f"Remove it, or add it to {self._name}."
             walk.faults.append(StructureError(self._path(path, key), expected, found, fix))
 
-    def guide(self, scope: Scope) -> Step:
-        items = [guides.item(key, rule.guide(scope)) for key, rule in self._rules.items()]
-        return guides.if_instance(self.kinds, guides.LENGTH, *items)
+    def trace_steps(self, scope: Scope) -> Step:
+        items = [tracing.item(key, rule.trace_steps(scope)) for key, rule in self._rules.items()]
+        return tracing.if_instance(self.kinds, tracing.LENGTH, *items)
 
 
 class Record(Container):
@@ -159,12 +161,14 @@ class Record(Container):
                 fault = StructureError(join(path, name), "a value", "no such attribute", "Set it.")
                 walk.faults.append(fault)
 
-    def guide(self, scope: Scope) -> Step:
-        parts = (guides.attribute(name, rule.guide(scope)) for name, rule in self.rules.items())
-        return guides.if_instance(self.kinds, *parts)
+    def trace_steps(self, scope: Scope) -> Step:
+        parts = (
+            tracing.attribute(name, rule.trace_steps(scope)) for name, rule in self.rules.items()
+        )
+        return tracing.if_instance(self.kinds, *parts)
 
 
-class Again(Rule):
+class Recursion(Rule):
     """Where a type refers to itself. `rule` is set once that type is read."""
 
     rule: Rule
@@ -172,5 +176,5 @@ class Again(Rule):
     def check(self, value: Any, path: str, walk: Walk) -> Any:
         return self.rule.check(value, path, walk)
 
-    def guide(self, scope: Scope) -> Step:
-        return guides.call(guides.untraceable)
+    def trace_steps(self, scope: Scope) -> Step:
+        return tracing.call(tracing.untraceable)

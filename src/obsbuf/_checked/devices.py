@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._checked import guides
+from obsbuf._checked import tracing
 from obsbuf._checked.containers import MAX_FAULTS
-from obsbuf._checked.guides import Kind, Step
 from obsbuf._checked.leaves import leaves_of, map_leaves
+from obsbuf._checked.tracing import Kind, Step
 from obsbuf._checked.walk import Binding, Rule, Scope, Walk
 from obsbuf._device.names import describe_devices, device_of, parse_device, resolve_device
 from obsbuf._device.tensors import is_tensor
@@ -41,7 +41,7 @@ class On:
         object.__setattr__(self, "where", where)
 
 
-class Placed(Rule):
+class OnDevice(Rule):
     def __init__(self, on: On, parameters: Collection[str]) -> None:
         self._where = where = on.where
         self._expression = None  # that gives the device, unless `where` is a variable
@@ -59,9 +59,9 @@ class Placed(Rule):
         del walk.faults[most:]
         return value
 
-    def guide(self, scope: Scope) -> Step:
-        wanted = [guides.probe(scope.probe(self._expression))] if self._expression else []
-        return guides.every(_devices_guide(3), *wanted)
+    def trace_steps(self, scope: Scope) -> Step:
+        wanted = [tracing.probe(scope.probe(self._expression))] if self._expression else []
+        return tracing.every(_devices_steps(3), *wanted)
 
     def _place(self, leaf: Any, path: str, walk: Walk) -> Any:
         with walk.noting(path):
@@ -117,17 +117,17 @@ def _leaf_devices(leaf: Any) -> list[str]:
     return ["cpu" if kind == 1 else f"{_DLPACK.get(kind, 'unknown')}:{index}"]
 
 
-def _devices_guide(depth: int) -> Step:
+def _devices_steps(depth: int) -> Step:
     """Tensors, arrays and dicts of them stay in the C core."""
-    step = guides.call(_devices)
+    step = tracing.call(_devices)
     if depth:
-        values = guides.each(_devices_guide(depth - 1), Kind.VALUES)
-        step = guides.if_instance(dict, values, otherwise=step)
-    objects = guides.if_instance(np.dtypes.ObjectDType, guides.call(guides.untraceable))
-    step = guides.if_instance(np.ndarray, guides.attribute("dtype", objects), otherwise=step)
+        values = tracing.each(_devices_steps(depth - 1), Kind.VALUES)
+        step = tracing.if_instance(dict, values, otherwise=step)
+    objects = tracing.if_instance(np.dtypes.ObjectDType, tracing.call(tracing.untraceable))
+    step = tracing.if_instance(np.ndarray, tracing.attribute("dtype", objects), otherwise=step)
     torch = sys.modules.get("torch")
     return (
-        guides.if_instance(torch.Tensor, guides.attribute("device"), otherwise=step)
+        tracing.if_instance(torch.Tensor, tracing.attribute("device"), otherwise=step)
         if torch
         else step
     )

@@ -8,12 +8,13 @@ import gymnasium
 from obsbuf._checked.calls import Annotations
 from obsbuf._checked.containers import OLD_STEP, Fixed, Keyed, Record
 from obsbuf._checked.finite import Finite
-from obsbuf._checked.plain import AnyOf, Instance, InTurn, Named, described
+from obsbuf._checked.plain import AllOf, AnyOf, Instance, Named, described
 from obsbuf._checked.spaces import Numbers, space_rule
 from obsbuf._checked.stand_in import Contract
 from obsbuf._checked.verdicts import Check, Known, Passed
 from obsbuf._checked.walk import Args, Kwargs, Rule, Scope
 from obsbuf._errors import ContractError, StructureError, with_origin
+from obsbuf._pickling import State, pickled_as, read_state, versioned
 
 _OLD_RESET = "Return (obs, info); it was old Gym whose reset returned only the observation."
 _PARTS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "truncated", "info")}
@@ -31,6 +32,7 @@ class Outcome(Fixed):
         return StructureError("result", f"({', '.join(names)})", found, fix)
 
 
+@pickled_as("space check")
 class SpaceChecks:
     """The checks of one env. It holds the env's spaces, and notices when they are replaced.
 
@@ -49,7 +51,7 @@ class SpaceChecks:
         space = getattr(env, "action_space" if what == "action" else "observation_space", None)
         if (built := self._built.get(what)) and built[0] is space:
             _, check, known = built
-            if check.guide.find(known, (), {}, value) is not None:
+            if check.tracer.find(known, (), {}, value) is not None:
                 return value
             try:
                 return check.run(known, (), {}, value)[1]
@@ -61,8 +63,12 @@ class SpaceChecks:
         self._built[what] = space, check, known
         return check.run(known, (), {}, value)[1]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SpaceChecks, self._options
+    def __getstate__(self) -> State:
+        names = "name", "conform", "finite", "annotated"
+        return versioned(dict(zip(names, self._options, strict=True)))
+
+    def __setstate__(self, state: State) -> None:
+        SpaceChecks.__init__(self, **read_state("space check", state))
 
     def _build(self, env: Any, what: str, space: Any) -> Check:
         name, conform, finite, annotated = self._options
@@ -71,7 +77,7 @@ class SpaceChecks:
 
         def named(part: str, rule: Rule) -> Rule:
             rule = Rule() if part in annotated else rule
-            return Named(part, InTurn(rule, Finite()) if finite else rule)
+            return Named(part, AllOf(rule, Finite()) if finite else rule)
 
         def in_space(part: str, attribute: str) -> Rule:
             if part in annotated:
@@ -99,6 +105,7 @@ class SpaceChecks:
         return Check(Outcome(rules), f"{name}.{what} returned a bad value", Scope(conform=conform))
 
 
+@pickled_as("checked method")
 class EnvMethod(Contract):
     """`reset` or `step` of a decorated class. An annotation with shapes replaces a space."""
 
@@ -124,11 +131,12 @@ class EnvMethod(Contract):
         checks = self._checks(args)
         return checks.check(args[0], self._method, result) if checks else result
 
-    def __getstate__(self) -> Any:
-        return self._owner, self._method, self._annotations, self._conform, self._finite
+    def __getstate__(self) -> State:
+        names = "owner", "method", "annotations", "conform", "finite"
+        return versioned({name: getattr(self, f"_{name}") for name in names})
 
     def __setstate__(self, state: Any) -> None:
-        EnvMethod.__init__(self, *state)
+        EnvMethod.__init__(self, **read_state("checked method", state))
 
     def _checks(self, args: Args) -> SpaceChecks | None:
         """None under a subclass's own method: the spaces describe what that one returns."""
@@ -158,7 +166,7 @@ class EnvMethod(Contract):
             parts["action"] = action.rule if (action := self._action(args)) else Rule()
         shaped = frozenset(part for part, rule in parts.items() if rule.gives_shapes)
         if is_whole and not self._finite and shaped >= parts.keys() & {"obs", "action"}:
-            # The annotations say it all. Both guides give the empty trace, so no call comes here.
+            # The annotations say it all. Both tracers give the empty trace, so no call comes here.
             self.known[()] = self.known
         return shaped
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._checked import guides
+from obsbuf._checked import tracing
 from obsbuf._checked.containers import MAX_FAULTS
-from obsbuf._checked.guides import Step
 from obsbuf._checked.leaves import holds_objects, leaves_of
+from obsbuf._checked.tracing import Step
 from obsbuf._checked.verdicts import is_compiling
 from obsbuf._checked.walk import Rule, Scope, Walk
 from obsbuf._device.tensors import is_tensor, to_host
@@ -28,8 +28,8 @@ class Finite(Rule):
             walk.faults.append(DTypeError(place, "finite values", found, fix))
         return value
 
-    def guide(self, scope: Scope) -> Step:
-        return guides.call(_is_all_finite)
+    def trace_steps(self, scope: Scope) -> Step:
+        return tracing.call(_is_all_finite)
 
 
 def first_of(values: Array, wrong: Any) -> tuple[tuple[int, ...], str]:

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from obsbuf._checked.arrays import ArrayRule, SchemaRule, is_tensor_class
-from obsbuf._checked.containers import Again, Entries, Fixed, Items, Keyed, Record
-from obsbuf._checked.devices import On, Placed
+from obsbuf._checked.containers import Entries, Fixed, Items, Keyed, Record, Recursion
+from obsbuf._checked.devices import On, OnDevice
 from obsbuf._checked.generics import ancestors, class_of, filled, type_parameters, variables_of
-from obsbuf._checked.plain import NUMBERS, AnyOf, Bearable, Instance, InTurn, Number
+from obsbuf._checked.plain import NUMBERS, AllOf, AnyOf, Bearable, Instance, Number
 from obsbuf._checked.walk import Rule
 from obsbuf._contract.field import DTYPES, Field
 from obsbuf._contract.inference import is_space
@@ -45,7 +45,7 @@ class Reader:
         self, parameters: Collection[str], module: dict[str, Any], local: dict[str, Any]
     ) -> None:
         self._parameters, self._module, self._local = parameters, module, local
-        self._open: list[tuple[Any, Again]] = []  # the classes and aliases being read
+        self._open: list[tuple[Any, Recursion]] = []  # the classes and aliases being read
 
     def read(self, annotation: Any) -> Rule:
         return self._rule(_resolved(annotation, self._module, self._local))
@@ -113,35 +113,35 @@ class Reader:
         batch = next((x for x in extras if isinstance(x, str)), "..." if has_axes else "")
         declared = [x for x in extras if isinstance(x, Schema | Field) or is_space(x)]
         schemas = [SchemaRule(as_schema(x), batch) for x in declared]
-        places = [Placed(x, self._parameters) for x in extras if isinstance(x, On)]
+        places = [OnDevice(x, self._parameters) for x in extras if isinstance(x, On)]
         validators = [
             Bearable(typing.Annotated[object, x])
             for x in extras
             if type(x).__module__.startswith("beartype.")
         ]
-        return InTurn(*schemas, rule, *places, *validators)
+        return AllOf(*schemas, rule, *places, *validators)
 
     def _named(self, hint: Any) -> Rule:
         """A class or an alias, either of which may refer to itself."""
         kind = class_of(hint)
-        if again := next((again for other, again in self._open if other == hint), None):
-            return again
+        if outer := next((rule for other, rule in self._open if other == hint), None):
+            return outer
         if sum(get_origin(other) is kind for other, _ in self._open) > _MAX_NESTING:
             fix = "Have it refer to itself with the same arguments, or with Any."
             raise StructureError("", "a generic that stops growing", kind.__name__, fix)
-        self._open.append((hint, again := Again()))
+        self._open.append((hint, itself := Recursion()))
         if _is_alias(kind):
             with _resolving():
                 local = self._local | type_parameters(kind)
                 value = _resolved(kind.__value__, _names_of(kind), local)
                 value = filled(value, variables_of(hint))
-            again.rule = self._rule(value)
+            itself.rule = self._rule(value)
         elif _is_record(kind):
-            again.rule = self._record(kind, self._fields(hint))
+            itself.rule = self._record(kind, self._fields(hint))
         else:
-            again.rule = self._collection(hint)
+            itself.rule = self._collection(hint)
         self._open.pop()
-        return again.rule
+        return itself.rule
 
     def _collection(self, hint: Any) -> Rule:
         """A class such as `Frames[Image]` holds what its base, such as `list[T]`, says."""

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._checked import guides
-from obsbuf._checked.guides import Step
+from obsbuf._checked import tracing
+from obsbuf._checked.tracing import Step
 from obsbuf._checked.walk import Rule, Scope, Walk
 from obsbuf._contract.field import Field, with_remedies
 from obsbuf._contract.remedies import Remedies
@@ -34,8 +34,8 @@ class Instance(Rule):
             walk.faults.append(kind_fault(path, self.kinds, value))
         return value
 
-    def guide(self, scope: Scope) -> Step:
-        return guides.if_instance(self.kinds)
+    def trace_steps(self, scope: Scope) -> Step:
+        return tracing.if_instance(self.kinds)
 
 
 class Number(Rule):
@@ -62,8 +62,8 @@ class Number(Rule):
             walk.faults.append(DTypeError(path, name, described(value), fix))
         return value
 
-    def guide(self, scope: Scope) -> Step:
-        return guides.if_instance(self._kind, otherwise=guides.TYPE)
+    def trace_steps(self, scope: Scope) -> Step:
+        return tracing.if_instance(self._kind, otherwise=tracing.TYPE)
 
 
 class Named(Rule):
@@ -75,8 +75,8 @@ class Named(Rule):
     def check(self, value: Any, path: str, walk: Walk) -> Any:
         return self.rule.check(value, self._name, walk)
 
-    def guide(self, scope: Scope) -> Step:
-        return self.rule.guide(scope)
+    def trace_steps(self, scope: Scope) -> Step:
+        return self.rule.trace_steps(scope)
 
 
 class Bearable(Rule):
@@ -93,15 +93,15 @@ class Bearable(Rule):
             walk.faults.append(StructureError(path, brief(self._hint), described(value), fix))
         return value
 
-    def guide(self, scope: Scope) -> Step:
+    def trace_steps(self, scope: Scope) -> Step:
         from beartype.door import is_bearable
 
         if self._hint is typing.SupportsFloat:  # Gymnasium's reward; asking a protocol is slow
-            return guides.TYPE
-        return guides.call(functools.partial(is_bearable, hint=self._hint))
+            return tracing.TYPE
+        return tracing.call(functools.partial(is_bearable, hint=self._hint))
 
 
-class InTurn(Rule):
+class AllOf(Rule):
     """Each rule sees what the one before it made of the value, unless that one found a fault."""
 
     def __init__(self, *rules: Rule) -> None:
@@ -116,8 +116,8 @@ class InTurn(Rule):
                 value = rule.check(value, path, walk)
         return value
 
-    def guide(self, scope: Scope) -> Step:
-        return guides.every(*(rule.guide(scope) for rule in self._rules))
+    def trace_steps(self, scope: Scope) -> Step:
+        return tracing.every(*(rule.trace_steps(scope) for rule in self._rules))
 
 
 class AnyOf(Rule):
@@ -155,13 +155,13 @@ class AnyOf(Rule):
         walk.faults += nearest
         return value
 
-    def guide(self, scope: Scope) -> Step:
-        rest = guides.NOTHING
+    def trace_steps(self, scope: Scope) -> Step:
+        rest = tracing.NOTHING
         for option in reversed(self._options):
             if isinstance(option, Instance):  # which settles it
-                rest = guides.if_instance(option.kinds, otherwise=rest)
+                rest = tracing.if_instance(option.kinds, otherwise=rest)
             else:
-                rest = guides.every(option.guide(scope), rest)
+                rest = tracing.every(option.trace_steps(scope), rest)
         return rest
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from obsbuf._checked import guides
-from obsbuf._checked.guides import Kind, Step
+from obsbuf._checked import tracing
+from obsbuf._checked.tracing import Kind, Step
 from obsbuf._checked.walk import Binding, Bound, Scope, Walk
 from obsbuf._contract.axes import other_channel_order
 from obsbuf._device.tensors import is_tensor
@@ -43,24 +43,24 @@ class Axis(NamedTuple):
         text = re.sub(r"\{[^{}]*\}", " ", self.size) if isinstance(self.size, str) else ""
         return _NAME.findall(text)
 
-    def guide(self) -> Step:
+    def trace_steps(self) -> Step:
         if self.size is None:
-            return guides.NOTHING
+            return tracing.NOTHING
         if self.many:
-            return guides.size(f"*{self.size}")
+            return tracing.size(f"*{self.size}")
         if isinstance(self.size, int):
-            step = guides.fixed(self.size)
+            step = tracing.fixed(self.size)
         elif self.size.isidentifier():
-            step = guides.size(self.size)
+            step = tracing.size(self.size)
         elif shifted := _SHIFTED.fullmatch(self.size):
-            step = guides.size(shifted["name"], int(shifted["plus"]))
+            step = tracing.size(shifted["name"], int(shifted["plus"]))
         else:
-            return self.exact_guide()
+            return self.exact_steps()
         return Step(Kind.UNLESS_ONE, steps=(step,)) if self.broadcasts else step
 
-    def exact_guide(self) -> Step:
+    def exact_steps(self) -> Step:
         """Notes the size itself, and those that it is compared with."""
-        return guides.every(guides.NOTE, *map(guides.first, self.names))
+        return tracing.every(tracing.NOTE, *map(tracing.first, self.names))
 
 
 class Pattern:
@@ -82,21 +82,21 @@ class Pattern:
             walk.faults.append(error.with_traceback(None))
         return False
 
-    def guide(self, scope: Scope) -> Step:
+    def trace_steps(self, scope: Scope) -> Step:
         """For a shape. It also notes what the pattern reads from the call's arguments."""
         if all(isinstance(axis.size, int) for axis in self.axes):
-            return guides.NOTE
+            return tracing.NOTE
         # Whether an image would fit transposed as well depends on its very sizes.
         is_image = scope.conform and _IMAGE.issubset(axis.label for axis in self.axes)
         steps = [
-            guides.every(axis.guide(), axis.exact_guide())
+            tracing.every(axis.trace_steps(), axis.exact_steps())
             if is_image and axis.label in _IMAGE
-            else axis.guide()
+            else axis.trace_steps()
             for axis in self.axes
         ]
         texts = [axis.expression for axis in self.axes if "{" in str(axis.size)]
-        probes = (guides.probe(scope.probe(text)) for text in texts)
-        return guides.every(guides.axes(*steps, many=self._many), *probes)
+        probes = (tracing.probe(scope.probe(text)) for text in texts)
+        return tracing.every(tracing.axes(*steps, many=self._many), *probes)
 
     def fits(self, shape: Shape, walk: Walk) -> bool:
         try:
@@ -224,7 +224,7 @@ def _size(axis: Axis, path: str, walk: Walk, bound: Bound) -> Any:
         return bound[str(axis.size)].value
     try:
         text = walk.call.evaluate(expression)
-        # Its guide knows of no name that an argument brings in, or that Python would respell.
+        # Its tracer knows of no name that an argument brings in, or that Python would respell.
         if unicodedata.normalize("NFKC", text) != text or (
             text != axis.size and {*_NAME.findall(text)} - {*axis.names}
         ):

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from obsbuf._checked import guides
-from obsbuf._checked.arrays import field_guide
+from obsbuf._checked import tracing
+from obsbuf._checked.arrays import field_steps
 from obsbuf._checked.containers import Fixed, Keyed
 from obsbuf._checked.finite import first_of
-from obsbuf._checked.guides import Step
-from obsbuf._checked.plain import InTurn
+from obsbuf._checked.plain import AllOf
 from obsbuf._checked.shapes import shape_fix
+from obsbuf._checked.tracing import Step
 from obsbuf._checked.walk import Rule, Scope, Walk
 from obsbuf._contract.faults import cast_fix
 from obsbuf._contract.field import DTYPES, Field, with_remedies
@@ -37,10 +37,10 @@ def space_rule(space: Any, name: str, batch: int | None) -> Rule:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         count = space.n if isinstance(space, spaces.Discrete) else space.nvec
         bounds = Bounds(space.start, space.start + (count - 1), name)
-        return InTurn(Numbers(count.shape, count.dtype.name, name), bounds)
+        return AllOf(Numbers(count.shape, count.dtype.name, name), bounds)
     if isinstance(space, spaces.MultiBinary):  # which holds 0.0 and 1.0, as policies draw them
         zeros = np.zeros(space.shape, np.int8)
-        return InTurn(Numbers(space.shape, "float64", name), Bounds(zeros, zeros + 1, name))
+        return AllOf(Numbers(space.shape, "float64", name), Bounds(zeros, zeros + 1, name))
     return Contained(space)
 
 
@@ -53,7 +53,7 @@ def _box_rule(box: Any, name: str, batch: int | None) -> Rule:
         ends = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(kind)
         low, high = ends or (np.iinfo(box.dtype).min, np.iinfo(box.dtype).max)
         is_open = (box.low == low).all() and (box.high == high).all()
-    return rule if is_open else InTurn(rule, Bounds(box.low, box.high, name))
+    return rule if is_open else AllOf(rule, Bounds(box.low, box.high, name))
 
 
 class Numbers(Rule):
@@ -73,11 +73,11 @@ class Numbers(Rule):
                 raise DTypeError("", self._dtype, found, fix)
         return value
 
-    def guide(self, scope: Scope) -> Step:
+    def trace_steps(self, scope: Scope) -> Step:
         # Which dtype a larger one has, if any, depends on its value.
-        small = guides.call(lambda number: abs(number) < 2**63 or guides.untraceable(number))
-        whole = guides.if_instance(int, small, otherwise=field_guide())
-        return guides.if_instance((bool, float), guides.TYPE, otherwise=whole)
+        small = tracing.call(lambda number: abs(number) < 2**63 or tracing.untraceable(number))
+        whole = tracing.if_instance(int, small, otherwise=field_steps())
+        return tracing.if_instance((bool, float), tracing.TYPE, otherwise=whole)
 
     def _takes(self, dtype: str) -> bool:
         if self._dtype == "bool":
@@ -147,8 +147,8 @@ class Bounds(Rule):
             walk.faults.append(DTypeError(path, expected, found, fix))
         return value
 
-    def guide(self, scope: Scope) -> Step:
-        return guides.call(self._holds)
+    def trace_steps(self, scope: Scope) -> Step:
+        return tracing.call(self._holds)
 
     def _holds(self, value: Any) -> bool:
         if self._range and isinstance(value, int | np.integer):
@@ -176,8 +176,8 @@ class Contained(Rule):
             walk.faults.append(StructureError(path, brief(self._space), brief(value), fix))
         return value
 
-    def guide(self, scope: Scope) -> Step:
-        return guides.call(self._holds)
+    def trace_steps(self, scope: Scope) -> Step:
+        return tracing.call(self._holds)
 
     def _holds(self, value: Any) -> bool:
         return bool(self._space.contains(value))

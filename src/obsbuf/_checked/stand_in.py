@@ -10,7 +10,7 @@ import inspect
 import sys
 from typing import Any
 
-from obsbuf._checked import guides
+from obsbuf._checked import tracing
 from obsbuf._checked.verdicts import Known, Passed
 from obsbuf._checked.walk import Args, Kwargs
 from obsbuf._core import native
@@ -21,22 +21,25 @@ _SOURCE = """
     if contract__.is_compiling():
         return {wait}function__({parameters})
     {gather}
-    passed__ = contract__.arguments_guide.find(contract__.known, args__, kwargs__, None)
+    passed__ = contract__.arguments_tracer.find(contract__.known, args__, kwargs__, None)
     if passed__ is None:
         passed__ = contract__.check_arguments(args__, kwargs__)
     result__ = {wait}function__({parameters})
-    if contract__.result_guide.find(passed__, args__, kwargs__, result__) is None:
+    if contract__.result_tracer.find(passed__, args__, kwargs__, result__) is None:
         return contract__.check_result(passed__, args__, kwargs__, result__)
     return result__
 """
 
 
 class Contract:
-    """What a wrapper asks before and after a call: first the guides, and if they miss, Python."""
+    """What a wrapper asks before and after a call: first the tracers, and if they miss, Python.
+
+    cloudpickle stores a wrapper's bytecode, and with it the names of these attributes.
+    """
 
     def __init__(self) -> None:
         self.known = Passed({})
-        self.arguments_guide = self.result_guide = native.Guide(guides.NOTHING)
+        self.arguments_tracer = self.result_tracer = native.Tracer(tracing.NOTHING)
         torch = sys.modules.get("torch")
         self.is_compiling = torch.compiler.is_dynamo_compiling if torch else _is_compiling
 

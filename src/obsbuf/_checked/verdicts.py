@@ -55,11 +55,11 @@ def is_compiling() -> bool:
 
 
 class Check:
-    """A rule and its compiled guide. Threads may share it: a race only forgets a trace."""
+    """A rule and its tracer. Threads may share it: a race only forgets a trace."""
 
     def __init__(self, rule: Rule, origin: str, scope: Scope) -> None:
         self._rule, self._origin, self._scope = rule, origin, scope
-        self.guide = native.Guide(rule.guide(scope))
+        self.tracer = native.Tracer(rule.trace_steps(scope))
         self._room = _ROOM
         self._filled: dict[int, Passed] = {}
 
@@ -73,7 +73,7 @@ class Check:
         if is_compiling():
             return Passed({}, is_kept=False), value
         before = _parts(known)[0]
-        traced = self.guide.trace(known, args, kwargs, value) if before.is_kept else None
+        traced = self.tracer.trace(known, args, kwargs, value) if before.is_kept else None
         walk, result = self.walk(bound_by(known), args, kwargs, value)
         if walk.faults:
             raise self._error(walk)
@@ -81,7 +81,7 @@ class Check:
         if traced is None or result is not value or not walk.call.is_traced:
             return passed, result
         # Traced twice, since another thread may have changed the value while it was checked.
-        if traced != self.guide.trace(known, args, kwargs, value):
+        if traced != self.tracer.trace(known, args, kwargs, value):
             return passed, result
         trace, passed.sizes = _parts(traced)
         self._remember(before, trace, passed)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from obsbuf._checked import guides
+from obsbuf._checked import tracing
 from obsbuf._contract.tree import join
 from obsbuf._errors import ContractError
 
@@ -23,7 +23,7 @@ Bound = dict[str, Binding]  # under "N" a size, under "*batch" a shape, under "@
 
 
 class Scope(NamedTuple):
-    """What a guide depends on, beside its rule."""
+    """What a tracer depends on, beside its rule."""
 
     # Turns an expression in a function's parameters into a function of its arguments. Spaces have
     # no expressions.
@@ -38,7 +38,7 @@ class Call:
     probe: Callable[[str], Callable[..., Any]]
     args: Args
     kwargs: Kwargs
-    is_traced: bool = True  # until a rule reads what no guide can note
+    is_traced: bool = True  # until a rule reads what no tracer can note
 
     def evaluate(self, expression: str) -> Any:
         return self.probe(expression)(*self.args, **self.kwargs)
@@ -67,7 +67,7 @@ class Walk:
 class Rule:
     """What an annotation or a space asks of a value; this one asks nothing.
 
-    A function that cloudpickle stores brings its rules, so their modules and attributes stay.
+    A rule for annotations needs a line in rule_data.py. Old pickles hold its attributes by name.
     """
 
     kinds: Any = object  # the classes of the values that it is meant for
@@ -77,5 +77,5 @@ class Rule:
         """Note the faults in `walk`. Returns `value` itself unless it had to be conformed."""
         return value
 
-    def guide(self, scope: Scope) -> guides.Step:
-        return guides.NOTHING
+    def trace_steps(self, scope: Scope) -> tracing.Step:
+        return tracing.NOTHING

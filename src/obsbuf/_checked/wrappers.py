@@ -10,6 +10,7 @@ from obsbuf._arguments import fixed_arguments
 from obsbuf._checked.decorator import is_enabled, require_flags
 from obsbuf._checked.envs import SpaceChecks
 from obsbuf._errors import brief
+from obsbuf._pickling import State, pickled_as, read_state, versioned
 
 
 class _Checking:
@@ -52,8 +53,15 @@ class CheckedEnv(_Checking, gymnasium.Wrapper[Any, Any, Any, Any], RecordConstru
         self._checks = SpaceChecks(type(env.unwrapped).__name__, conform, finite)
 
 
+@pickled_as("checked vector env")
 @fixed_arguments("conform", "finite")
 class _CheckedVectorEnv(_Checking, VectorWrapper):
     def __init__(self, env: Any, conform: bool, finite: bool) -> None:
         VectorWrapper.__init__(self, env)
         self._checks = SpaceChecks(type(env.unwrapped).__name__, conform, finite)
+
+    def __getstate__(self) -> State:
+        return versioned(vars(self))
+
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(read_state("checked vector env", state))

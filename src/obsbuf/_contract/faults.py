@@ -1,4 +1,4 @@
-"""Words the error for a piece that does not fit, with the likeliest fix that its caller has."""
+"""Words the error for a part that does not fit, with the likeliest fix that its caller has."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from obsbuf._contract import axes
 from obsbuf._contract.field import DTYPES, Field, replaced
-from obsbuf._contract.reading import Piece
+from obsbuf._contract.reading import FieldPart
 from obsbuf._contract.remedies import FIXED, Remedies
 from obsbuf._contract.values import quick_array
 from obsbuf._core import native
@@ -15,21 +15,21 @@ from obsbuf._errors import DTypeError, ShapeError
 from obsbuf._memory.packing import Array, Shape
 
 
-def shape_fault(piece: Piece) -> ShapeError:
-    found = tuple(piece.array.shape)
-    expected = (*piece.batch, *piece.field.shape)
-    return ShapeError(piece.path, expected, found, _shape_fix(piece, found))
+def shape_fault(part: FieldPart) -> ShapeError:
+    found = tuple(part.array.shape)
+    expected = (*part.batch, *part.field.shape)
+    return ShapeError(part.path, expected, found, _shape_fix(part, found))
 
 
-def _shape_fix(piece: Piece, found: Shape) -> str:
-    field, batch, remedies = piece.field, piece.batch, piece.field._remedies
+def _shape_fix(part: FieldPart, found: Shape) -> str:
+    field, batch, remedies = part.field, part.batch, part.field._remedies
     names, sizes, lead = field._names, field.shape, len(batch)
     item, count = found[lead:], " x ".join(map(str, batch))
     for layout in field._layouts:
         if found == (*batch, *layout.shape):  # only `check` refuses this
             fix = "`conform` converts it"
             if sorted(layout.shape) == sorted(sizes) and -1 not in layout.order:
-                verb = "permute" if is_tensor(piece.array) else "transpose"
+                verb = "permute" if is_tensor(part.array) else "transpose"
                 fix += f", as does {verb}{(*range(lead), *(lead + i for i in layout.order))}"
             return f"{fix}."
     shapes = [layout.shape for layout in field._layouts]
@@ -76,11 +76,11 @@ def _option(field: Field, name: str, value: str | bool) -> str:
     return field._remedies.option.format(option=option, field=replaced(field, **{name: value}))
 
 
-def cast_fault(piece: Piece, values: Array) -> DTypeError:
+def cast_fault(part: FieldPart, values: Array) -> DTypeError:
     """For arranged `values` that the C core would not cast."""
-    field, dtype, lossy = piece.field, piece.field.dtype, piece.field.lossy
+    field, dtype, lossy = part.field, part.field.dtype, part.field.lossy
     if not native.copy(np.empty(0, dtype), np.empty(0, values.dtype), lossy):
-        return rounding_fault(piece, values)
+        return rounding_fault(part, values)
 
     suspects = values.ravel()
     while len(suspects) > 1:  # the C core alone knows the rule, so bisect with it
@@ -88,11 +88,11 @@ def cast_fault(piece: Piece, values: Array) -> DTypeError:
         suspects = second if native.copy(np.empty(first.shape, dtype), first, lossy) else first
     found, remedies = f"{suspects[0]} ({values.dtype.name})", field._remedies
     if native.copy(np.empty(1, dtype), suspects, True):
-        cast = f"pass {_name(piece.untyped)}.{_cast(piece.array, dtype.name)}"
+        cast = f"pass {_name(part.untyped)}.{_cast(part.array, dtype.name)}"
         rounded = _option(field, "lossy", True) or cast
         fix = remedies.either(remedies.dtype.format(values.dtype.name), f"{rounded} to round it")
-        return DTypeError(piece.path, f"integers that {dtype} holds exactly", found, fix)
-    return range_fault(piece.path, dtype.name, found, remedies, suspects)
+        return DTypeError(part.path, f"integers that {dtype} holds exactly", found, fix)
+    return range_fault(part.path, dtype.name, found, remedies, suspects)
 
 
 def range_fault(
@@ -114,10 +114,10 @@ def _span(dtype: str) -> str:
     return "0 or 1" if dtype == "bool" else f"{np.iinfo(dtype).min}..{np.iinfo(dtype).max}"
 
 
-def rounding_fault(piece: Piece, values: Array | None) -> DTypeError:
+def rounding_fault(part: FieldPart, values: Array | None) -> DTypeError:
     """For floats that would have to be rounded. `values` are None if they are on a device."""
-    fix = _rounding_fix(piece.array, _name(piece.untyped), values, piece.field, converts=True)
-    return DTypeError(piece.path, piece.field.dtype.name, dtype_name(piece.array), fix)
+    fix = _rounding_fix(part.array, _name(part.untyped), values, part.field, converts=True)
+    return DTypeError(part.path, part.field.dtype.name, dtype_name(part.array), fix)
 
 
 def cast_fix(array: Any, field: Field, conform: str = "", *, untyped: bool = False) -> str:

@@ -2,9 +2,9 @@
 
 import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,9 +13,7 @@ from obsbuf._contract.remedies import DECLARED, Remedies
 from obsbuf._device.names import parse_device
 from obsbuf._errors import DTypeError, ShapeError, brief
 from obsbuf._memory.packing import Shape
-
-if TYPE_CHECKING:
-    from obsbuf._contract.schema import Schema
+from obsbuf._pickling import State, read_state, versioned
 
 # In the order of Dtype in _core/kernels.h.
 DTYPES = (
@@ -47,6 +45,7 @@ class Field:
     _names: axes.Names
     _layouts: tuple[axes.Layout, ...]
     _remedies = DECLARED  # not annotated, so that it is neither compared nor hashed
+    _schema_class: ClassVar[Any]  # set by schema.py, which builds on this module
 
     def __init__(
         self,
@@ -88,7 +87,7 @@ class Field:
 
     def to_json(self) -> str:
         """As `Schema.to_json`."""
-        return self._schema.to_json()
+        return str(self._schema.to_json())
 
     @cached_property
     def stored(self) -> "Field":
@@ -99,19 +98,24 @@ class Field:
             return replaced(self, source=axes.source_text(self._names, self.shape))
 
     @cached_property
-    def _schema(self) -> "Schema":
-        from obsbuf._contract.schema import Schema
-
-        return Schema(self)
+    def _schema(self) -> Any:
+        return self._schema_class(self)
 
     def __repr__(self) -> str:
         shape, dtype, *options = arguments(self).items()
         words = [repr(shape[1]), repr(dtype[1]), *(f"{name}={value!r}" for name, value in options)]
         return f"Field({', '.join(words)})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        remedies = () if self._remedies == DECLARED else (self._remedies._asdict(),)
-        return _rebuild, (arguments(self), *remedies)
+    def __getstate__(self) -> State:
+        return versioned(arguments(self) | {"remedies": own_remedies(self)})
+
+    def __setstate__(self, state: State) -> None:
+        state = read_state("Field", state)
+        vars(self)["_remedies"] = DECLARED._replace(**state.pop("remedies"))
+        Field.__init__(self, **state)
+
+
+_ATTRIBUTES = [each.name for each in fields(Field)]
 
 
 def arguments(field: Field) -> dict[str, Any]:
@@ -133,7 +137,7 @@ def with_remedies(field: Field, remedies: Remedies) -> Field:
     if remedies == field._remedies:
         return field
     result = object.__new__(Field)
-    vars(result).update({name: vars(field)[name] for name in Field.__dataclass_fields__})
+    vars(result).update({name: vars(field)[name] for name in _ATTRIBUTES})
     vars(result)["_remedies"] = remedies
     return result
 
@@ -143,8 +147,10 @@ def is_ambiguous(field: Field) -> bool:
     return field._layouts[0].moves_data
 
 
-def _rebuild(given: dict[str, Any], remedies: dict[str, str] | None = None) -> Field:
-    return with_remedies(Field(**given), Remedies(**remedies) if remedies else DECLARED)
+def own_remedies(field: Field) -> dict[str, str]:
+    """Those that differ from a declared field's."""
+    remedies = field._remedies._asdict()
+    return {name: text for name, text in remedies.items() if text != getattr(DECLARED, name)}
 
 
 def _parse_dtype(dtype: Any) -> np.dtype[Any]:

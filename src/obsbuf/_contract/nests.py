@@ -30,6 +30,28 @@ def map_leaves(function: Callable[..., Any], value: Any, *others: Any, path: str
     return children if isinstance(value, Mapping) else tuple(children.values())
 
 
+def map_tree(
+    function: Callable[[str, Any], Any],
+    value: Any,
+    children: Callable[[str, Any], Any],
+    path: str = "",
+    rebuild: Callable[[dict[Any, Any]], Any] | None = None,
+) -> Any:
+    """`function(path, leaf)` at each leaf of a value in containers of any kind, None included.
+
+    `children(path, value)` gives None for a leaf, and else a dict, a list or a tuple. The result
+    has those in place of the containers, or for a dict, what `rebuild` makes of it.
+    """
+    if (parts := children(path, value)) is None:
+        return function(path, value)
+    is_dict, prefix, mapped = isinstance(parts, dict), path and f"{path}/", {}
+    for key, part in parts.items() if is_dict else enumerate(parts):
+        mapped[key] = map_tree(function, part, children, f"{prefix}{key}", rebuild)
+    if not is_dict:
+        return type(parts)(mapped.values())
+    return rebuild(mapped) if rebuild else mapped
+
+
 def leaves_of(value: Any) -> dict[str, Any]:
     """Every leaf by its path, in order."""
     leaves: dict[str, Any] = {}

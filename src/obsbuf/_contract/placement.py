@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from obsbuf._contract import faults
-from obsbuf._contract.plan import Plan, can_fail, write_piece
-from obsbuf._contract.reading import Piece
+from obsbuf._contract.plan import Plan, can_fail, write_part
+from obsbuf._contract.reading import FieldPart
 from obsbuf._device.casts import checked_cast
 from obsbuf._device.cuda import gpu_for
 from obsbuf._device.faults import watched
@@ -21,7 +21,7 @@ from obsbuf._memory.packing import Shape
 class DeferredCheck(NamedTuple):
     """A range check whose answer is still on the device."""
 
-    piece: Piece
+    piece: FieldPart
     failed: Any
 
 
@@ -40,17 +40,17 @@ def place(
     plan: Plan, value: object, batch: Shape, devices: Sequence[str | None], *, copy: bool
 ) -> tuple[list[Any], list[DeferredCheck]]:
     """Never waits for a device that it writes to. Without `copy`, leaves may view `value`."""
-    arrays, pieces = plan.conform_on_host(value, batch)
+    arrays, elsewhere = plan.conform_on_host(value, batch)
     host = dict(zip(plan.fields, arrays, strict=True))
     targets = dict(zip(plan.fields, devices, strict=True))
     remote, uploads = defaultdict(list), defaultdict(dict)  # type: ignore[var-annotated]
-    for piece in pieces:
-        if targets[piece.path] in (None, "cpu"):
-            write_piece(piece, host[piece.path])
+    for part in elsewhere:
+        if targets[part.path] in (None, "cpu"):
+            write_part(part, host[part.path])
         else:
-            remote[piece.path].append(piece)
+            remote[part.path].append(part)
     for path, device in targets.items():
-        covered = sum(math.prod(piece.batch) for piece in remote.get(path, ()))
+        covered = sum(math.prod(part.batch) for part in remote.get(path, ()))
         if device and not (path in remote and covered == math.prod(batch)):
             uploads[device][path] = host[path]
 
@@ -59,24 +59,24 @@ def place(
         leaves.update(zip(group, upload(group, device), strict=True))
     checks: list[DeferredCheck] = []
     for path, parts in remote.items():
-        for piece in parts:
-            with watched(path, device_of(piece.array), device := targets[path]):
-                values = _cast(piece, device, checks)
-                if not (piece.place or copy or piece.borrowed):
+        for part in parts:
+            with watched(path, device_of(part.array), device := targets[path]):
+                values = _cast(part, device, checks)
+                if not (part.place or copy or part.borrowed):
                     leaves[path] = values
                     continue
                 if leaves[path] is None:
                     leaves[path] = values.new_empty(host[path].shape)
-                leaves[path][piece.place].copy_(values)
-            if piece.borrowed and (gpu := gpu_for(device_of(piece.array))):
-                gpu.pace(0, piece.array)
+                leaves[path][part.place].copy_(values)
+            if part.borrowed and (gpu := gpu_for(device_of(part.array))):
+                gpu.pace(0, part.array)
     return list(leaves.values()), checks
 
 
-def _cast(piece: Piece, device: str | None, checks: list[DeferredCheck]) -> Any:
-    values, field = piece.array.to(device), piece.field
-    if not can_fail(piece):
+def _cast(part: FieldPart, device: str | None, checks: list[DeferredCheck]) -> Any:
+    values, field = part.array.to(device), part.field
+    if not can_fail(part):
         return values.to(torch_dtype(field.dtype))
     result, failed = checked_cast(values, field.dtype, field.lossy)
-    checks.append(DeferredCheck(piece, failed))
+    checks.append(DeferredCheck(part, failed))
     return result

@@ -7,7 +7,7 @@ import numpy as np
 from obsbuf._arguments import whole_number
 from obsbuf._contract import faults
 from obsbuf._contract.field import DTYPES, Field
-from obsbuf._contract.reading import Piece, read
+from obsbuf._contract.reading import FieldPart, read
 from obsbuf._contract.tree import Node, fields_of, nester, walk
 from obsbuf._contract.values import quick_array
 from obsbuf._core import native
@@ -43,8 +43,11 @@ class Plan:
     def specs(self, batch: Shape) -> list[Spec]:
         return [Spec((*batch, *field.shape), field.dtype) for field in self.fields.values()]
 
+    def specs_by_path(self, batch: Shape) -> dict[str, Spec]:
+        return dict(zip(self.fields, self.specs(batch), strict=True))
+
     def check(self, value: object, batch: Shape) -> None:
-        read(self.tree, value, batch, _check_piece)
+        read(self.tree, value, batch, _check_part)
 
     def write(
         self, value: object, targets: list[Any], row: int | None = None, *, atomic: bool = False
@@ -65,29 +68,29 @@ class Plan:
     def conform(self, value: object, batch: Shape) -> list[Array]:
         """The value in new arrays."""
         leaves, remote = self.conform_on_host(value, batch)
-        for piece in remote:
-            write_piece(piece, leaves[self._numbers[piece.path]])
+        for part in remote:
+            write_part(part, leaves[self._numbers[part.path]])
         return leaves
 
-    def conform_on_host(self, value: object, batch: Shape) -> tuple[list[Array], list[Piece]]:
-        """New arrays, filled but for the pieces on other devices, which are returned arranged.
+    def conform_on_host(self, value: object, batch: Shape) -> tuple[list[Array], list[FieldPart]]:
+        """New arrays, filled but for the parts on other devices, which are returned arranged.
 
         So every fault that can be seen from the host is raised before any device is used.
         """
         leaves = [np.empty(*spec) for spec in self.specs(batch)]
         remote = []
 
-        def visit(piece: Piece) -> None:
-            device = device_of(piece.array)
+        def visit(part: FieldPart) -> None:
+            device = device_of(part.array)
             if device != "cpu":
-                resolve_device(device, piece.path)
-            piece = _arranged(piece)
+                resolve_device(device, part.path)
+            part = _arranged(part)
             if device == "cpu":
-                write_piece(piece, leaves[self._numbers[piece.path]])
-            elif not _rule(piece)[0]:
-                raise faults.rounding_fault(piece, None)
+                write_part(part, leaves[self._numbers[part.path]])
+            elif not _rule(part)[0]:
+                raise faults.rounding_fault(part, None)
             else:
-                remote.append(piece)
+                remote.append(part)
 
         if not self.native.write(value, leaves, -1, False):
             read(self.tree, value, batch, visit)
@@ -104,48 +107,48 @@ def batch_shape(batch: int | Shape | None) -> Shape:
     return tuple(whole_number("batch", size, least=0) for size in sizes)
 
 
-def _arranged(piece: Piece) -> Piece:
-    """The piece as a view in its field's layout."""
-    for layout in piece.field._layouts:
-        if piece.array.shape == (*piece.batch, *layout.shape):
-            return piece._replace(array=layout.arrange(piece.array, piece.field.shape))
-    raise faults.shape_fault(piece)
+def _arranged(part: FieldPart) -> FieldPart:
+    """The part as a view in its field's layout."""
+    for layout in part.field._layouts:
+        if part.array.shape == (*part.batch, *layout.shape):
+            return part._replace(array=layout.arrange(part.array, part.field.shape))
+    raise faults.shape_fault(part)
 
 
-def _rule(piece: Piece) -> tuple[bool, bool]:
-    return faults.cast_rule(piece.array, piece.field.dtype, piece.field.lossy)
+def _rule(part: FieldPart) -> tuple[bool, bool]:
+    return faults.cast_rule(part.array, part.field.dtype, part.field.lossy)
 
 
-def can_fail(piece: Piece) -> bool:
-    return _rule(piece)[1]
+def can_fail(part: FieldPart) -> bool:
+    return _rule(part)[1]
 
 
-def write_piece(piece: Piece, leaf: Any) -> None:
-    """Copy an arranged piece, from any device, to its place in an array."""
-    values = piece.array
+def write_part(part: FieldPart, leaf: Any) -> None:
+    """Copy an arranged part, from any device, to its place in an array."""
+    values = part.array
     if (device := device_of(values)) != "cpu":
-        with watched(piece.path, device):
+        with watched(part.path, device):
             values = to_host(values)
-    _cast(piece, leaf[(*piece.place, ...)], to_host(values))
+    _cast(part, leaf[(*part.place, ...)], to_host(values))
 
 
-def _cast(piece: Piece, target: Array, values: Array) -> None:
-    if not native.copy(target, values, piece.field.lossy):
-        raise faults.cast_fault(piece, values)
+def _cast(part: FieldPart, target: Array, values: Array) -> None:
+    if not native.copy(target, values, part.field.lossy):
+        raise faults.cast_fault(part, values)
 
 
-def _check_piece(piece: Piece) -> None:
-    field, array = piece.field, piece.array
-    if array.shape != (*piece.batch, *field.shape):
-        raise faults.shape_fault(piece)
-    if piece.untyped:
-        _cast(piece, np.empty(array.shape, field.dtype), array)
+def _check_part(part: FieldPart) -> None:
+    field, array = part.field, part.array
+    if array.shape != (*part.batch, *field.shape):
+        raise faults.shape_fault(part)
+    if part.untyped:
+        _cast(part, np.empty(array.shape, field.dtype), array)
     elif dtype_name(array) != field.dtype.name:
         fix = faults.cast_fix(array, field, "call `conform`")
-        raise DTypeError(piece.path, field.dtype.name, dtype_name(array), fix)
-    found = resolve_device(device_of(array), piece.path)
-    if field.device and found != (device := resolve_device(field.device, piece.path)):
+        raise DTypeError(part.path, field.dtype.name, dtype_name(array), fix)
+    found = resolve_device(device_of(array), part.path)
+    if field.device and found != (device := resolve_device(field.device, part.path)):
         kind = (found if device == "cpu" else device).partition(":")[0]
         tensor = "value" if is_tensor(array) else "torch.as_tensor(value)"
         fix = f'Move it with {tensor}.to("{device}"), or call `conform`. {describe_devices(kind)}'
-        raise DeviceError(piece.path, device, found, fix)
+        raise DeviceError(part.path, device, found, fix)

@@ -22,8 +22,8 @@ class Conformed:
     _tree: Node
 
 
-class Piece(NamedTuple):
-    """The part of one field that one array holds. A per-env list gives a piece for each env."""
+class FieldPart(NamedTuple):
+    """The part of one field that one array holds. A per-env list gives a part for each env."""
 
     path: str
     field: Field
@@ -34,8 +34,8 @@ class Piece(NamedTuple):
     borrowed: bool  # it is another library's device memory, through DLPack
 
 
-def read(tree: Node, value: object, batch: Shape, visit: Callable[[Piece], None]) -> None:
-    """Call `visit` on every piece, then raise the first fault of each field, `visit`'s included."""
+def read(tree: Node, value: object, batch: Shape, visit: Callable[[FieldPart], None]) -> None:
+    """Call `visit` on every part, then raise the first fault of each field, `visit`'s included."""
     reader = _Reader(batch, visit)
     reader.descend(tree, value, "", ())
     if reader.faults:
@@ -45,7 +45,7 @@ def read(tree: Node, value: object, batch: Shape, visit: Callable[[Piece], None]
 class _Reader:
     """A class, since a recursive closure is a cycle, and would keep large tensors alive."""
 
-    def __init__(self, batch: Shape, visit: Callable[[Piece], None]) -> None:
+    def __init__(self, batch: Shape, visit: Callable[[FieldPart], None]) -> None:
         self._batch, self._visit = batch, visit
         self.faults: dict[str, ContractError] = {}
 
@@ -61,7 +61,7 @@ class _Reader:
             elif isinstance(node, Field):
                 array = read_array(value, path)
                 borrowed = is_tensor(array) and not is_tensor(value)
-                self._visit(Piece(path, node, place, rest, array, _is_untyped(value), borrowed))
+                self._visit(FieldPart(path, node, place, rest, array, _is_untyped(value), borrowed))
             else:
                 self._descend_branch(node, value, path, place)
         except ContractError as error:

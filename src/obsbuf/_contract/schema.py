@@ -3,18 +3,20 @@
 from collections.abc import Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Literal, Union
+from typing import Any, Literal, Union, cast
 
 from obsbuf._arguments import fixed_arguments, flag
 from obsbuf._contract import inference, serial
 from obsbuf._contract.decoding import decoded
-from obsbuf._contract.field import Field, replaced
+from obsbuf._contract.field import Field, own_remedies, replaced, with_remedies
 from obsbuf._contract.placement import conform_onto
 from obsbuf._contract.plan import Plan, batch_shape
-from obsbuf._contract.tree import Node, grow, map_fields, offering
+from obsbuf._contract.remedies import DECLARED
+from obsbuf._contract.tree import Node, fields_of, grow, map_fields, offering
 from obsbuf._device.names import parse_device, resolve_device
 from obsbuf._errors import warn_unused
 from obsbuf._memory.packing import Shape
+from obsbuf._pickling import State, read_state, versioned
 
 Declaration = Union["Schema", Node, Mapping[str, Any], tuple[Any, ...]]
 
@@ -136,8 +138,18 @@ class Schema:
         options = ", unknown='ignore'" if ignores else ""
         return f"Schema({self._plan.nest(list(self.fields.values()))!r}{options})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Schema.from_json, (self.to_json(),)
+    def __getstate__(self) -> State:
+        remedies = [own_remedies(field) for field in fields_of(self._tree).values()]
+        return versioned({"json": self.to_json(), "remedies": remedies})
+
+    def __setstate__(self, state: State) -> None:
+        state = read_state("Schema", state)
+        remedies = (DECLARED._replace(**own) for own in state["remedies"])
+        tree = serial.loads(state["json"])
+        self._tree = map_fields(tree, lambda field: with_remedies(field, next(remedies)))
+
+
+Field._schema_class = Schema
 
 
 def as_schema(declaration: Any) -> Schema:
@@ -145,7 +157,7 @@ def as_schema(declaration: Any) -> Schema:
     if isinstance(declaration, Schema):
         return declaration
     if isinstance(declaration, Field):
-        return declaration._schema
+        return cast(Schema, declaration._schema)
     if inference.is_space(declaration) or isinstance(declaration, type):
         return Schema.of(declaration)
     return Schema(declaration)

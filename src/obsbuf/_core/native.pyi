@@ -166,14 +166,14 @@ def take_rows(targets: list[Any], columns: list[Any], rows: Any, threads: int, /
     """Copy the int64 `rows` of each column into its target, which gives the size of a row."""
 
 @final
-class Guide:
-    def __new__(cls, step: tuple[Any, ...], /) -> Guide:
-        """See _checked/guides.py."""
+class Tracer:
+    def __new__(cls, step: tuple[Any, ...], /) -> Tracer:
+        """See _checked/tracing.py."""
 
     def trace(
         self, place: Any, args: tuple[Any, ...], kwargs: dict[str, Any], value: object, /
     ) -> tuple[Any, ...] | None:
-        """The tuple of facts that the guide notes, then each name that it met and its first size.
+        """The tuple of facts that the tracer notes, then each name that it met and its first size.
 
         None if reading or hashing a fact raises. `place` is a dict of traces, or a tuple of one
         and then the names and sizes met before."""

@@ -1,18 +1,18 @@
-/* The walk behind `shape_checked`. It judges nothing: it follows a guide over a call's values, notes
+/* The walk behind `shape_checked`. It judges nothing: it follows trace steps over a call's values, notes
    every fact that a verdict can depend on, and looks that trace up among those which Python has
-   passed. _checked/guides.py says what each kind of step notes. */
+   passed. _checked/tracing.py says what each kind of step notes. */
 #include "binding.h"
 
-/* In the order of Kind in _checked/guides.py. */
+/* In the order of Kind in _checked/tracing.py. */
 typedef enum {
     ALL, NOTE, TYPE, LENGTH, IF, ATTRIBUTE, CALL, ITEM, EACH, VALUES, ARGUMENT, PROBE,
     AXES, UNLESS_ONE, FIXED, SIZE, FIRST, KINDS
 } Kind;
-enum { MAX_GUIDE_DEPTH = 512, MAX_NAMES = 32 };
+enum { MAX_STEP_DEPTH = 512, MAX_NAMES = 32 };
 
 typedef struct Step {
     Kind kind;
-    PyObject *operand; /* borrowed from the guide's description, which is all tuples */
+    PyObject *operand; /* borrowed from the tracer's description, which is all tuples */
     Py_ssize_t position, count;
     struct Step *steps;
 } Step;
@@ -22,7 +22,7 @@ typedef struct {
     PyObject *description;
     PyObject *latest; /* (known, trace, found) of the last hit: most calls repeat it */
     Step root;
-} Guide;
+} Tracer;
 
 typedef struct {
     PyObject *args, *kwargs, *last_probe;
@@ -265,12 +265,12 @@ static PyObject *traces_at(PyObject *place) {
 }
 
 /* Traces (place, args, kwargs, value). Call `end_trace` afterwards in every case. */
-static bool take_trace(Trace *trace, const Guide *guide, PyObject *const *call) {
+static bool take_trace(Trace *trace, const Tracer *tracer, PyObject *const *call) {
     trace->args = call[1], trace->kwargs = call[2], trace->last_probe = NULL, trace->flags = 1, trace->named = 0;
     trace->count = 0, trace->room = sizeof trace->few / sizeof *trace->few, trace->facts = trace->few;
     for (Py_ssize_t i = 1; PyTuple_CheckExact(call[0]) && i < Py_SIZE(call[0]); i += 2)
         name_size(trace, PyTuple_GetItem(call[0], i), PyTuple_GetItem(call[0], i + 1));
-    return follow(trace, &guide->root, call[3]) && flush_flags(trace);
+    return follow(trace, &tracer->root, call[3]) && flush_flags(trace);
 }
 
 static void end_trace(Trace *trace) {
@@ -297,16 +297,16 @@ static PyObject *as_tuple(const Trace *trace) {
     return facts;
 }
 
-static PyObject *look_up(Guide *guide, PyObject *known, const Trace *trace) {
-    PyObject *latest = guide->latest, *facts = latest ? PyTuple_GetItem(latest, 1) : NULL;
+static PyObject *look_up(Tracer *tracer, PyObject *known, const Trace *trace) {
+    PyObject *latest = tracer->latest, *facts = latest ? PyTuple_GetItem(latest, 1) : NULL;
     bool same = latest && PyTuple_GetItem(latest, 0) == known && Py_SIZE(facts) == trace->count;
     for (Py_ssize_t i = 0; same && i < trace->count; i++) same = is_same(trace->facts[i], PyTuple_GetItem(facts, i));
     if (same) return Py_NewRef(PyTuple_GetItem(latest, 2));
 
     PyObject *found = (facts = as_tuple(trace)) ? Py_XNewRef(PyDict_GetItemWithError(known, facts)) : NULL;
     if (found && (latest = PyTuple_Pack(3, known, facts, found))) {
-        PyObject *earlier = guide->latest; /* read only now: comparing may have let another thread in */
-        guide->latest = latest;
+        PyObject *earlier = tracer->latest; /* read only now: comparing may have let another thread in */
+        tracer->latest = latest;
         Py_XDECREF(earlier);
     } else {
         Py_CLEAR(found);
@@ -327,20 +327,20 @@ static bool is_call(PyObject *const *call, Py_ssize_t count) {
            require(false, "expected a place, args, kwargs and a value");
 }
 
-static PyObject *guide_trace(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
+static PyObject *tracer_trace(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
     if (!is_call(args, nargs)) return NULL;
     Trace trace;
-    PyObject *facts = take_trace(&trace, (Guide *)self, args) ? as_tuple(&trace) : NULL;
+    PyObject *facts = take_trace(&trace, (Tracer *)self, args) ? as_tuple(&trace) : NULL;
     if (facts && PyObject_Hash(facts) == -1) Py_CLEAR(facts);
     facts = with_sizes(facts, &trace);
     end_trace(&trace);
     return facts ? facts : none_unless_interrupted();
 }
 
-static PyObject *guide_find(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
+static PyObject *tracer_find(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
     if (!is_call(args, nargs)) return NULL;
     Trace trace;
-    PyObject *found = take_trace(&trace, (Guide *)self, args) ? look_up((Guide *)self, traces_at(args[0]), &trace) : NULL;
+    PyObject *found = take_trace(&trace, (Tracer *)self, args) ? look_up((Tracer *)self, traces_at(args[0]), &trace) : NULL;
     if (trace.named && !PyTuple_CheckExact(args[0])) found = with_sizes(found, &trace);
     end_trace(&trace);
     return found ? found : none_unless_interrupted();
@@ -349,7 +349,7 @@ static PyObject *guide_find(PyObject *self, PyObject *const *args, Py_ssize_t na
 static bool read_step(Step *step, PyObject *description, int depth) {
     int kind;
     PyObject *steps;
-    if (!require(PyTuple_Check(description) && depth < MAX_GUIDE_DEPTH, "bad step") ||
+    if (!require(PyTuple_Check(description) && depth < MAX_STEP_DEPTH, "bad step") ||
         !PyArg_ParseTuple(description, "iOnO!", &kind, &step->operand, &step->position, &PyTuple_Type, &steps) ||
         !require(kind >= 0 && kind < KINDS && (kind != IF || PyTuple_Size(steps) == 2) &&
                      (kind != AXES || step->position < PyTuple_Size(steps)), "bad step"))
@@ -367,40 +367,40 @@ static void free_steps(Step *step) {
     PyMem_Free(step->steps);
 }
 
-static PyObject *guide_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+static PyObject *tracer_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *description;
     if (!PyArg_ParseTuple(args, "O", &description)) return NULL;
-    Guide *guide = (Guide *)PyType_GenericAlloc(type, 0);
-    if (!guide) return NULL;
-    guide->description = Py_NewRef(description);
-    if (!read_step(&guide->root, description, 0)) Py_CLEAR(guide);
-    return (PyObject *)guide;
+    Tracer *tracer = (Tracer *)PyType_GenericAlloc(type, 0);
+    if (!tracer) return NULL;
+    tracer->description = Py_NewRef(description);
+    if (!read_step(&tracer->root, description, 0)) Py_CLEAR(tracer);
+    return (PyObject *)tracer;
 }
 
-/* A cycle through a guide also runs through a dict or a function, so it needs no tp_clear. */
-static int guide_traverse(PyObject *self, visitproc visit, void *arg) {
+/* A cycle through a tracer also runs through a dict or a function, so it needs no tp_clear. */
+static int tracer_traverse(PyObject *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
-    Py_VISIT(((Guide *)self)->description);
-    Py_VISIT(((Guide *)self)->latest);
+    Py_VISIT(((Tracer *)self)->description);
+    Py_VISIT(((Tracer *)self)->latest);
     return 0;
 }
 
-static void guide_dealloc(PyObject *self) {
+static void tracer_dealloc(PyObject *self) {
     PyObject *type = (PyObject *)Py_TYPE(self);
     PyObject_GC_UnTrack(self);
-    free_steps(&((Guide *)self)->root);
-    Py_DECREF(((Guide *)self)->description);
-    Py_XDECREF(((Guide *)self)->latest);
+    free_steps(&((Tracer *)self)->root);
+    Py_DECREF(((Tracer *)self)->description);
+    Py_XDECREF(((Tracer *)self)->latest);
     PyObject_GC_Del(self);
     Py_DECREF(type);
 }
 
-static PyMethodDef methods[] = {{"trace", (PyCFunction)(void (*)(void))guide_trace, METH_FASTCALL, NULL},
-                                {"find", (PyCFunction)(void (*)(void))guide_find, METH_FASTCALL, NULL},
+static PyMethodDef methods[] = {{"trace", (PyCFunction)(void (*)(void))tracer_trace, METH_FASTCALL, NULL},
+                                {"find", (PyCFunction)(void (*)(void))tracer_find, METH_FASTCALL, NULL},
                                 {0}};
-static PyType_Slot slots[] = {{Py_tp_new, guide_new}, {Py_tp_dealloc, guide_dealloc},
-                              {Py_tp_traverse, guide_traverse}, {Py_tp_methods, methods}, {0}};
-static PyType_Spec spec = {"obsbuf._core.native.Guide", sizeof(Guide), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
+static PyType_Slot slots[] = {{Py_tp_new, tracer_new}, {Py_tp_dealloc, tracer_dealloc},
+                              {Py_tp_traverse, tracer_traverse}, {Py_tp_methods, methods}, {0}};
+static PyType_Spec spec = {"obsbuf._core.native.Tracer", sizeof(Tracer), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
 
 int add_call_checks(PyObject *module) {
     PyObject *type = PyType_FromSpec(&spec);

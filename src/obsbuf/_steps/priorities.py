@@ -9,6 +9,7 @@ from obsbuf._contract.values import quick_array, read_array
 from obsbuf._device.tensors import dtype_name
 from obsbuf._errors import ContractError, DTypeError, ShapeError, brief
 from obsbuf._memory.packing import Array
+from obsbuf._pickling import State, read_state, versioned
 from obsbuf._steps.declarations import fraction
 
 LEAST_MASS, _MOST_MASS = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
@@ -43,6 +44,16 @@ class Prioritized:
     @beta.setter
     def beta(self, value: float) -> None:
         self._beta = fraction("beta", value)
+
+    def __getstate__(self) -> State:
+        state = {"alpha": self._alpha, "beta": self._beta, "eps": self._eps}
+        return versioned(state | {"attributes": getattr(self, "__dict__", None)})  # a subclass's
+
+    def __setstate__(self, state: Any) -> None:
+        state = read_state("Prioritized", state)
+        self._alpha, self._beta, self._eps = state["alpha"], state["beta"], state["eps"]
+        if state["attributes"]:
+            vars(self).update(state["attributes"])
 
     def __repr__(self) -> str:
         return f"Prioritized(alpha={self._alpha}, beta={self._beta}, eps={self._eps})"

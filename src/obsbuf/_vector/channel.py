@@ -27,7 +27,7 @@ def new_channels(count: int) -> SharedBlock:
     return shared_block(count * (CHANNEL_BYTES + 4))
 
 
-def seats_memory(channels: SharedBlock, count: int) -> memoryview:
+def cores_memory(channels: SharedBlock, count: int) -> memoryview:
     """An integer for each worker, after the channels."""
     return memoryview(channels.mapping)[count * CHANNEL_BYTES :][: 4 * count].cast("i")
 

@@ -22,8 +22,9 @@ from obsbuf._errors import warn_unused
 from obsbuf._memory.limits import available_cores
 from obsbuf._memory.packing import Array
 from obsbuf._vector import infos, spaces
-from obsbuf._vector.crew import Crew
+from obsbuf._vector.exchange import Columns
 from obsbuf._vector.group import Group, Result
+from obsbuf._vector.worker_pool import WorkerPool
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 
@@ -77,15 +78,15 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         shares = _shares(self.num_envs, groups, num_workers)
         vars(self)["groups"] = tuple(dict.fromkeys(group for group, _ in shares))
 
-        self._crew = Crew(factories, shares, context, timeout)
+        self._pool = WorkerPool(factories, shares, context, timeout)
         try:
             self._set_up(schema, device)
         except BaseException:
-            self._crew.stop()
+            self._pool.stop()
             raise
 
     def _set_up(self, schema: Schema | None, device: str | None) -> None:
-        descriptions = self._crew.ask("making the envs", "build")
+        descriptions = self._pool.ask("making the envs", "build")
         obs_space, self.single_action_space, metadata, self.render_mode = descriptions[0]
         for row, description in enumerate(descriptions):
             for mine, first in zip(description[:2], descriptions[0], strict=False):
@@ -104,7 +105,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
         mode = self.autoreset_mode.value
-        self._groups = [Group(self._crew, envs, obs, action, mode, device) for envs in self.groups]
+        self._groups = [Group(self._pool, envs, obs, action, mode, device) for envs in self.groups]
         self._actions = Plan(Branch({"action": action}, is_tuple=True))
 
     def reset(
@@ -114,7 +115,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         """Reset every env, or those in `options["reset_mask"]`. Env i gets the seed `seed + i`."""
-        self._crew.require_running()
+        self._pool.require_running()
         seeds = _seeds(seed, self.num_envs)
         mask = np.ones(self.num_envs, bool)
         if options is not None and "reset_mask" in options:
@@ -134,7 +135,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         if len(self.groups) == 1:
             self.send(actions)
             return self.recv()
-        self._crew.require_running()
+        self._pool.require_running()
         for group in self._groups:
             group.require_steppable()
         leaves = self._actions.conform((actions,), (self.num_envs,))
@@ -158,7 +159,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read an attribute that is not callable."""
         self._require_idle()
-        return tuple(self._crew.ask(name, "call", name, args, kwargs))
+        return tuple(self._pool.ask(name, "call", name, args, kwargs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
@@ -169,12 +170,12 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         if len(values) != self.num_envs:
             raise ValueError(f"values: expected {self.num_envs} of them, found {len(values)}.")
         self._require_idle()
-        crew = self._crew
-        shares = [[values[env] for env in member.envs] for member in crew.members]
-        requests = [crew.codec.dumps(("set_attr", (name, share))) for share in shares]
-        for member, request in zip(crew.members, requests, strict=True):
-            crew.send("set_attr", [member], request)
-        crew.receive("set_attr", crew.members)
+        pool = self._pool
+        shares = [[values[env] for env in handle.envs] for handle in pool.workers]
+        requests = [pool.codec.dumps(("set_attr", (name, share))) for share in shares]
+        for handle, request in zip(pool.workers, requests, strict=True):
+            pool.send("set_attr", [handle], request)
+        pool.receive("set_attr", pool.workers)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
@@ -193,8 +194,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         As in Gymnasium, `timeout` is the seconds that they get, and `terminate=True` gives none.
         """
         seconds = 0 if flag("terminate", kwargs.get("terminate")) else kwargs.get("timeout")
-        if crew := getattr(self, "_crew", None):
-            crew.stop(seconds=seconds)
+        if pool := getattr(self, "_pool", None):
+            pool.stop(seconds=seconds)
         self._groups = []
         for name in kwargs.keys() - {"terminate", "timeout"}:
             warn_unused(f"{name}=", "`close` takes only timeout= and terminate=")
@@ -206,13 +207,13 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self.close()
 
     def _group(self, number: int) -> Group:
-        self._crew.require_running()
+        self._pool.require_running()
         if whole_number("group", number, least=0) >= len(self.groups):
             raise ValueError(f"group: expected a number below {len(self.groups)}, found {number}.")
         return self._groups[number]
 
     def _require_idle(self) -> None:
-        self._crew.require_running()
+        self._pool.require_running()
         for group in self._groups:
             group.require_idle()
 
@@ -230,15 +231,18 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         results = [group.receive() for group in self._groups]
         if len(results) == 1:
             return self._as_step(results[0], self.num_envs)
-        parts = zip(*(result.leaves for result in results), strict=True)
+        obs, *outcome = zip(*(result.columns for result in results), strict=True)
+        leaves = list(map(concatenate, zip(*obs, strict=True)))
         placed = zip(self.groups, results, strict=True)
         rows = [(envs[row], info) for envs, result in placed for row, info in result.infos]
-        return self._as_step(Result(list(map(concatenate, parts)), rows), self.num_envs)
+        return self._as_step(
+            Result(Columns(leaves, *map(concatenate, outcome)), rows), self.num_envs
+        )
 
     def _as_step(self, result: Result, size: int) -> Step:
-        *_, reward, terminated, truncated = result.leaves
+        obs, reward, terminated, truncated = result.columns
         info = infos.merge(result.infos, size) if result.infos else {}
-        return self.schema._plan.nest(result.leaves), reward, terminated, truncated, info
+        return self.schema._plan.nest(obs), reward, terminated, truncated, info
 
 
 def _shares(count: int, groups: int, workers: int | None) -> list[tuple[range, range]]:
@@ -248,7 +252,7 @@ def _shares(count: int, groups: int, workers: int | None) -> list[tuple[range, r
     workers = max(available_cores(), groups) if workers is None else workers
     workers = min(whole_number("num_workers", workers, least=groups), count)
     split = zip(_split(range(count), groups), _split(range(workers), groups), strict=True)
-    return [(envs, own) for envs, crew in split for own in _split(envs, min(len(crew), len(envs)))]
+    return [(envs, own) for envs, ids in split for own in _split(envs, min(len(ids), len(envs)))]
 
 
 def _split(rows: range, parts: int) -> list[range]:

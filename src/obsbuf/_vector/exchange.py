@@ -1,5 +1,8 @@
 """The shared arrays through which actions go out and results come back."""
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from obsbuf._contract.field import Field
@@ -20,11 +23,22 @@ _FLAG = offering(Field((), "bool", source="1"), FIXED)
 _REWARD = offering(Field((), "float64", source="1"), FIXED)
 
 
-class Exchange:
-    """A slot's leaves are the observation's, then reward and the two flags.
+class Columns(NamedTuple):
+    """What a slot holds, in the order of its leaves. Each has a row for each env."""
 
-    The parent `creates` the memory, and each worker then makes an exchange of its own over it.
-    """
+    obs: list[Any]
+    reward: Any
+    terminated: Any
+    truncated: Any
+
+
+def columns_of(leaves: Sequence[Any]) -> Columns:
+    *obs, reward, terminated, truncated = leaves
+    return Columns(obs, reward, terminated, truncated)
+
+
+class Exchange:
+    """The parent `creates` the memory, and each worker then makes its own exchange over it."""
 
     def __init__(
         self, obs: Node, action: Node, num_envs: int, memory: BlockToCome, *, creates: bool
@@ -46,9 +60,12 @@ class Exchange:
             block = memory.open()
         self._block = block
 
-        self.slots = [self.packing.views(self.root(slot)) for slot in range(STAGING + 1)]
-        self.final = self.packing.views(self.root(_FINAL))[:-3]
+        self.slots = [columns_of(self.leaves(slot)) for slot in range(STAGING + 1)]
+        self.final = columns_of(self.leaves(_FINAL)).obs
         self.actions = actions.views(np.frombuffer(block.mapping, np.uint8, -1, slots * size))
+
+    def leaves(self, slot: int) -> list[Array]:
+        return self.packing.views(self.root(slot))
 
     def root(self, slot: int, count: int = 1) -> Array:
         """A new array over the bytes of `count` slots."""

@@ -1,11 +1,12 @@
 """The true `next_obs` of a step under same-step autoreset."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from obsbuf._contract.field import Field
+from obsbuf._contract.nests import map_tree
 from obsbuf._contract.placement import conform_onto
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import FIXED
@@ -33,36 +34,37 @@ def with_final_obs(obs: Any, info: Mapping[str, Any], *, ended: Any = None) -> A
     if isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object):
         mask = [final is not None for final in finals] if ended is None else ended
         rows = np.flatnonzero(_conform(np.empty(0, bool), (len(finals),), mask, "ended")).tolist()
-        return _map_leaves(
-            lambda leaf, parts, path: _put_rows(leaf, rows, parts, len(finals), path),
-            obs,
-            [finals[row] for row in rows],
+        return map_tree(
+            lambda path, pair: _put_rows(pair[0], rows, pair[1], len(finals), path),
+            (obs, [finals[row] for row in rows]),
+            _children,
             key,
         )
     if ended is None:
         fix = "Pass ended=terminated | truncated."
         raise StructureError(f"_{key}", "a mask of the rows that ended", "none", fix)
-    return _map_leaves(
-        lambda leaf, parts, path: _select_rows(leaf, ended, parts[0], path), obs, [finals], key
+    return map_tree(
+        lambda path, pair: _select_rows(pair[0], ended, pair[1][0], path),
+        (obs, [finals]),
+        _children,
+        key,
     )
 
 
-def _map_leaves(
-    change: Callable[[Any, list[Any], str], Any], obs: Any, others: list[Any], path: str
-) -> Any:
-    def part(key: Any) -> Any:
+def _children(path: str, pair: tuple[Any, list[Any]]) -> Any:
+    """Each part of `obs`, paired with that part of the final ones, which may have more parts."""
+    obs, finals = pair
+
+    def part(key: Any) -> tuple[Any, list[Any]]:
         try:
-            parts = [other[key] for other in others]
+            return obs[key], [final[key] for final in finals]
         except (LookupError, TypeError):
             fix = "A wrapper changed obs but not final_obs: wrap each env, not the vector env."
             raise StructureError(join(path, str(key)), "a value", "none", fix) from None
-        return _map_leaves(change, obs[key], parts, join(path, str(key)))
 
     if isinstance(obs, Mapping):
         return {key: part(key) for key in obs}
-    if isinstance(obs, tuple):
-        return tuple(map(part, range(len(obs))))
-    return change(obs, others, path)
+    return tuple(map(part, range(len(obs)))) if isinstance(obs, tuple) else None
 
 
 def _put_rows(obs: Any, rows: list[int], finals: list[Any], size: int, path: str) -> Any:

@@ -9,13 +9,13 @@ from obsbuf._contract.tree import Node, fields_of, nester
 from obsbuf._device.transfer import upload
 from obsbuf._memory.packing import Array
 from obsbuf._vector import infos, worker
-from obsbuf._vector.crew import Crew
-from obsbuf._vector.exchange import Exchange
-from obsbuf._vector.outlets import outlet_for
+from obsbuf._vector.exchange import Columns, Exchange
+from obsbuf._vector.result_slots import result_slots_for
+from obsbuf._vector.worker_pool import WorkerPool
 
 
 class Result(NamedTuple):
-    leaves: list[Any]  # the observation's, then reward, terminated and truncated
+    columns: Columns
     infos: list[tuple[int, dict[Any, Any]]]  # by row
 
 
@@ -23,21 +23,21 @@ class Group:
     send_name, recv_name = "send()", "recv()"  # as its owner calls them
 
     def __init__(
-        self, crew: Crew, envs: range, obs: Node, action: Node, mode: str, device: str | None
+        self, pool: WorkerPool, envs: range, obs: Node, action: Node, mode: str, device: str | None
     ) -> None:
         self.envs = envs
-        self._crew, self._mode, self._device = crew, mode, device
-        self._members = [member for member in crew.members if member.group == envs]
-        self._exchange = Exchange(obs, action, len(envs), crew.memories.pop(envs), creates=True)
+        self._pool, self._mode, self._device = pool, mode, device
+        self._workers = [handle for handle in pool.workers if handle.group == envs]
+        self._exchange = Exchange(obs, action, len(envs), pool.memories.pop(envs), creates=True)
         self._paths = [f"final_obs/{path}".rstrip("/") for path in fields_of(obs)]
         self._nest_obs = nester(obs)
-        self._outlet = outlet_for(self._exchange, device)
+        self._slots = result_slots_for(self._exchange, device)
         self._ended = np.zeros(len(envs), bool)
         self._sent: tuple[str, int] | None = None  # the call that awaits `receive`, and its slot
         self._has_reset = self._failed = False
-        request = crew.codec.dumps(("attach", (obs, action, len(envs), mode)))
-        crew.send("start", self._members, request)
-        crew.receive("start", self._members)
+        request = pool.codec.dumps(("attach", (obs, action, len(envs), mode)))
+        pool.send("start", self._workers, request)
+        pool.receive("start", self._workers)
 
     def require_idle(self) -> None:
         if self._sent:
@@ -64,13 +64,13 @@ class Group:
             raise ResetNeeded("Reset every env before resetting only some.")
 
     def send_reset(self, seeds: list[int | None], options: Any, mask: Array) -> None:
-        slot = self._outlet.next_slot()
-        self._send("reset", slot, self._crew.codec.dumps(("reset", (slot, seeds, options, mask))))
+        slot = self._slots.next_slot()
+        self._send("reset", slot, self._pool.codec.dumps(("reset", (slot, seeds, options, mask))))
         self._ended &= ~mask
 
     def send_step(self, actions: object) -> None:
         self._exchange.action_plan.write((actions,), self._exchange.actions)
-        slot = self._outlet.next_slot()
+        slot = self._slots.next_slot()
         self._send("step", slot, worker.STEP + bytes([slot]))
 
     def receive(self) -> Result:
@@ -79,12 +79,13 @@ class Group:
                 f"That group is not stepping. Call {self.send_name} first.", "step"
             )
         (task, slot), self._sent = self._sent, None
-        frozen = self._crew.receive(task, self._members)
+        frozen = self._pool.receive(task, self._workers)
         if task == "reset":
             self._has_reset = True
         elif self._mode == "Disabled":
-            self._ended = np.logical_or(*self._exchange.slots[slot][-2:])
-        result = Result(self._outlet.take(slot), [self._info(*each) for each in frozen])
+            columns = self._exchange.slots[slot]
+            self._ended = columns.terminated | columns.truncated
+        result = Result(self._slots.take(slot), [self._info(*each) for each in frozen])
         self._failed = False
         return result
 
@@ -94,11 +95,11 @@ class Group:
 
     def _send(self, task: str, slot: int, request: bytes) -> None:
         self.abandon()  # until its result is in the caller's hands
-        self._crew.send(task, self._members, request)
+        self._pool.send(task, self._workers, request)
         self._sent = task, slot
 
     def _info(self, row: int, frozen: Any, is_final: bool) -> tuple[int, dict[Any, Any]]:
-        info = infos.thaw(frozen, self._crew.codec)
+        info = infos.thaw(frozen, self._pool.codec)
         if not is_final:
             return row, info
         leaves = [leaf[row].copy() for leaf in self._exchange.final]

@@ -46,9 +46,9 @@ class WorkerProcess:
         with _blocking_signals(method) as mask:
             early = _NameThatLeavesTheGroup(name, mask) if _HAS_GROUPS else name
             arguments = os.getpid(), mask, main, task
-            self._process = context.Process(None, _settle_in, early, arguments, daemon=True)
+            self._process = context.Process(None, _set_up_worker, early, arguments, daemon=True)
             was_enabled = gc.isenabled()
-            gc.disable()  # so that no collection runs in a forked child before `_settle_in`
+            gc.disable()  # so that no collection runs in a forked child before `_set_up_worker`
             try:
                 self._process.start()
             finally:
@@ -148,7 +148,7 @@ class _NameThatLeavesTheGroup(str):
     """Without a fork, a child imports the parent's script before it runs anything of ours.
 
     That takes seconds, installs the script's handlers, and may start a simulator. Only its name is
-    unpickled sooner, so that carries the first steps of `_settle_in`, in standard calls alone.
+    unpickled sooner, so that carries the first steps of `_set_up_worker`, in standard calls alone.
     """
 
     _calls: list[_Call]
@@ -166,7 +166,7 @@ class _NameThatLeavesTheGroup(str):
         return operator.getitem, ([*self._calls, str(self)], -1)
 
 
-def _settle_in(parent: int, mask: set[Any], main: Callable[[Any], None], task: Any) -> None:
+def _set_up_worker(parent: int, mask: set[Any], main: Callable[[Any], None], task: Any) -> None:
     gc.freeze()  # freeing a CUDA object that was the parent's garbage would abort a forked child
     gc.enable()
     if _HAS_GROUPS:

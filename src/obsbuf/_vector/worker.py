@@ -16,11 +16,11 @@ from obsbuf._errors import ContractError, with_origin
 from obsbuf._memory.blocks import BlockToCome, SharedBlock
 from obsbuf._memory.packing import Array
 from obsbuf._memory.private import as_a_worker
-from obsbuf._vector.channel import WorkerEnd, channel_memory, seats_memory
+from obsbuf._vector.channel import WorkerEnd, channel_memory, cores_memory
 from obsbuf._vector.codec import Codec
-from obsbuf._vector.exchange import Exchange
+from obsbuf._vector.core_spreader import CoreSpreader
+from obsbuf._vector.exchange import Exchange, columns_of
 from obsbuf._vector.infos import freeze
-from obsbuf._vector.seating import Seat
 
 # A request is STEP and a slot number, or a pickled (method name, arguments). A reply is its kind
 # and then the data, or empty. INFOS are (row, info, whether it ends an episode) triples.
@@ -59,9 +59,13 @@ def main(assignment: Assignment) -> None:
     multiprocessing.current_process().daemon = False  # lets an env start processes of its own
 
     channel = WorkerEnd(channel_memory(assignment.channels, assignment.number))
-    seat = Seat(seats_memory(assignment.channels, assignment.workers), assignment.number)
+    spreader = CoreSpreader(
+        cores_memory(assignment.channels, assignment.workers), assignment.number
+    )
     with as_a_worker(), contextlib.ExitStack() as closing:
-        channel.serve(_Worker(assignment, channel.current_env, closing).answer, seat.look_around)
+        channel.serve(
+            _Worker(assignment, channel.current_env, closing).answer, spreader.move_if_crowded
+        )
 
 
 class _Worker:
@@ -90,7 +94,7 @@ class _Worker:
             return ERROR + _pickled(error, self._current[0], self._codec)
         return reply
 
-    def greet(self, factories: bytes) -> bytes:
+    def start(self, factories: bytes) -> bytes:
         if factories:
             self._factories = cloudpickle.loads(factories)
         # Forked workers would otherwise all draw the same numbers from the global generators.
@@ -113,7 +117,10 @@ class _Worker:
         exchange = Exchange(obs, action, num_envs, self._memory, creates=False)
         self._exchange, self._mode = exchange, mode
         # Quicker than arrays, both to open in C and to read an item from.
-        self._targets = [[leaf.data for leaf in leaves] for leaves in exchange.slots]
+        self._targets = [
+            [leaf.data for leaf in exchange.leaves(slot)] for slot in range(len(exchange.slots))
+        ]
+        self._columns = list(map(columns_of, self._targets))
         return b""
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
@@ -134,7 +141,7 @@ class _Worker:
                 info = self._reset_one(env, row, slot, seed=seeds[row], options=options)
                 infos.append((row, self._frozen(info), False))
             elif self._mode == "Disabled":
-                _copy_row(row, self._exchange.final, self._exchange.slots[slot])
+                _copy_row(row, self._exchange.final, self._exchange.slots[slot].obs)
             else:
                 self._write((self._latest[row], 0.0, False, False), row, slot)
         return INFOS + marshal.dumps(infos)
@@ -143,8 +150,8 @@ class _Worker:
         exchange, mode, rows, ended = self._exchange, self._mode, self._rows, self._ended
         # Copied, as an env may keep the action that it is given.
         actions = [leaf[rows.start : rows.stop].copy() for leaf in exchange.actions]
-        leaves, infos = exchange.slots[slot], []
-        reward, terminated, truncated = self._targets[slot][-3:]
+        _, reward, terminated, truncated = self._columns[slot]
+        infos = []
         for row, env, *action in zip(rows, self._envs.values(), *actions, strict=False):
             self._current[0] = self._base + row
             if ended[row] and mode == "NextStep":
@@ -156,7 +163,7 @@ class _Worker:
                 self._write(tuple(result[:4]), row, slot)
                 info, ended[row] = result[4], bool(terminated[row] or truncated[row])
                 if ended[row] and mode == "SameStep":
-                    _copy_row(row, leaves, exchange.final)
+                    _copy_row(row, exchange.slots[slot].obs, exchange.final)
                     infos.append((row, self._frozen(info), True))
                     outcome = reward[row], terminated[row], truncated[row]
                     info = self._reset_one(env, row, slot, outcome)
@@ -178,7 +185,7 @@ class _Worker:
         self._exchange.result_plan.write(result, self._targets[slot], row)
         # Where partial resets are the rule, a copy is kept: envs may share one render target.
         if self._mode == "Disabled":
-            _copy_row(row, self._exchange.slots[slot], self._exchange.final)
+            _copy_row(row, self._exchange.slots[slot].obs, self._exchange.final)
         else:
             self._latest[row] = result[0]
 
@@ -201,8 +208,7 @@ class _Worker:
 
 
 def _copy_row(row: int, sources: list[Array], targets: list[Array]) -> None:
-    """Copies the observation, whose leaves are all that the final slot has."""
-    for source, target in zip(sources, targets, strict=False):
+    for source, target in zip(sources, targets, strict=True):
         target[row] = source[row]
 
 

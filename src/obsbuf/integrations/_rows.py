@@ -1,7 +1,7 @@
 """For frameworks that declare nothing: columns are sized by an example, and read by row."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,13 @@ from obsbuf._contract.field import Field, with_remedies
 from obsbuf._contract.remedies import Remedies, read_from
 from obsbuf._contract.values import read_array
 from obsbuf._core import native
+from obsbuf._device.outgoing import allocator
 from obsbuf._errors import DTypeError, ShapeError
 from obsbuf._memory.limits import available_cores, require_memory
 from obsbuf._memory.packing import Array, Shape, Spec
 from obsbuf._memory.pool import Pool
 
-_LARGEST_KEPT = 1 << 28  # a larger read is one of the whole buffer, and too rare to keep memory for
+LARGEST_KEPT = 1 << 28  # a larger read is one of the whole buffer, and too rare to keep memory for
 
 
 def set_by_first(what: str, argument: str = "") -> Remedies:
@@ -48,26 +49,30 @@ def pooled(specs_of: Callable[[Any], Iterable[Spec]]) -> Callable[[Any], list[Ar
         specs = list(specs_of(key))
         size = sum(spec.nbytes for spec in specs)
         require_memory("The batch", {"all fields": size}, "Read fewer rows at a time.")
-        if size <= _LARGEST_KEPT:
+        if size <= LARGEST_KEPT:
             return Pool(specs).take
         return lambda: [np.empty(*spec) for spec in specs]
 
     return lambda key: source(key)()
 
 
-class Gatherer:
-    """One native call for a whole batch, into pooled memory. Pickles name it, and hold no more."""
+def gatherer(device: str | None) -> Callable[[Mapping[str, Array], Array], list[Any]]:
+    """A function that gives `column[rows]` for each column, in one native call.
 
-    def __init__(self) -> None:
-        self._pool = functools.lru_cache(4)(Pool)
-        self._threads = available_cores()
+    The columns are C-contiguous and numeric, and there is at least one int64 row.
+    """
+    threads = available_cores()
+    transfer = allocator(
+        lambda count, *columns: {
+            path: Spec((count, *shape[1:]), dtype) for path, shape, dtype in columns
+        },
+        device,
+    )
 
-    def take(self, columns: Sequence[Array], rows: Array) -> list[Array]:
-        """`column[rows]` for each C-contiguous, numeric column, given at least one int64 row."""
-        specs = tuple(Spec((len(rows), *column.shape[1:]), column.dtype) for column in columns)
-        targets = self._pool(specs).take()
-        native.take_rows(targets, list(columns), rows, self._threads)
-        return [target.view() for target in targets]
+    def gather(columns: Mapping[str, Array], rows: Array) -> list[Any]:
+        layout = [(path, column.shape, column.dtype) for path, column in columns.items()]
+        return transfer(len(rows), *layout).fetch(
+            native.take_rows, list(columns.values()), rows, threads
+        )
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Gatherer, ()
+    return gather

@@ -12,7 +12,7 @@ from obsbuf._contract.tree import Branch, offering
 from obsbuf._contract.values import read_array
 from obsbuf._device.faults import watched
 from obsbuf._device.names import device_of, resolve_device
-from obsbuf._device.outgoing import BatchTransfer
+from obsbuf._device.outgoing import allocator
 from obsbuf._device.tensors import dtype_name, is_tensor
 from obsbuf._errors import DTypeError, ShapeError
 from obsbuf._memory.packing import Array, Shape
@@ -24,6 +24,10 @@ _CHANNELS: dict[str, list[Shape]] = {
     "rgb": [(4,), (3,)],
     "depth": [(), (1,)],
     "segmentation": [(), (1,), (4,)],
+}
+_ON_HOST = {
+    device: allocator(lambda schema, envs: schema._plan.specs_by_path((envs,)), device)
+    for device in (None, "cpu")
 }
 
 
@@ -52,7 +56,7 @@ def batch_cameras(
         found = set(map(device_of, value if isinstance(value, list) else [value]))
         places |= {resolve_device(place, name) for place in found}
     if places <= {None, "cpu"}:
-        leaves = _transfer(schema, envs, device).fetch(_fill, schema._plan, given, envs)
+        leaves = _ON_HOST[device](schema, envs).fetch(_fill, schema._plan, given, envs)
         return dict(zip(given, leaves, strict=True))
     stacked = {name: _stacked(name, value) for name, value in given.items()}
     return dict(schema.conform(stacked, batch=envs))
@@ -66,11 +70,6 @@ def _fill(targets: list[Array], plan: Plan, given: dict[str, Any], envs: int) ->
         if all(plan.native.write(row, targets, i, False) for i, row in enumerate(rows)):
             return
     plan.write(given, targets)
-
-
-@functools.lru_cache(4)
-def _transfer(schema: Schema, envs: int, device: str | None) -> BatchTransfer:
-    return BatchTransfer(dict(zip(schema.fields, schema._plan.specs((envs,)), strict=True)), device)
 
 
 def _stacked(name: str, value: Any) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 
 from obsbuf._arguments import flag, whole_number
 from obsbuf._contract.field import Field, replaced
+from obsbuf._contract.nests import map_tree
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.tree import Branch, fields_of, join, walk
 from obsbuf._contract.values import read_array
@@ -19,8 +20,9 @@ from obsbuf._device.tensors import is_tensor
 from obsbuf._errors import ShapeError, StructureError, brief, warn_unused
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Spec
+from obsbuf._pickling import State, read_state, versioned
 from obsbuf._steps.declarations import storable
-from obsbuf.integrations._rows import Gatherer, cached_field, field_like, set_by_first
+from obsbuf.integrations._rows import cached_field, field_like, gatherer, set_by_first
 
 try:
     from maniskill2_learn.env.builder import REPLAYS
@@ -79,13 +81,22 @@ class ReplayMemory:
             warn_unused('unknown="ignore"', "this memory refuses keys that it does not store")
         self._columns: dict[str, Any] = {}
         self._first_keys: set[str] = set()
-        self._gatherer = Gatherer()
+        self._gather = gatherer(None)
         self.reset()
 
     def reset(self) -> None:
         """Forget the rows. The columns stay."""
         self.position = self.running_count = 0
         self._sampler.restart()
+
+    def __getstate__(self) -> State:
+        state = {name: value for name, value in vars(self).items() if name != "_gather"}
+        return versioned(state | {"_sampler": dict(vars(self._sampler))})
+
+    def __setstate__(self, state: State) -> None:
+        state = read_state("ManiSkill2-Learn memory", state)
+        vars(sampler := _Sampler({})).update(state["_sampler"])
+        vars(self).update(state, _sampler=sampler, _gather=gatherer(None))
 
     def __len__(self) -> int:
         return min(self.running_count, self.capacity)
@@ -246,7 +257,7 @@ class ReplayMemory:
             if type(column) is np.ndarray and column.flags.c_contiguous
             if column.dtype.kind in "biuf"
         }
-        gathered = self._gatherer.take(list(plain.values()), rows.astype(np.int64, copy=False))
+        gathered = self._gather(plain, rows.astype(np.int64, copy=False))
         taken = dict(zip(plain, gathered, strict=True))
         for path in columns.keys() - plain.keys():
             if isinstance(column := columns[path], np.ndarray) or is_tensor(column):
@@ -328,17 +339,19 @@ class _Sampler:
             np.random.shuffle(self._deck)
 
 
+def _children(path: str, value: Any) -> Any:
+    """Lists are structure here."""
+    if type(value) is np.ndarray:
+        return None
+    if GDict and isinstance(value, GDict):
+        return _children(path, value.memory)
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, list | tuple) else None
+
+
 def _mapped(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
-    """The tree in new dicts and lists, with each leaf changed. Lists are structure here."""
-    if type(tree) is np.ndarray:
-        return change(path, tree)
-    if GDict and isinstance(tree, GDict):
-        return _mapped(change, tree.memory, path)
-    if isinstance(tree, Mapping):
-        return {key: _mapped(change, part, join(path, str(key))) for key, part in tree.items()}
-    if isinstance(tree, list | tuple):
-        return [_mapped(change, part, join(path, str(i))) for i, part in enumerate(tree)]
-    return change(path, tree)
+    return map_tree(change, tree, _children, path)
 
 
 def _leaves(tree: Any) -> dict[str, Any]:

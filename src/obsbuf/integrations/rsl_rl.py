@@ -14,7 +14,8 @@ from obsbuf._device.faults import is_synchronous, watched
 from obsbuf._device.names import describe_devices, device_of, resolve_device
 from obsbuf._device.tensors import torch_dtype
 from obsbuf._errors import DeviceError, StructureError, brief, together
-from obsbuf.integrations._rows import Gatherer, cached_field, field_like, set_by_first
+from obsbuf._pickling import State, read_state, versioned
+from obsbuf.integrations._rows import cached_field, field_like, gatherer, set_by_first
 
 try:
     from rsl_rl import algorithms
@@ -63,7 +64,7 @@ class RolloutStorage(_Storage):
         super().__init__(
             training_type, num_envs, num_transitions_per_env, obs, actions_shape, device
         )
-        self._gatherer = Gatherer()
+        self._gather = gatherer("cpu")
 
     @classmethod
     def _adopt(cls, storage: Any) -> "RolloutStorage":
@@ -76,8 +77,14 @@ class RolloutStorage(_Storage):
         _fields_like(_groups(storage.observations[0]))
         self = cls.__new__(cls)
         self.__dict__.update(vars(storage), device=resolve_device(storage.device))
-        self._gatherer = Gatherer()
+        self._gather = gatherer("cpu")
         return self
+
+    def __getstate__(self) -> State:
+        return versioned({name: value for name, value in vars(self).items() if name != "_gather"})
+
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(read_state("rsl_rl storage", state), _gather=gatherer("cpu"))
 
     def add_transition(self, transition: Any) -> None:
         if self.step >= self.num_transitions_per_env:
@@ -151,15 +158,16 @@ class RolloutStorage(_Storage):
     def _gathered(self, rows: int, batches: int, epochs: int) -> Iterator[Any]:
         """The same draw and the same cuts as rsl_rl's, so that a seed gives the same weights."""
         order = torch.randperm(rows, device="cpu").numpy()
-        groups = dict(self.observations.items())
-        named = (getattr(self, name) for name in _IN_A_BATCH.values())
-        columns = [
-            column.flatten(0, 1).contiguous().numpy(force=True)
-            for column in (*groups.values(), *named, *self.distribution_params)
-        ]
+        groups = list(self.observations.keys())
+        tensors = _groups(self.observations) | {n: getattr(self, n) for n in _IN_A_BATCH.values()}
+        tensors |= _groups(dict(enumerate(self.distribution_params)), "distribution_params")
+        columns = {
+            path: tensor.flatten(0, 1).contiguous().numpy(force=True)
+            for path, tensor in tensors.items()
+        }
         for i in list(range(batches)) * epochs:
             chosen = order[i * rows // batches : (i + 1) * rows // batches]
-            parts = map(torch.from_numpy, self._gatherer.take(columns, chosen))
+            parts = iter(self._gather(columns, chosen))
             obs = TensorDict({key: next(parts) for key in groups}, [len(chosen)], device="cpu")
             others = {name: next(parts) for name in _IN_A_BATCH}
             yield self.Batch(observations=obs, **others, old_distribution_params=tuple(parts))

@@ -10,6 +10,7 @@ import torch
 
 from obsbuf._arguments import flag, whole_number
 from obsbuf._contract.field import DTYPES, Field, with_remedies
+from obsbuf._contract.nests import map_tree
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import FIXED
 from obsbuf._contract.schema import Schema
@@ -19,6 +20,7 @@ from obsbuf._device.tensors import dtype_name, to_host
 from obsbuf._errors import ShapeError, StructureError, brief
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Shape
+from obsbuf._pickling import read_state, versioned
 from obsbuf._steps.declarations import FLAG, env_numbers, storable
 from obsbuf._steps.errors import empty
 from obsbuf.integrations._rows import set_by_first
@@ -76,7 +78,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             random_seed=random_seed,
         )
         self._random_state = np.random.RandomState(random_seed)  # Tianshou's is always 42
-        self._declared = _declared("obs", obs, not ignore_obs_next), _declared("action", action)
+        self._declared = [_declared("obs", obs, not ignore_obs_next), _declared("action", action)]
         self._plan: Plan | None = None  # of the parts that have fixed fields and plain columns
         self._observations: Observations | None = None
         self._unchecked = np.zeros(self.maxsize, bool)  # by `hasnull`
@@ -202,15 +204,24 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         children = np.empty(self.buffer_num, object)
         for env, child in enumerate(self.buffers):
             children[env] = _plain_buffer(child.__dict__ | {"_meta": Batch()})
-        meta = _mapped(self._meta, lambda c: np.array(c.leaf) if isinstance(c, Column) else c)
-        return self.__dict__ | {"buffers": children, "_meta": meta}
+        meta = _mapped(self._meta, lambda _, c: np.array(c.leaf) if isinstance(c, Column) else c)
+        plain = {
+            "_declared": [tree and Schema(tree) for tree in self._declared],
+            "_plan": self._plan and Schema(self._plan.tree),
+            "_observations": self._observations and self._observations.__getstate__(),
+        }
+        return versioned(self.__dict__ | plain | {"buffers": children, "_meta": meta})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_declared" not in state:
             raise ValueError("Tianshou's own buffer saved this: load it with that class.")
-        super().__setstate__(state)
-        if shared := self._observations:
-            self._meta = _mapped(self._meta, lambda c: c if c.ndim else Column(shared, int(c)))
+        super().__setstate__(state := read_state("Tianshou buffer", state))
+        self._declared = [schema and schema._tree for schema in state["_declared"]]
+        self._plan = state["_plan"] and state["_plan"]._plan
+        if saved := state["_observations"]:
+            shared = self._observations = Observations.__new__(Observations)
+            shared.__setstate__(saved)
+            self._meta = _mapped(self._meta, lambda _, c: c if c.ndim else Column(shared, int(c)))
         if self._plan:
             self._set_batch_for_children()
 
@@ -245,12 +256,12 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         trees |= {"rew": _REWARD, "terminated": FLAG, "truncated": FLAG}
         obs = trees.pop("obs") if self._save_obs_next else None
         plan, observations, meta = Plan(Branch(trees)), None, Batch()
-        sizes = {p: s.nbytes for p, s in zip(plan.fields, plan.specs((self.maxsize,)), strict=True)}
+        sizes = {path: spec.nbytes for path, spec in plan.specs_by_path((self.maxsize,)).items()}
         require_memory(f"A buffer of {self.maxsize:,} steps", sizes, "Lower total_size.")
         if obs is not None:
             shared = observations = Observations(Schema(obs), self.maxsize, self.buffer_num)
             pair = nester(Branch({"obs": obs, "obs_next": obs}))
-            meta = _mapped(pair(range(len(shared.fields))), lambda leaf: Column(shared, leaf))
+            meta = _mapped(pair(range(len(shared.fields))), lambda _, leaf: Column(shared, leaf))
         return plan, observations, meta
 
     def _stacks(self, slots: Array, depth: int) -> Array:
@@ -291,19 +302,22 @@ def _inferred(step: dict[str, Any], key: str) -> Node:
     return tree.children[key]
 
 
+def _children(_: str, value: Any) -> dict[str, Any] | None:
+    return value.__dict__ if _is_batch(value) else value if isinstance(value, dict) else None
+
+
 def _plain(value: Any) -> Any:
-    if _is_batch(value):
-        return {k: _plain(part) if _is_batch(part) else part for k, part in value.__dict__.items()}
-    return value
+    return map_tree(lambda _, leaf: leaf, value, _children)
 
 
-def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A `Batch` of the changed leaves, as they are: its constructor would convert a `Column`."""
-    if not (isinstance(value, dict) or _is_batch(value)):
-        return change(value)
+def _mapped(value: Any, change: Callable[[str, Any], Any]) -> Any:
+    return map_tree(change, value, _children, "", _as_batch)
+
+
+def _as_batch(parts: dict[str, Any]) -> Any:
+    """Its constructor would convert a `Column`."""
     batch = Batch.__new__(Batch)
-    for key, part in value.items():
-        batch.__dict__[key] = _mapped(part, change)
+    batch.__dict__.update(parts)
     return batch
 
 
@@ -417,7 +431,7 @@ def _plan_of(path: str, shape: Shape, dtype: Any) -> Plan:
 def _take(column: Any, slots: Array, leaves: list[Array]) -> Any:
     """`leaves` are the observations at `slots`."""
 
-    def rows(leaf: Any) -> Any:
+    def rows(_: str, leaf: Any) -> Any:
         if isinstance(leaf, Column):
             return leaves[leaf.leaf]
         return leaf.take(slots, 0) if isinstance(leaf, np.ndarray) else leaf[slots].clone()

@@ -11,17 +11,20 @@ import torch
 from obsbuf._arguments import whole_number
 from obsbuf._arraydict.arraydict import ArrayDict, assemble
 from obsbuf._contract.field import Field, with_remedies
+from obsbuf._contract.nests import leaves_of, map_tree
 from obsbuf._contract.schema import Schema, as_schema
-from obsbuf._contract.tree import Branch, Node, fields_of, grow, join, offering
+from obsbuf._contract.tree import Branch, Node, fields_of, grow, offering
 from obsbuf._contract.values import read_array
 from obsbuf._core import native
 from obsbuf._device.names import device_of
+from obsbuf._device.outgoing import allocator
 from obsbuf._device.tensors import dtype_name, to_host
 from obsbuf._errors import DeviceError, StructureError, brief
 from obsbuf._memory.limits import available_cores
 from obsbuf._memory.packing import Array, Shape
+from obsbuf._pickling import read_state, versioned
 from obsbuf._steps.declarations import storable
-from obsbuf.integrations._rows import pooled, set_by_first
+from obsbuf.integrations._rows import LARGEST_KEPT, set_by_first
 
 try:
     from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
@@ -32,7 +35,7 @@ except ImportError as error:
 
 __all__ = ["Storage", "from_tensordict", "to_tensordict"]
 
-_REBUILT = {"_tensors", "_arrays", "_addresses", "_targets", "_build"}
+_REBUILT = {"_tensors", "_arrays", "_addresses", "_transfer", "_build"}
 _FIRST = set_by_first("write", "schema=")
 _FORKED = (
     "This process inherited the storage in a fork, so its parent would count these rows but never "
@@ -46,7 +49,12 @@ def to_tensordict(block: ArrayDict) -> TensorDict:
         fix = "Put the fields in a dict, and use ArrayDict.zeros."
         raise StructureError("", "an ArrayDict with keys", brief(block), fix)
     tensors = map(torch.as_tensor, block._leaves)
-    return TensorDict(_keyed(block.schema._tree, tensors), block.batch_shape)
+    keyed = map_tree(
+        lambda *_: next(tensors),
+        block.schema._tree,
+        lambda _, node: getattr(node, "children", None),
+    )
+    return TensorDict(keyed, block.batch_shape)
 
 
 def from_tensordict(data: TensorDictBase, schema: Any = None) -> ArrayDict:
@@ -56,7 +64,7 @@ def from_tensordict(data: TensorDictBase, schema: Any = None) -> ArrayDict:
         schema = Schema(_inferred(value, len(batch), None, on_device=True))
     schema = as_schema(schema).stored
     (schema._plan if batch else schema._item_plan).check(value, batch)
-    return assemble(schema, batch, list(_leaves(schema._tree, value)))
+    return assemble(schema, batch, _leaves(schema, value))
 
 
 class Storage(LazyTensorStorage):  # type: ignore[misc]
@@ -124,9 +132,9 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
             found = super().get(index)
             is_view = any(part is ... or isinstance(part, slice) for part in parts)
             return found if is_view else found.clone()
-        targets = self._targets(rows.shape)
-        native.take_rows(targets, self._columns(), rows.ravel(), self._threads)
-        return self._build(map(torch.from_numpy, targets), rows.shape)
+        fetch = self._transfer(rows.shape).fetch
+        tensors = fetch(native.take_rows, self._columns(), rows.ravel(), self._threads)
+        return self._build(iter(tensors), rows.shape)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["initialized"]:
@@ -137,10 +145,12 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return {key: state[key] for key in state.keys() - _REBUILT}
+        state["_declared"] = self._declared and Schema(self._declared)
+        return versioned({key: state[key] for key in state.keys() - _REBUILT})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        state = read_state("TorchRL storage", state)
+        super().__setstate__(state | {"_declared": state["_declared"] and state["_declared"]._tree})
         if self.initialized:
             self._adopt()
 
@@ -159,13 +169,13 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
             self._share_memory_()
 
     def _adopt(self) -> None:
-        tree = self._schema._tree
+        plan = self._schema._plan
         self._storage.lock_()  # so that no tensor is replaced behind `_tensors`
-        self._tensors = list(_leaves(tree, self._storage))
+        self._tensors = _leaves(self._schema, _plain(self._storage))
         self._arrays: list[Array] = []
         self._addresses: list[int] = []
-        self._targets = pooled(self._schema._plan.specs)
-        self._build = _builder(tree, self._storage, self.ndim)
+        self._transfer = allocator(plan.specs_by_path, "cpu", largest_kept=LARGEST_KEPT)
+        self._build = _builder(plan.tree, self._storage, self.ndim)
         self._threads, self._process = available_cores(), os.getpid()
 
     def _columns(self) -> list[Array]:
@@ -222,18 +232,19 @@ def _declared(schema: Any) -> Node:
     return offering(tree, batch="", ignore="")  # ignoring would drop every undeclared key
 
 
-def _plain(data: Any, path: str = "", *, copies: bool = True) -> dict[str, Any]:
-    if not isinstance(data, TensorDictBase) or is_non_tensor(data):
-        fix = "Only tensors in TensorDicts can be held: wrap, convert or exclude it."
-        raise StructureError(path, "a TensorDict of tensors", f"a {type(data).__name__}", fix)
-    if not copies and isinstance(data, LazyStackedTensorDict):
-        raise StructureError(path, "one tensor for each key", "a lazy stack", "Call .contiguous().")
-    return {
-        key: part
-        if isinstance(part, torch.Tensor)
-        else _plain(part, join(path, key), copies=copies)
-        for key, part in data.items()
-    }
+def _plain(data: Any, *, copies: bool = True) -> Any:
+    def children(path: str, part: Any) -> dict[str, Any] | None:
+        if path and isinstance(part, torch.Tensor):
+            return None
+        if not isinstance(part, TensorDictBase) or is_non_tensor(part):
+            fix = "Only tensors in TensorDicts can be held: wrap, convert or exclude it."
+            raise StructureError(path, "a TensorDict of tensors", f"a {type(part).__name__}", fix)
+        if not copies and isinstance(part, LazyStackedTensorDict):
+            fix = "Call .contiguous()."
+            raise StructureError(path, "one tensor for each key", "a lazy stack", fix)
+        return dict(part.items())
+
+    return map_tree(lambda _, tensor: tensor, data, children)
 
 
 def _inferred(
@@ -264,18 +275,8 @@ def _inferred(
     return grow((value, declared), expand)
 
 
-def _keyed(node: Node, leaves: Iterator[Any]) -> Any:
-    if isinstance(node, Field):
-        return next(leaves)
-    return {key: _keyed(child, leaves) for key, child in node.children.items()}
-
-
-def _leaves(node: Node, value: Any) -> Iterator[Any]:
-    if isinstance(node, Field):
-        yield value
-    else:
-        for key, child in node.children.items():
-            yield from _leaves(child, value[key])
+def _leaves(schema: Schema, value: dict[str, Any]) -> list[Any]:
+    return list(map(leaves_of(value).__getitem__, schema.fields))
 
 
 def _copy_batch_axes(item: TensorDictBase, storage: TensorDictBase) -> None:

@@ -1,13 +1,10 @@
 """Buffers and a vector env for Stable-Baselines3. docs/sb3.md shows the lines to change."""
 
-import sys
-
 try:
     import stable_baselines3  # noqa: F401
 except ImportError as error:
     raise ImportError('This adapter needs Stable-Baselines3: pip install "obsbuf[sb3]"') from error
 
-from obsbuf.integrations._sb3 import layout as _layout
 from obsbuf.integrations.sb3._replay import DictReplayBuffer, ReplayBuffer
 from obsbuf.integrations.sb3._rollout import DictRolloutBuffer, RolloutBuffer
 from obsbuf.integrations.sb3._vec_env import VecEnv
@@ -16,4 +13,3 @@ __all__ = ["DictReplayBuffer", "DictRolloutBuffer", "ReplayBuffer", "RolloutBuff
 
 for _name in __all__:
     globals()[_name].__module__ = __name__  # the name that saved models and buffers record
-sys.modules["obsbuf.integrations._sb3_layout"] = _layout  # as older rollout pickles name it

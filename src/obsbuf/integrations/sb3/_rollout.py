@@ -15,11 +15,12 @@ from obsbuf._contract.remedies import FIXED
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Branch, Node, map_fields, offering
 from obsbuf._core import native
+from obsbuf._device.outgoing import allocator
 from obsbuf._memory.limits import available_cores, require_memory
 from obsbuf._memory.packing import Array, Spec
+from obsbuf._pickling import State, read_state, versioned
 from obsbuf._steps.declarations import SCALAR, fraction, storable
 from obsbuf.integrations._sb3.layout import (
-    Couriers,
     Fixed,
     field_of,
     flags,
@@ -34,6 +35,8 @@ from obsbuf.integrations._sb3.layout import (
 _ADDED = {"reward": "rewards", "episode_start": "episode_starts"}
 _ADDED |= {"value": "values", "log_prob": "log_probs"}
 _SAMPLED = ("values", "log_probs", "advantages", "returns")
+_DERIVED = {"_plan", "_keys", "_obs_specs", "_specs", "_shapes", "_rows", "_allocators"}
+_DERIVED |= {"_threads", "_fits"}
 
 
 class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
@@ -63,11 +66,15 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
             )
         steps = whole_number("buffer_size", buffer_size, least=1)
         envs = whole_number("n_envs", n_envs, least=1)
-        obs = map_fields(obs_tree(observation_space), _normalizable)
-        action = in_float32(field_of("action", action_space))
+        self._declare(observation_space, action_space, steps, envs)
         buffers.BaseBuffer.__init__(self, steps, observation_space, action_space, device, envs)
         self.gamma, self.gae_lambda = fraction("gamma", gamma), fraction("gae_lambda", gae_lambda)
+        self.reset()
 
+    def _declare(self, observation_space: Any, action_space: Any, steps: int, envs: int) -> None:
+        """Sets the attributes in `_DERIVED`."""
+        obs = map_fields(obs_tree(observation_space), _normalizable)
+        action = in_float32(field_of("action", action_space))
         parts = {"obs": obs, "action": action} | dict.fromkeys(_ADDED, SCALAR)
         parts = {name: storable(name, Schema(part)) for name, part in parts.items()}
         self._plan = Plan(Branch(parts, is_tuple=True))
@@ -79,9 +86,17 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
         )
         self._shapes = [spec.shape for spec in self._plan.specs((steps, envs))]
         self._rows = np.arange(steps * envs, dtype=np.int64).reshape(steps, envs).T.ravel()
-        self._couriers = Couriers(functools.partial(_batch_specs, obs, action))
+        specs = functools.partial(_batch_specs, obs, action)
+        # By device, as SB3 may change a buffer's.
+        self._allocators = functools.lru_cache(2)(functools.partial(allocator, specs))
         self._threads, self._fits = available_cores(), False
-        self.reset()
+
+    def __getstate__(self) -> State:
+        return versioned({name: part for name, part in vars(self).items() if name not in _DERIVED})
+
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(read_state("SB3 rollout buffer", state))
+        self._declare(self.observation_space, self.action_space, self.buffer_size, self.n_envs)
 
     def reset(self) -> None:
         """Begin a rollout in new arrays, so that whoever kept the last ones has them unchanged."""
@@ -134,8 +149,8 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
         self._require_full()
         rows = self._rows[batch_inds]
         columns = self._obs_columns() + self._columns("actions", *_SAMPLED)
-        courier = self._couriers.to(self.device)(len(rows))
-        tensors = courier.fetch(native.take_rows, columns, rows, self._threads)
+        transfer = self._allocators(self.device)(len(rows))
+        tensors = transfer.fetch(native.take_rows, columns, rows, self._threads)
         kind: Any = RolloutBufferSamples if self._keys is None else DictRolloutBufferSamples
         return kind(self._nested(tensors), *tensors[len(self._obs_specs) :])
 

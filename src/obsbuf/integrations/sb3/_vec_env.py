@@ -12,10 +12,10 @@ from stable_baselines3.common import vec_env
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import map_fields
 from obsbuf._steps.declarations import storable
-from obsbuf._vector.crew import Crew
 from obsbuf._vector.env import _shares
 from obsbuf._vector.group import Group
 from obsbuf._vector.spaces import unnamed
+from obsbuf._vector.worker_pool import WorkerPool
 from obsbuf.integrations._sb3 import envs as hosted
 from obsbuf.integrations._sb3.layout import rounding
 
@@ -44,15 +44,17 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout: expected seconds above 0, or None; found {timeout!r}.")
         factories = [functools.partial(hosted.Hosted, make, i) for i, make in enumerate(makers)]
-        self._crew = Crew(factories, _shares(len(makers), 1, num_workers), start_method, timeout)
+        self._pool = WorkerPool(
+            factories, _shares(len(makers), 1, num_workers), start_method, timeout
+        )
         try:
             self._set_up()
         except BaseException:
-            self._crew.stop()
+            self._pool.stop()
             raise
 
     def _set_up(self) -> None:
-        descriptions = self._crew.ask("making the envs", "build")
+        descriptions = self._pool.ask("making the envs", "build")
         obs_space, action_space, metadata, _ = descriptions[0]
         for row, (*spaces, _, _) in enumerate(descriptions):
             if spaces != (first := [obs_space, action_space]):
@@ -62,7 +64,7 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
         action = storable("action", Schema(action))
         self._nest = obs._plan.nest
         envs = range(len(descriptions))
-        self._group = Group(self._crew, envs, obs._tree, action, "SameStep", None)
+        self._group = Group(self._pool, envs, obs._tree, action, "SameStep", None)
         self._group.send_name, self._group.recv_name = "step_async()", "step_wait()"
         super().__init__(len(envs), obs_space, action_space)
         self.metadata = metadata | self.metadata
@@ -70,25 +72,24 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
             raise ValueError("env_fns: several gave the same env. Each call must make a new one.")
 
     def reset(self) -> Any:
-        self._crew.require_running()
+        self._pool.require_running()
         self._group.send_reset(self._seeds, self._options, np.ones(self.num_envs, bool))
-        leaves, infos = self._group.receive()
+        columns, infos = self._group.receive()
         self.reset_infos = [info for _, info in infos]
         self._reset_seeds()
         self._reset_options()
-        return self._nest(leaves)
+        return self._nest(columns.obs)
 
     def step_async(self, actions: Any) -> None:
-        self._crew.require_running()
+        self._pool.require_running()
         self._group.require_steppable()
         if isinstance(self.action_space, MultiBinary):
             actions = _as_bools(actions)
         self._group.send_step(actions)
 
     def step_wait(self) -> Any:
-        self._crew.require_running()
-        leaves, reported = self._group.receive()
-        reward, terminated, truncated = leaves[-3:]
+        self._pool.require_running()
+        (obs, reward, terminated, truncated), reported = self._group.receive()
         dones = terminated | truncated
         ended, timeouts = dones.tolist(), (truncated > terminated).tolist()
         infos: list[dict[str, Any]] = [{} for _ in ended]
@@ -102,10 +103,10 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
                 self.reset_infos[row] = info
         for info, timeout in zip(infos, timeouts, strict=True):
             info["TimeLimit.truncated"] = timeout
-        return self._nest(leaves), reward.astype(np.float32), dones, infos
+        return self._nest(obs), reward.astype(np.float32), dones, infos
 
     def close(self) -> None:
-        self._crew.stop()
+        self._pool.stop()
         vars(self).pop("_group", None)  # and with it the shared memory
 
     def has_attr(self, attr_name: str) -> bool:
@@ -135,11 +136,11 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
 
     def _visit(self, indices: Any, job: Callable[..., Any], *arguments: Any) -> list[Any]:
         """The results of `job(env, *arguments)`, in the order of `indices`."""
-        self._crew.require_running()
+        self._pool.require_running()
         self._group.require_idle()
         indices = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
         numbers = [range(self.num_envs)[index] for index in indices]
-        results = self._crew.ask("a call", "call", "visit", (numbers, job, arguments), {})
+        results = self._pool.ask("a call", "call", "visit", (numbers, job, arguments), {})
         return [results[number].pop(0) for number in numbers]
 
 

@@ -1,7 +1,7 @@
-"""Guides tell the C core which facts about a value a rule's verdict depends on.
+"""Trace steps tell the C core which facts about a value a rule's verdict depends on.
 
 The facts make up a trace. Two values with equal traces must get the same verdict, so whatever a
-rule reads from a value, its guide notes. Of a named axis, a rule reads only whether it agrees with
+rule reads from a value, its tracer notes. Of a named axis, a rule reads only whether it agrees with
 the others of that name. So a trace leaves out sizes that agree, and one verdict serves them all.
 """
 

@@ -26,15 +26,15 @@ _BUSY_SECONDS = 1  # for a worker that is still in a call which nobody awaits
 _serials = itertools.count()
 
 
-class Member(NamedTuple):
+class WorkerHandle(NamedTuple):
     group: range
     envs: range
     channel: ParentEnd
     process: WorkerProcess
 
 
-class Crew:
-    """Every wait watches all the workers and the deadline. If either fails, the crew stops."""
+class WorkerPool:
+    """Every wait watches all the workers and the deadline. If either fails, the pool stops."""
 
     def __init__(
         self,
@@ -45,16 +45,16 @@ class Crew:
     ) -> None:
         if context is None or isinstance(context, str):
             context = multiprocessing.get_context(context)
-        self.members: list[Member] = []
+        self.workers: list[WorkerHandle] = []
         self.codec = Codec(forked=context.get_start_method() == "fork")
         self._owner = os.getpid()
         self._stopped = ""
-        self._awaited: Member
+        self._awaited: WorkerHandle
         self._task = "start"
         self._is_waiting = False
         self._ending = threading.RLock()  # a watchdog thread may close it during a call
         # This runs at exit before multiprocessing waits for its children, and never in a fork.
-        multiprocessing.util.Finalize(self, _stop, (self.members, self._ending), exitpriority=1)
+        multiprocessing.util.Finalize(self, _stop, (self.workers, self._ending), exitpriority=1)
         self.memories = {group: BlockToCome() for group in dict(shares)}  # for their exchanges
 
         channels, serial = new_channels(len(shares)), next(_serials)
@@ -66,11 +66,11 @@ class Crew:
                 channel = ParentEnd(channel_memory(channels, number))
                 with HeldSignals():
                     process = WorkerProcess(context, f"{WORKER_NAME}{number}", worker.main, task)
-                    self.members.append(Member(group, envs, channel, process))
+                    self.workers.append(WorkerHandle(group, envs, channel, process))
             self._timeout = max(timeout or math.inf, _START_SECONDS)
-            for member, each in zip(self.members, factories_of, strict=True):
-                self.send("start", [member], self.codec.dumps(("greet", (each.pickled,))))
-            self.receive("start", self.members)
+            for handle, each in zip(self.workers, factories_of, strict=True):
+                self.send("start", [handle], self.codec.dumps(("start", (each.pickled,))))
+            self.receive("start", self.workers)
             self._timeout = timeout or math.inf
         except BaseException:
             self.stop()
@@ -78,28 +78,28 @@ class Crew:
 
     def ask(self, task: str, method: str, *arguments: Any) -> list[Any]:
         """Call a method of every worker."""
-        self.send(task, self.members, self.codec.dumps((method, arguments)))
-        return self.receive(task, self.members)
+        self.send(task, self.workers, self.codec.dumps((method, arguments)))
+        return self.receive(task, self.workers)
 
-    def send(self, task: str, members: list[Member], request: bytes) -> None:
+    def send(self, task: str, workers: list[WorkerHandle], request: bytes) -> None:
         self._begin(task)
         try:
             self._is_waiting = True
-            for member in members:
-                self._awaited = member
-                member.channel.send(request, self._watch)
+            for handle in workers:
+                self._awaited = handle
+                handle.channel.send(request, self._watch)
         finally:
             self._is_waiting = False
 
-    def receive(self, task: str, members: list[Member]) -> list[Any]:
+    def receive(self, task: str, workers: list[WorkerHandle]) -> list[Any]:
         """The items of all their replies, in order."""
         self._begin(task)
         replies = []
         try:
             self._is_waiting = True
-            for member in members:
-                self._awaited = member
-                replies.append(member.channel.receive(self._watch))
+            for handle in workers:
+                self._awaited = handle
+                replies.append(handle.channel.receive(self._watch))
         finally:
             self._is_waiting = False
         return [item for reply in replies if reply for item in self._items(reply)]
@@ -114,7 +114,7 @@ class Crew:
             )
 
     def _require_open(self) -> None:
-        if self._stopped or not self.members:
+        if self._stopped or not self.workers:
             reason = self._stopped or "was closed, as the program is ending"
             raise ClosedEnvironmentError(f"The vector env {reason}. Make a new one.")
         if os.getpid() != self._owner:
@@ -124,7 +124,7 @@ class Crew:
         """`seconds` is how long the workers get to close their envs, in place of the usual time."""
         self._stopped = self._stopped or reason
         if os.getpid() == self._owner:
-            _stop(self.members, self._ending, seconds)
+            _stop(self.workers, self._ending, seconds)
 
     def _begin(self, task: str) -> None:
         self.require_running()
@@ -140,16 +140,16 @@ class Crew:
     def _watch(self) -> None:
         with self._ending:
             self._require_open()  # a signal handler may have closed it
-            for member in self.members:
-                if ending := member.process.ending():
-                    self._fail(RuntimeError, member, f"{ending} during {self._task}")
+            for handle in self.workers:
+                if ending := handle.process.ending():
+                    self._fail(RuntimeError, handle, f"{ending} during {self._task}")
         if self._stopwatch.seconds() > self._timeout:
             self._awaited.process.kill()
             problem = f"did not finish {self._task} within the timeout of {self._timeout:g} s"
             self._fail(TimeoutError, self._awaited, problem)
 
-    def _fail(self, kind: type[Exception], member: Member, problem: str) -> NoReturn:
-        envs, last = member.envs, member.channel.current_env[0]
+    def _fail(self, kind: type[Exception], handle: WorkerHandle, problem: str) -> NoReturn:
+        envs, last = handle.envs, handle.channel.current_env[0]
         names = f"envs {envs[0]} to {envs[-1]}" if len(envs) > 1 else f"env {envs[0]}"
         message = f"The worker for {names} {problem}"
         if self._task == "start":
@@ -160,17 +160,17 @@ class Crew:
         raise kind(f"{message}.")
 
 
-def _stop(members: list[Member], lock: Any, seconds: float | None = None) -> None:
+def _stop(workers: list[WorkerHandle], lock: Any, seconds: float | None = None) -> None:
     """May be interrupted, and called again, from a signal handler too."""
     stopwatch = Stopwatch(POLL_SECONDS)
     with lock:
         try:
             limits = {
-                member.process: _BUSY_SECONDS if member.channel.is_busy else _CLOSE_SECONDS
-                for member in members
+                handle.process: _BUSY_SECONDS if handle.channel.is_busy else _CLOSE_SECONDS
+                for handle in workers
             }
-            for member in members:
-                member.channel.close()
+            for handle in workers:
+                handle.channel.close()
             for process, limit in limits.items():
                 while stopwatch.seconds() < (limit if seconds is None else seconds):
                     with HeldSignals():
@@ -178,5 +178,5 @@ def _stop(members: list[Member], lock: Any, seconds: float | None = None) -> Non
                             break
         finally:
             with HeldSignals():
-                end([member.process for member in members])
-                members.clear()
+                end([handle.process for handle in workers])
+                workers.clear()

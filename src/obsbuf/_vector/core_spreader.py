@@ -13,14 +13,14 @@ from obsbuf._core import native
 _SOONEST, _LATEST = 0.001, 0.5  # seconds from one move to the next
 
 
-class Seat:
+class CoreSpreader:
     """`cores` is shared, and has the core that each worker was last seen on, plus one."""
 
     def __init__(self, cores: memoryview, number: int) -> None:
         self._cores, self._number, self._earlier = cores, number, cores[:number]
         self._pause, self._next_move = _SOONEST, 0.0
 
-    def look_around(self) -> None:
+    def move_if_crowded(self) -> None:
         self._cores[self._number] = core = native.current_core() + 1
         if core and core in self._earlier and (now := time.monotonic()) >= self._next_move:
             # A scheduler that undoes each move at once knows of other work on that core.

@@ -1,0 +1,96 @@
+"""Which slot of an exchange the workers fill next, and how it is handed to the caller."""
+
+import os
+import weakref
+from typing import Protocol
+
+import numpy as np
+
+from obsbuf._core import native
+from obsbuf._device.cuda import Gpu, gpu_for
+from obsbuf._device.outgoing import BatchTransfer
+from obsbuf._device.tensors import to_device
+from obsbuf._device.transfer import RING_SLOTS, Ring, copying
+from obsbuf._memory.packing import Array, Packing
+from obsbuf._vector.exchange import LENT_SLOTS, STAGING, Columns, Exchange, columns_of
+
+
+class ResultSlots(Protocol):
+    def next_slot(self) -> int:
+        """A slot that workers may overwrite now."""
+
+    def take(self, slot: int) -> Columns:
+        """Its columns, which are the caller's from now on."""
+
+
+def result_slots_for(exchange: Exchange, device: str | None) -> ResultSlots:
+    gpu = gpu_for(device)
+    return _PinnedSlots(exchange, gpu) if gpu else _HostSlots(exchange, device)
+
+
+class _PinnedSlots:
+    """Workers write straight into pinned memory, which goes to the GPU in one copy."""
+
+    def __init__(self, exchange: Exchange, gpu: Gpu) -> None:
+        self._paths, self._packing = list(exchange.result_plan.fields), exchange.packing
+        self._ring = Ring(gpu, exchange.root(0, RING_SLOTS))
+
+    def next_slot(self) -> int:
+        return self._ring.next_slot()
+
+    def take(self, slot: int) -> Columns:
+        return columns_of(self._ring.send(slot, self._paths, self._packing)())
+
+
+class _HostSlots:
+    """On the CPU, lends the slots themselves. Otherwise, or if all are held, copies."""
+
+    def __init__(self, exchange: Exchange, device: str | None) -> None:
+        self._exchange, self._device = exchange, device
+        paths = columns_of(list(exchange.result_plan.fields)).obs
+        specs = columns_of(exchange.packing.specs).obs
+        self._transfer = BatchTransfer(dict(zip(paths, specs, strict=True)), device)
+        self._obs = Packing(specs)
+        # Roots that only lent views refer to, so that their reference counts tell what is held.
+        lent = range(LENT_SLOTS if device in (None, "cpu") else 0)
+        self._roots = [exchange.root(slot) for slot in lent]
+        self._numbers = {id(root): slot for slot, root in enumerate(self._roots)}
+        self._root: Array | None = None  # of the slot being filled
+        _all_host_slots.add(self)
+
+    def next_slot(self) -> int:
+        (self._root,) = native.lease((self._roots,))
+        return STAGING if self._root is None else self._numbers[id(self._root)]
+
+    def take(self, slot: int) -> Columns:
+        (obs, reward, terminated, truncated), device = self._exchange.slots[slot], self._device
+        # Rewards and flags are copied, so that a list of them holds no slot. MPS has no float64.
+        reward = reward.astype(np.float32) if device and device[:3] == "mps" else reward.copy()
+        outcome = [reward, terminated.copy(), truncated.copy()]
+        root, self._root = self._root, None
+        obs = self._transfer.send(copying(obs))() if root is None else self._obs.views(root)
+        if device:
+            obs, outcome = (
+                obs if root is None else to_device(obs, device),
+                to_device(outcome, device),
+            )
+        return Columns(obs, *outcome)
+
+    def retire_held_slots(self) -> None:
+        kept = [root for root in self._roots if root is self._root]
+        while (root := native.lease((self._roots,))[0]) is not None:
+            kept.append(root)
+        self._roots = kept
+
+
+_all_host_slots: weakref.WeakSet[_HostSlots] = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    """A forked child keeps the observations held now, and this process cannot see it let go."""
+    for slots in list(_all_host_slots):
+        slots.retire_held_slots()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)
