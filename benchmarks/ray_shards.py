@@ -36,20 +36,23 @@ class Ours:
         return self.buffer.sample(size)
 
     def shard_seconds(self):
-        return in_actor(self.buffer._link.shards[0], lambda _: time.process_time())
+        return in_actor(self.buffer._connection.shards[0], lambda _: time.process_time())
 
     def wire_bytes(self):
         """For each step, as Ray serializes the calls."""
-        link, sizes = self.buffer._link, []
-        context, send = ray._private.worker.global_worker.get_serialization_context(), link.send
+        connection, sizes = self.buffer._connection, []
+        context, send = (
+            ray._private.worker.global_worker.get_serialization_context(),
+            connection.send,
+        )
 
         def measured(*call):
             sizes.append(context.serialize(call).total_bytes)
             return send(*call)
 
-        link.send = measured
+        connection.send = measured
         self.ingest()
-        del link.send
+        del connection.send
         return sum(sizes) / STEPS
 
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from obsbuf import ArrayDict, DTypeError, Field, ReplayBuffer
 from obsbuf._core import native
+from obsbuf._steps.reads import TRANSITIONS
 from tests.support import DTYPES, assert_same, linux_only, random_values, run_script
 
 pytestmark = pytest.mark.core
@@ -221,10 +222,11 @@ def test_native_entry_points_refuse_what_would_leave_their_buffers():
         native.post(bytearray(4), 1)
 
     storage = ReplayBuffer(4, obs=Field("3", "uint8"), action=Field((), "int8"))._storage
-    for short in range(len(specs := list(storage.settings.sample_specs(5).values()))):
+    read = storage.plan(TRANSITIONS)
+    for short in range(len(specs := list(read.specs(5).values()))):
         targets = [np.empty(*spec)[i == short :] for i, spec in enumerate(specs)]
         with pytest.raises(ValueError, match="do not hold one batch"):
-            storage._store.sample(0, 0.0, targets)
+            storage.sample_into(targets, read, 5)
 
 
 @linux_only

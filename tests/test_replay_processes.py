@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from obsbuf import Prioritized, ReplayBuffer
 from obsbuf._memory import claims
+from obsbuf._steps.reads import parse_read
 from tests import mutants, races
 from tests.races import RUN, counters, new_buffer, running, step, verify, write
 from tests.support import START_METHODS, linux_only, run_script, wait_until
@@ -217,15 +218,18 @@ def test_links_and_picks_that_hold_anything_lead_nowhere_outside_the_block():
     write(buffer.writer(), 0, steps=9)
     records, store = buffer._storage._records, buffer._storage._store
     words = np.frombuffer(records.block.mapping, np.uint32)[256:]  # all but the lanes' heads
-    picks, _ = store.draw(8, 0)
-    targets = [np.empty(*spec) for spec in buffer._settings.batch_specs((8,), first=False).values()]
+    plan = buffer._storage.plan(parse_read({"obs": [-1, 0], "next_obs": 1, "reward": 0}))
+    picks, _ = store.draw(reading := buffer._storage._readings(plan), 8)
+    targets = [np.empty(*spec) for spec in plan.specs(8).values()]
     for _ in range(200):
         words[:] = rng.choice([0, 1, 2, 3, 9, 40, 2**31, 2**32 - 1], len(words))
-        assert store.gather(picks, 0, 0.0, False, False, targets)
-    for column, value in [(1, -1), (1, 7), (2, -1), (2, 2), (3, 99)]:
-        np.frombuffer(bad := picks.copy(), np.int64).reshape(8, 4)[-1, column] = value
+        assert store.gather(targets, reading, picks, 2, 0.5)
+    slot, before, after, lane = 1, 2, 3, 4
+    places = [(slot, -1), (slot, 7), (before, -1), (before, 3), (after, -1), (after, 3), (lane, 2)]
+    for column, value in places:
+        np.frombuffer(bad := picks.copy(), np.int64).reshape(8, 5)[-1, column] = value
         with pytest.raises(ValueError, match="not those of this batch"):
-            store.gather(bad, 0, 0.0, False, False, targets)
+            store.gather(targets, reading, bad, 2, 0.5)
 
 
 @pytest.mark.core
@@ -243,7 +247,7 @@ def test_a_refused_step_overwrites_no_live_one():
 
 
 def test_saving_beside_writers_keeps_only_whole_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("obsbuf._replay.storage._PIECE_BYTES", 100_000)
+    monkeypatch.setattr("obsbuf._replay.settings._PIECE_BYTES", 100_000)
     buffer = new_buffer(200, num_envs=2, sampler=Prioritized())
     with running(write, buffer.writer([0]), 1), running(write, buffer.writer([1]), 1):
         wait_until(lambda: len(buffer) == 200, "the buffer to fill")

@@ -79,11 +79,11 @@ def stored(buffer, shard):
     def read(self):
         return [t for piece in self._buffer._transitions() for t in piece["action"].tolist()]
 
-    return in_actor(buffer._link.shards[shard], read)
+    return in_actor(buffer._connection.shards[shard], read)
 
 
 def kill(buffer, shard):
-    os.kill(in_actor(buffer._link.shards[shard], lambda _: os.getpid()), signal.SIGKILL)
+    os.kill(in_actor(buffer._connection.shards[shard], lambda _: os.getpid()), signal.SIGKILL)
 
 
 def misfit(found, masses):
@@ -153,7 +153,7 @@ def test_draws_and_weights_are_those_of_one_buffer():
         fill(buffer, 1, range(60, 66))
         nodes = [
             in_actor(shard, lambda _: ray.get_runtime_context().get_node_id())
-            for shard in buffer._link.shards
+            for shard in buffer._connection.shards
         ]
         assert len(set(nodes)) == 2
         batch = buffer.sample(40_000)
@@ -249,7 +249,7 @@ def test_a_shard_restarts_from_its_last_save_and_stores_no_step_twice(tmp_path):
         fill(buffer, 0, range(2000, 2020))
         old = buffer.sample(5000)
         kill(buffer, 0)
-        route.call = buffer._link.send(0, "measure", 0.0)  # the reply is lost in the kill
+        route.call = buffer._connection.send(0, "measure", 0.0)  # the reply is lost in the kill
         with pytest.warns(UserWarning, match="shard 0 has died") as caught:  # noqa: PT031
             count_up(writer, range(513, 530))
             writer.flush()
@@ -276,7 +276,7 @@ def test_a_shard_restarts_from_its_last_save_and_stores_no_step_twice(tmp_path):
         shutil.rmtree(tmp_path)
         kill(buffer, 1)
         with pytest.warns(UserWarning, match="shard 1 has") as caught:
-            wait_until(lambda: len(buffer) and buffer._link._lives[1], "the restart")
+            wait_until(lambda: len(buffer) and buffer._connection._generations[1], "the restart")
         assert "restarted empty: FileNotFoundError" in str(caught[-1].message)
 
 
@@ -284,7 +284,9 @@ def test_a_shard_restarts_from_its_last_save_and_stores_no_step_twice(tmp_path):
 def test_a_shard_that_dies_late_in_a_save_restarts_from_that_save(tmp_path, monkeypatch):
     def write_after_a_restart(*arguments, write=saving._write):
         kill(buffer, 0)
-        wait_until(lambda: len(buffer) == 0 and buffer._link._lives[0], "the restart", 90)
+        wait_until(
+            lambda: len(buffer) == 0 and buffer._connection._generations[0], "the restart", 90
+        )
         write(*arguments)
 
     monkeypatch.setattr(saving, "_write", write_after_a_restart)
@@ -297,7 +299,7 @@ def test_a_shard_that_dies_late_in_a_save_restarts_from_that_save(tmp_path, monk
 
 def test_sampling_goes_on_while_a_node_is_gone(cluster, tmp_path):
     with make(actor_options={"memory": 900 << 20}, timeout=1) as buffer:
-        frail = [in_actor(shard, lambda _: _is_frail()) for shard in buffer._link.shards]
+        frail = [in_actor(shard, lambda _: _is_frail()) for shard in buffer._connection.shards]
         lost, kept = frail.index(True), frail.index(False)
         for env in (0, 1):
             fill(buffer, env, range(100 * env, 100 * env + 10))
@@ -331,7 +333,7 @@ def test_sampling_goes_on_while_a_node_is_gone(cluster, tmp_path):
         for t in range(3):  # a learner's own steps for that shard do not hold up its sampling
             buffer.add([t], [t], [1.0], [t + 1], [False], [False], envs=[lost])
             assert set(buffer.sample(50).obs // 100) == {kept}
-        buffer._link.timeout = 60
+        buffer._connection.timeout = 60
         cluster.add_node(**NODE)
         wait_until(lambda: len(buffer) == 23, "the restart", 90)
         writer.close()
@@ -357,7 +359,7 @@ def test_the_limit_holds_back_each_side():
         with pytest.raises(TimeoutError, match="samples_per_insert"):
             buffer.sample(256)
 
-        buffer._link.timeout = 60
+        buffer._connection.timeout = 60
         own = types.SimpleNamespace(add=functools.partial(buffer.add, envs=[1]))
         collector = threading.Thread(target=count_up, args=(own, range(8192)))
         collector.start()
@@ -403,7 +405,7 @@ def test_a_loaded_buffer_carries_on(tmp_path):
         buffer.save(tmp_path)
         assert len(list(tmp_path.iterdir())) == 3
         with ShardedReplayBuffer.load(tmp_path) as loaded:
-            assert loaded._link.consult("lead") == 60 * 100 - 64
+            assert loaded._connection.consult("lead") == 60 * 100 - 64
             for each in (buffer, loaded):
                 fill(each, 1, [77])
             for name in ("obs", "index", "weight"):

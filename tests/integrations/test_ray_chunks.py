@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from obsbuf import Field, ReplayBuffer
 from obsbuf._distributed.chunks import Outbox, Reader
-from obsbuf._replay.storage import stack_of
+from obsbuf._steps.frames import stack_of
 from tests.support import assert_same, random_values
 
 FIELDS = [

@@ -19,7 +19,7 @@ from obsbuf import Field
 from obsbuf._checked.tracing import Kind
 from obsbuf._contract.values import quick_array
 from obsbuf._core import native
-from obsbuf._replay.storage import stack_of
+from obsbuf._steps.frames import frame_shape, stack_of
 from tests import mutants
 from tests.stress.arguments import MAPPINGS, fenced, fenced_bytes, spoiled, strided
 from tests.support import DTYPES, assert_same, in_fork, random_values
@@ -151,8 +151,7 @@ class Stores:
             reward_leaves=1,
             envs=self.envs,
             capacity=self.capacity,
-            n_step=self.n_step,
-            gamma=0.5,
+            spare_slots=1 + max((stack_of(field)[1] for field in self.obs), default=1),
             drops_reset_rows=rng.random() < 0.3,
             prioritized=self.prioritized,
             threads=2,
@@ -163,10 +162,11 @@ class Stores:
         self.is_sound, self.steps, self.last = rng.sound, {}, {}
         store.allowance, store.random = rng.choice((0, 9999, 2**40, 2**40)), rng.getrandbits(64)
         if rng.random() < 0.9:
-            rng.call(setattr, store, "top", 1.0, keep=(0, 1))
+            rng.call(setattr, store, "max_mass", 1.0, keep=(0, 1))
         for lane in rng.sample(range(self.envs + 1), 2):
             rng.call(store.set_lane, lane, rng.choice((0, 2**31 - 2, 2**32 - 2)), False, True)
         calls = [self.add] * 4 + [self.extend, self.sample, self.gather, self.find, self.others]
+        calls += [self.update]
         for _ in range(rng.randrange(30)):
             rng.choice(calls)()
         self.follow_any_links()
@@ -209,73 +209,122 @@ class Stores:
 
     def add(self):
         lanes = self.rng.sample(range(self.envs), self.rng.randint(1, self.envs))
-        self.write(self.store.add, lanes, None if lanes == [*range(self.envs)] else lanes)
+        keeps = fenced(self.rng, self.rng.numpy.random(len(lanes)) < 0.8)
+        masses = fenced(self.rng, self.rng.values(len(lanes), "float32"))
+        marks = self.rng.choice((None, (keeps, masses)))
+        self.write(self.store.add, lanes, None if lanes == [*range(self.envs)] else lanes, marks)
 
     def extend(self):
         lane, rows = self.rng.randint(0, self.envs), self.rng.randint(1, 7)
         firsts = fenced(self.rng, self.rng.values(rows, "bool"))
         self.write(self.store.extend, [lane] * rows, firsts, lane, 0)
 
-    def sizes(self):
-        length = self.rng.choice((0, 0, 1, 2, 3))
-        return self.rng.choice((1, 2, 5, 33)) * (length or 1), length
+    def reading(self):
+        """Some windows of some columns. The second result has each target's (leaf, index, spec)."""
+        rng, windows, targets = self.rng, [], []
+        length = rng.choice((1, 1, 1, 2, 3))
+        notes = {"first": "?", "discount": "f4", "weight": "f4", "mass": "f4", "mask": "?"}
+        for _ in range(rng.randint(1, 3)):
+            offsets = rng.choices((0, 0, 1, -1, 2, -3, 99, -(2**63)), k=rng.choice((1, 1, 2, 70)))
+            index, is_return = len(targets), len(offsets) == 1
+            columns = [("index", 0, (), "i8")]
+            columns += [(kind, 0, (), dtype) for kind, dtype in notes.items()]
+            columns += [("field", n, f.shape, f.dtype) for n, f in enumerate(self.fields)]
+            for n, field in enumerate(self.obs):
+                columns += [
+                    ("new_frame", n, frame_shape(field), field.dtype),
+                    ("whole", n, (2,), "?"),
+                ]
+            columns[1:] = rng.sample(columns[1:], rng.randrange(len(columns)))
+            described = tuple((kind, n, index + i) for i, (kind, n, *_) in enumerate(columns))
+            windows.append((np.array(offsets, np.int64).tobytes(), is_return, described))
+            for kind, n, shape, dtype in columns:
+                is_plain = not is_return or self.n_step == 1
+                is_plain |= n < len(self.obs) or n == len(self.fields) - 1
+                leaf = n if kind == "field" and is_plain else None
+                targets.append((leaf, index, ((len(offsets), *shape), dtype)))
+        is_bound = length == 1 and rng.random() < 0.7
+        fit = {"before": rng.choice((0, 0, 1)), "after": rng.choice((0, 0, 2))}
+        fit["from_start"] = rng.random() < 0.2
+        fit = {name: value * is_bound for name, value in fit.items()}
+        fit |= {"in_episode": is_bound, "length": length}
+        if reading := rng.call(native.Reading, self.store, tuple(windows), **fit):
+            self.is_sound &= rng.sound
+        return reading or native.Reading(self.store, tuple(windows), **fit), targets
 
-    def targets(self, rows, length):
-        specs = [(field.shape, field.dtype) for field in self.fields]
-        specs += [((), dtype) for dtype in ("f4", "i8", "f4", "bool")[: 3 + bool(length)]]
-        return [fenced(self.rng, np.zeros((rows, *shape), dtype)) for shape, dtype in specs]
+    def arrays(self, targets, rows):
+        return [fenced(self.rng, np.zeros((rows, *s), dtype)) for *_, (s, dtype) in targets]
 
-    def fill(self, function, *arguments, length, is_sound=True):
-        done, targets, n = self.rng.call(function, *arguments), arguments[-1], len(self.obs)
+    def fill(self, function, targets, rows, *arguments, is_sound=True):
+        done = self.rng.call(function, arrays := self.arrays(targets, rows), *arguments)
         if done and is_sound and self.is_sound and self.rng.sound:
-            rows = [self.steps[index] for index in targets[len(self.fields) + 1].tolist()]
-            whole = length or self.n_step == 1
-            for leaf in range(len(self.fields)) if whole else (*range(n), len(self.fields) - 1):
-                assert targets[leaf].tobytes() == np.stack([row[leaf] for row in rows]).tobytes()
-            self.rng.calls["rows compared"] += len(rows)
+            for (leaf, index, _), array in zip(targets, arrays, strict=True):
+                steps = [self.steps[each] for each in arrays[index].ravel().tolist()]
+                if leaf is not None:
+                    assert array.tobytes() == np.stack([step[leaf] for step in steps]).tobytes()
+            self.rng.calls["rows compared"] += rows
 
     def sample(self):
-        rows, length = self.sizes()
-        self.fill(self.store.sample, length, 0.5, self.targets(rows, length), length=length)
+        (reading, targets), rows = self.reading(), self.rng.choice((1, 2, 5, 33))
+        self.fill(self.store.sample, targets, rows, reading, rows, self.n_step, 0.5, 0.5)
 
     def gather(self):
-        rows, length = self.sizes()
-        self.rng.call(self.store.draw, self.rng.choice((0, 6)), length, keep=(0,))
-        if drawn := self.store.draw(rows, length):
-            arguments = drawn[0], length, -1.0, True, False, self.targets(rows, length)
-            self.fill(self.store.gather, *arguments, length=length)
+        (reading, targets), rows = self.reading(), self.rng.choice((1, 2, 5, 33))
+        self.rng.call(self.store.draw, reading, self.rng.choice((0, 6)), keep=(1,))
+        if drawn := self.store.draw(reading, rows):
+            arguments = reading, drawn[0], self.n_step, 0.5, 0.0, True, False
+            self.fill(self.store.gather, targets, rows, *arguments)
+
+    def indices(self):
+        return fenced(self.rng, np.array(self.rng.choices(list(self.steps), k=3), np.int64))
 
     def find(self):
         rng = self.rng
         if self.steps:
-            indices = fenced(rng, np.array(rng.choices(list(self.steps), k=3), np.int64))
-            if picks := rng.call(self.store.find, indices, False):
-                arguments = picks, 0, 0.0, False, False, self.targets(len(picks) // 32, 0)
-                self.fill(self.store.gather, *arguments, length=0, is_sound=rng.sound)
+            indices, (reading, targets) = self.indices(), self.reading()
+            if picks := rng.call(self.store.find, reading, indices, rng.random() < 0.5):
+                is_stored = rng.sound and self.store.find(reading, indices, False) is not None
+                arguments = reading, picks, self.n_step, 0.5
+                self.fill(self.store.gather, targets, 3, *arguments, is_sound=is_stored)
+            before, after = (fenced(rng, np.zeros(3, np.int64)) for _ in range(2))
+            if rng.call(self.store.extent, indices, before, after) and rng.sound:
+                assert ((before >= 0) & (after >= 0) & (before + after < 3 * self.capacity)).all()
             if self.prioritized and self.is_sound:
                 priorities = fenced(rng, 10 ** rng.numpy.uniform(-50, 38, 3))
                 assert (
                     rng.call(self.store.prioritize, indices, priorities, 0.6, 0.0) or not rng.sound
                 )
 
+    def update(self):
+        rng, leaf = self.rng, len(self.fields) - 1
+        if self.steps:
+            indices, mask = self.indices(), fenced(rng, rng.values(3, "bool"))
+            field = self.fields[leaf]
+            values = fenced(rng, rng.values((3, *field.shape), field.dtype.name))
+            done = rng.call(self.store.update, indices, mask, ((leaf, values),))
+            self.is_sound &= rng.sound or not done
+            for index, value in zip(indices[mask], values[mask], strict=True) if done else ():
+                self.steps[index] = [*self.steps[index][:leaf], value]
+
     def others(self):
         rng, store = self.rng, self.store
         rng.call(store.lane, rng.randint(0, self.envs))
         rng.call(store.lend, False)
         rng.call(store.enlist)
-        rng.call(store.set_returns, self.n_step, 0.5)
-        store.set_returns(self.n_step, 0.5)
+        rng.call(store.mass, self.reading()[0])
         if rng.random() < 0.3:
             rng.call(store.clear)
             assert len(store) == 0
 
     def follow_any_links(self):
         """As a reader may find them in the middle of an overwrite."""
-        rng, (rows, length) = self.rng, self.sizes()
-        if drawn := self.store.draw(rows, length):
+        rng, (reading, targets) = self.rng, self.reading()
+        if drawn := self.store.draw(reading, 5):
             links = np.array(rng.choices((0, 1, 2, 3, 4, 9, 40, 2**31, 2**32 - 1), k=61), np.uint32)
             self.records[:] = np.resize(links.view(np.uint8), len(self.records))
-            self.store.gather(drawn[0], length, 0.0, False, False, self.targets(rows, length))
+            rng.call(
+                self.store.gather, self.arrays(targets, 5), reading, drawn[0], self.n_step, 0.5
+            )
 
 
 def rollouts(rng):

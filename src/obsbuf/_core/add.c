@@ -177,9 +177,10 @@ static void publish(Store *store, const Pending *pending, bool first) {
     Lane *head = lane_of(store, lane);
     uint64_t step = count_of(store, lane);
     pending->record[store->first_offset] = first;
+    if (pending->mass) raise_max_mass(store, pending->mass);
     if (store->prioritized)
-        atomic_store_explicit(&store->masses[place_of(store, lane, pending->slot)], mass_word(step, store->common->top),
-                              memory_order_relaxed);
+        atomic_store_explicit(&store->masses[place_of(store, lane, pending->slot)],
+                              mass_word(step, pending->mass ? pending->mass : store->common->max_mass), memory_order_relaxed);
 
     /* A kill comes between two instructions, so only the compiler's order matters to `publishing`. */
     head->publishing = true;
@@ -195,17 +196,26 @@ static void publish(Store *store, const Pending *pending, bool first) {
 
 static bool is_empty(const Lane *head) { return head->count == head->floor; }
 
-static int add_step(Store *store, const Binding *step) {
+/* The next row starts an episode, and is no reset row. */
+static void skip_row(Store *store, ptrdiff_t lane) {
+    Lane *head = lane_of(store, lane);
+    if (head->publishing) take_over(store, lane);
+    head->cut = true;
+    head->ended = false;
+}
+
+/* The rows that are not kept follow the pending ones, up to `all_rows`. */
+static int add_step(Store *store, const Binding *step, ptrdiff_t all_rows) {
     int result = write_step(store, step);
     if (result != ADDED) return result;
+    for (ptrdiff_t row = store->rows; row < all_rows; row++) skip_row(store, store->pending[row].lane);
     EACH_PENDING {
         Lane *head = lane_of(store, pending->lane);
         bool cut = head->cut || is_empty(head);
         /* After a cut the env may be a new one, which has no reset row to give. */
         if (head->ended && store->drops_reset_rows && (!cut || pending->shared)) {
             if (!cut) result |= weigh_reset(store, head, pending);
-            head->cut = true;
-            head->ended = false;
+            skip_row(store, pending->lane);
             continue;
         }
         if (!cut) result |= head->ended ? weigh_reset(store, head, pending) : weigh_step(store, head, pending);
@@ -225,14 +235,36 @@ static bool read_lanes(Store *store, PyObject *lanes) {
     return true;
 }
 
+/* `marks` is a bool and a float32 for each row: whether it is kept, and its mass or 0. */
+static bool read_marks(Store *store, PyObject *marks) {
+    Py_buffer keeps, masses;
+    if (!PyArg_Parse(marks, "(y*y*)", &keeps, &masses)) return false;
+    bool good = keeps.len == store->rows && masses.len == 4 * store->rows;
+    ptrdiff_t kept = 0;
+    for (ptrdiff_t row = 0; good && row < store->rows; row++) {
+        if (!((const char *)keeps.buf)[row]) continue;
+        Mass given;
+        memcpy(&given, (const char *)masses.buf + 4 * row, sizeof given);
+        good = !given.bits || (given.mass >= FLT_MIN && given.mass <= FLT_MAX);
+        Pending pending = store->pending[row];
+        pending.mass = given.bits;
+        store->pending[row] = store->pending[kept], store->pending[kept++] = pending;
+    }
+    store->rows = kept;
+    PyBuffer_Release(&keeps), PyBuffer_Release(&masses);
+    return require(good, "expected a flag and a mass for each row");
+}
+
 PyObject *store_add(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
     Store *store = (Store *)self;
-    if (!require(nargs == 2, "expected a step and its lanes") || !read_lanes(store, args[1])) return NULL;
+    if (!require(nargs == 3, "expected a step, its lanes and its marks") || !read_lanes(store, args[1])) return NULL;
+    Py_ssize_t all_rows = store->rows;
+    if (args[2] != Py_None && !read_marks(store, args[2])) return NULL;
     Binding step;
-    int bound = bind_value(&step, store->plan, args[0], 1, &store->rows), result = REFUSED;
+    int bound = bind_value(&step, store->plan, args[0], 1, &all_rows), result = REFUSED;
     if (bound == 1) {
         PyThreadState *state = release_gil_for(store->rows * store->row_bytes / 2);
-        result = add_step(store, &step);
+        result = add_step(store, &step, all_rows);
         restore_gil(state);
     }
     unbind(&step);

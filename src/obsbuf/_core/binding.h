@@ -70,8 +70,8 @@ void prepare_item(Copy *copy, const Binding *binding, Py_ssize_t leaf);
 /* Reads a buffer's format into the input side of `cast`. False if it is no supported type. */
 bool read_format(const Py_buffer *view, Cast *cast);
 
-extern PyTypeObject *plan_type;
-extern PyType_Spec plan_spec, store_spec;
+extern PyTypeObject *plan_type, *store_type, *reading_type;
+extern PyType_Spec plan_spec, store_spec, reading_spec;
 extern PyMethodDef system_functions[];
 extern PyMethodDef rollout_functions[];
 int add_call_checks(PyObject *module);

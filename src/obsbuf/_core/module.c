@@ -46,20 +46,22 @@ static PyMethodDef functions[] = {{"copy", copy_array, METH_VARARGS, NULL},
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "obsbuf._core.native", .m_size = -1,
                                  .m_methods = functions};
 
+static int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
+    return (*type = (PyTypeObject *)PyType_FromSpec(spec)) ? PyModule_AddType(module, *type) : -1;
+}
+
 PyMODINIT_FUNC PyInit_native(void) {
     const char *forced = getenv("OBSBUF_KERNEL");
     if (!choose_kernels(forced && *forced ? forced : NULL))
         return PyErr_Format(PyExc_ImportError,
                             "OBSBUF_KERNEL=%s cannot run here. Unset it, or choose portable "
                             "(any CPU) or avx2 (x86-64 with AVX2 and F16C).", forced);
-    PyObject *module = PyModule_Create(&definition), *store_type = NULL;
-    if (!module || !(plan_type = (PyTypeObject *)PyType_FromSpec(&plan_spec)) ||
-        !(store_type = PyType_FromSpec(&store_spec)) || PyModule_AddType(module, plan_type) ||
-        PyModule_AddType(module, (PyTypeObject *)store_type) || PyModule_AddFunctions(module, system_functions) ||
+    PyObject *module = PyModule_Create(&definition);
+    if (!module || add_type(module, &plan_spec, &plan_type) || add_type(module, &store_spec, &store_type) ||
+        add_type(module, &reading_spec, &reading_type) || PyModule_AddFunctions(module, system_functions) ||
         PyModule_AddFunctions(module, rollout_functions) ||
         add_call_checks(module) ||
         PyModule_AddStringConstant(module, "KERNEL", kernels.name))
         Py_CLEAR(module);
-    Py_XDECREF(store_type);
     return module;
 }

@@ -34,12 +34,11 @@ class Plan:
 class Store:
     """See store.h. An index is `step * (envs + 1) + lane`. Calls that write must not overlap.
 
-    `targets` are an array for each leaf, then discount, index, weight and, if `length` is not 0,
-    first. With a negative `beta`, the weights are the masses themselves.
+    `targets` are an array for each column of a `Reading`, and `indices` are int64.
     """
 
     random: int
-    top: float
+    max_mass: float
     allowance: int
     redraws: int
     def __new__(
@@ -50,8 +49,7 @@ class Store:
         reward_leaves: int,
         envs: int,
         capacity: int,
-        n_step: int,
-        gamma: float,
+        spare_slots: int,
         drops_reset_rows: bool,
         prioritized: bool,
         threads: int,
@@ -64,32 +62,58 @@ class Store:
         """
 
     def __len__(self) -> int: ...
-    def add(self, step: object, lanes: list[int] | None, /) -> int:
-        """Add a step to each of `lanes`, which are distinct, or to every env's."""
+    def add(self, step: object, lanes: list[int] | None, marks: tuple[Any, Any] | None, /) -> int:
+        """Add a step to each of `lanes`, which are distinct, or to every env's.
+
+        `marks` are a bool and a float32 for each row: whether it is kept, and its mass or 0.
+        """
 
     def extend(self, steps: object, firsts: Any, lane: int, start: int, /) -> int:
         """Add rows from `start` to one lane. Returns the first that found no memory, or -2."""
 
-    def sample(self, length: int, beta: float, targets: list[Any], /) -> bool:
+    def sample(
+        self,
+        targets: list[Any],
+        reading: Reading,
+        count: int,
+        n_step: int,
+        gamma: float,
+        beta: float,
+        /,
+    ) -> bool:
         """False if there is nothing to draw."""
 
-    def draw(self, rows: int, length: int, /) -> tuple[bytearray, int] | None:
+    def draw(self, reading: Reading, count: int, /) -> tuple[bytearray, int] | None:
         """The first half of `sample`: picks, and how many adds are sure to evict none of them."""
 
-    def find(self, indices: Any, one_step: bool, /) -> bytearray | None:
-        """Picks for int64 indices. None if one is not that of a step, even an evicted one."""
+    def find(self, reading: Reading, indices: Any, any_age: bool, /) -> bytearray | None:
+        """Picks. None if an index is not that of a step or, without `any_age`, of a stored one."""
 
     def gather(
         self,
-        picks: bytearray,
-        length: int,
-        beta: float,
-        redraws: bool,
-        spare_a_core: bool,
         targets: list[Any],
+        reading: Reading,
+        picks: bytearray,
+        n_step: int,
+        gamma: float,
+        beta: float = 0.0,
+        redraws: bool = False,
+        spare_a_core: bool = False,
         /,
     ) -> bool:
         """The second half. False if a row was overwritten and was not drawn again."""
+
+    def mass(self, reading: Reading, /) -> float:
+        """That of all the steps that it can draw. Without priorities, each has 1."""
+
+    def extent(self, indices: Any, before: Any, after: Any, /) -> bool:
+        """Fill two int64 arrays. False if an index is not that of a stored step."""
+
+    def update(self, indices: Any, mask: Any, columns: tuple[tuple[int, Any], ...], /) -> bool:
+        """Write each (leaf, values) where `mask` is set, but to no evicted step.
+
+        False, with nothing changed, if one of those indices is not that of a step.
+        """
 
     def prioritize(self, indices: Any, priorities: Any, alpha: float, eps: float, /) -> int:
         """Takes int64 and float64. Returns -1, or where the first bad item is."""
@@ -103,13 +127,31 @@ class Store:
     def set_lane(self, lane: int, start: int, ended: bool, cut: bool, /) -> None:
         """`start` numbers the first step, if the lane has had none."""
 
-    def set_returns(self, n_step: int, gamma: float, /) -> None: ...
     def clear(self) -> None: ...
     def lend(self, now: bool, /) -> bool:
         """Whether the envs' slots count against `allowance`, as they do after a call with True."""
 
     def enlist(self) -> int:
         """A number that no other caller, in any process, gets."""
+
+@final
+class Reading:
+    def __new__(
+        cls,
+        store: Store,
+        windows: tuple[tuple[bytes, bool, tuple[tuple[str, int, int], ...]], ...],
+        *,
+        in_episode: bool,
+        before: int,
+        after: int,
+        length: int,
+        from_start: bool,
+    ) -> Reading:
+        """See reading.h. A window is (int64 offsets, whether a cell is a return, columns).
+
+        A column is (kind, leaf, the number of its target). With `in_episode`, offsets are clamped
+        to the episode's edges.
+        """
 
 def copy(target: Any, source: Any, lossy: bool, /) -> bool:
     """Cast an array into another of its shape. False if the types or a value do not allow it."""

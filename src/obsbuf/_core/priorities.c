@@ -1,7 +1,7 @@
 /* Prioritized draws. The steps' masses are shared, with a log of the places that changed. Each
    process sums them in a tree of its own, and brings it up to date before it draws, so a process
    that is stopped or killed here leaves nothing to repair. The GIL guards the tree. */
-#include "store.h"
+#include "reading.h"
 
 #include <math.h>
 #ifdef __linux__
@@ -115,29 +115,53 @@ INLINE ptrdiff_t descend(const double *children, double *rest) {
     return child;
 }
 
-bool draw_by_mass(Store *store, Pick *picks, ptrdiff_t count, ptrdiff_t stride) {
+bool follow_masses(Store *store) {
     if (!store->tree && !(store->tree = new_tree(store))) return false;
     catch_up(store);
+    return true;
+}
+
+/* From the few nodes that cover those steps. A difference of two running sums could lose it all. */
+double mass_between(const Store *store, ptrdiff_t lane, uint64_t start, uint64_t stop) {
+    double sum = 0;
+    while (start < stop) {
+        ptrdiff_t slot = slot_of(store, lane, start), count = MIN_OF((ptrdiff_t)(stop - start), slots_of(store, lane) - slot);
+        ptrdiff_t low = place_of(store, lane, slot), high = low + count;
+        for (double *const *level = store->tree->levels; low < high; level++, low /= WIDTH, high /= WIDTH) {
+            while (low % WIDTH && low < high) sum += (*level)[low++];
+            while (high % WIDTH && low < high) sum += (*level)[--high];
+        }
+        start += (uint64_t)count;
+    }
+    return sum;
+}
+
+void draw_by_mass(Store *store, Pick *picks, ptrdiff_t count) {
     const Tree *tree = store->tree;
     /* A level at a time for many draws, so that their cache misses overlap. */
-    for (ptrdiff_t left = count / stride; left > 0; left -= RUN) {
+    for (ptrdiff_t left = count; left > 0; left -= RUN) {
         ptrdiff_t nodes[RUN] = {0}, n = MIN_OF(left, RUN);
         double rests[RUN];
         for (ptrdiff_t i = 0; i < n; i++)
-            rests[i] = (double)(int64_t)(next_random(&store->random) >> 11) * 0x1p-53 * tree->levels[tree->height][0];
+            rests[i] = random_fraction(&store->random) * tree->levels[tree->height][0];
         for (int level = tree->height - 1; level >= 0; level--)
             for (ptrdiff_t i = 0; i < n; i++) {
                 nodes[i] = WIDTH * nodes[i] + descend(tree->levels[level] + WIDTH * nodes[i], &rests[i]);
                 if (level) PREFETCH(tree->levels[level - 1] + WIDTH * nodes[i]);
                 else PREFETCH(store->masses + nodes[i]); /* for the update that follows */
             }
-        for (ptrdiff_t i = 0; i < n; i++, picks += stride) {
-            picks->lane = MIN_OF(nodes[i] / store->slots, store->envs);
+        for (ptrdiff_t i = 0; i < n; i++, picks++) {
+            picks->lane = (int32_t)MIN_OF(nodes[i] / store->slots, store->envs);
             picks->slot = nodes[i] - place_of(store, (ptrdiff_t)picks->lane, 0);
             picks->mass = (float)tree->levels[0][nodes[i]];
         }
     }
-    return true;
+}
+
+/* Positive floats order as their bits do. */
+void raise_max_mass(Store *store, uint32_t bits) {
+    uint32_t known = atomic_load(&store->common->max_mass);
+    while (known < bits && !atomic_compare_exchange_weak(&store->common->max_mass, &known, bits)) {}
 }
 
 typedef struct {
@@ -154,14 +178,14 @@ static void apply(Store *store, Change *changes, ptrdiff_t count) {
         if (word >> 32 == change->word >> 32) changes[applied++] = *change;
     }
     uint64_t ticket = atomic_fetch_add(&store->common->logged, (uint64_t)applied);
-    uint32_t largest = 0, top = atomic_load(&store->common->top);
+    uint32_t largest = 0;
     for (const Change *change = changes; change < changes + applied; change++, ticket++) {
         atomic_store_explicit(&store->log[ticket & (uint64_t)(store->log_size - 1)],
                               (ticket + 1) << PLACE_BITS | (uint64_t)change->place, memory_order_release);
         Mass kept = {.mass = mass_at(store, change->place)}; /* of repeated indices, the last */
-        if (kept.bits > largest) largest = kept.bits;        /* positive floats order as their bits do */
+        if (kept.bits > largest) largest = kept.bits;
     }
-    while (top < largest && !atomic_compare_exchange_weak(&store->common->top, &top, largest)) {}
+    raise_max_mass(store, largest);
 }
 
 /* Returns the position of the first bad item, with nothing changed, or -1. */

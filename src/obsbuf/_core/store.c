@@ -4,10 +4,8 @@
 #include <structmember.h>
 
 enum { LINE = 64, PAGE = 1 << 16, LARGE_FIELD = 4096, LOG_SIZE = 1 << 16 };
-/* Sizes stop growing here, which no allocation can reach, so none of them wraps. */
-#define TOO_LARGE (PTRDIFF_MAX / 4)
 
-static ptrdiff_t times(ptrdiff_t a, ptrdiff_t b) { return b && a > TOO_LARGE / b ? TOO_LARGE : a * b; }
+PyTypeObject *store_type;
 
 /* Appends `bytes` at a multiple of `alignment`, and returns where they start. */
 static ptrdiff_t append(ptrdiff_t *end, ptrdiff_t bytes, ptrdiff_t alignment) {
@@ -30,14 +28,6 @@ static bool is_a_step(const Store *store) {
         good &= obs->dtype == next->dtype && obs->ndim == next->ndim && !memcmp(obs->shape, next->shape, sizeof obs->shape);
     }
     return good;
-}
-
-static bool can_sum(Store *store, Py_ssize_t n_step) {
-    store->sums_rewards = true;
-    for (Py_ssize_t i = 0; i < store->reward_leaves; i++)
-        store->sums_rewards &= store->plan->leaves[terminated_leaf(store) + 2 + i].dtype >= F32;
-    return require(n_step == 1 || (n_step > 1 && n_step <= INT32_MAX && store->sums_rewards),
-                   "the rewards cannot be summed over that many steps");
 }
 
 static bool read_track(Track *track, const Leaf *leaf, PyObject *stack) {
@@ -78,7 +68,8 @@ static bool lay_out_record(Store *store, PyObject *stacks) {
     }
     append(&store->record_bytes, 0, alignment);
     append(&store->overflow_bytes, 0, alignment);
-    store->slots = store->capacity + depth + 1;
+    if (!require(store->spare_slots == depth + 1, "the spare slots are not those of the deepest stack")) return false;
+    store->slots = store->capacity + store->spare_slots;
     store->all_slots = times(store->slots, store->envs) + slots_of(store, store->envs);
     return true;
 }
@@ -103,7 +94,7 @@ static bool lay_out_block(Store *store, PyObject *allocate) {
     char *start = store->block.buf;
     store->common = (Common *)start;
     /* A step with no mass would send draws to slots that hold none. */
-    atomic_compare_exchange_strong(&store->common->top, &(uint32_t){0}, (Mass){.mass = 1}.bits);
+    atomic_compare_exchange_strong(&store->common->max_mass, &(uint32_t){0}, (Mass){.mass = 1}.bits);
     store->lanes = start + lanes;
     store->log = (_Atomic uint64_t *)(start + words);
     store->masses = store->log + store->log_size;
@@ -114,9 +105,12 @@ static bool lay_out_block(Store *store, PyObject *allocate) {
 
 static bool set_up(Store *store, PyObject *stacks, PyObject *allocate) {
     store->obs_leaves = PyTuple_Size(stacks);
-    if (!require(is_a_step(store), "the plan is not that of a step") || !can_sum(store, store->n_step) ||
-        !require(store->envs > 0 && store->capacity > 0 && times(store->envs, store->capacity) < TOO_LARGE / 2, "bad sizes"))
+    if (!require(is_a_step(store), "the plan is not that of a step") ||
+        !require(store->envs > 0 && store->envs < INT32_MAX && store->capacity > 0 && times(store->envs, store->capacity) < TOO_LARGE / 2, "bad sizes"))
         return false;
+    store->sums_rewards = true;
+    for (Py_ssize_t i = 0; i < store->reward_leaves; i++)
+        store->sums_rewards &= store->plan->leaves[terminated_leaf(store) + 2 + i].dtype >= F32;
     store->tracks = PyMem_Calloc((size_t)store->obs_leaves, sizeof(Track));
     store->offsets = PyMem_Calloc((size_t)store->plan->leaf_count, sizeof *store->offsets);
     if (!store->tracks || !store->offsets) return PyErr_NoMemory(), false;
@@ -130,14 +124,14 @@ static bool set_up(Store *store, PyObject *stacks, PyObject *allocate) {
 }
 
 static PyObject *store_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"plan", "stacks", "reward_leaves", "envs", "capacity", "n_step", "gamma",
+    static char *names[] = {"plan", "stacks", "reward_leaves", "envs", "capacity", "spare_slots",
                             "drops_reset_rows", "prioritized", "threads", "allocate", NULL};
     Store *store = (Store *)PyType_GenericAlloc(type, 0);
     if (!store) return NULL;
     PyObject *plan, *stacks, *allocate;
-    if (PyArg_ParseTupleAndKeywords(args, kwargs, "O!O!nnnndppiO", names, plan_type, &plan, &PyTuple_Type, &stacks,
-                                    &store->reward_leaves, &store->envs, &store->capacity, &store->n_step,
-                                    &store->gamma, &store->drops_reset_rows, &store->prioritized, &store->threads,
+    if (PyArg_ParseTupleAndKeywords(args, kwargs, "O!O!nnnnppiO", names, plan_type, &plan, &PyTuple_Type, &stacks,
+                                    &store->reward_leaves, &store->envs, &store->capacity, &store->spare_slots,
+                                    &store->drops_reset_rows, &store->prioritized, &store->threads,
                                     &allocate)) {
         store->plan = (Plan *)Py_NewRef(plan);
         if (set_up(store, stacks, allocate)) return (PyObject *)store;
@@ -151,6 +145,7 @@ static void store_dealloc(PyObject *self) {
     PyBuffer_Release(&store->block);
     Py_XDECREF((PyObject *)store->plan);
     free_tree(store->tree);
+    free_episodes(store);
     PyMem_Free(store->tracks);
     PyMem_Free(store->offsets);
     PyMem_Free(store->pending);
@@ -195,15 +190,6 @@ static PyObject *store_set_lane(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *store_set_returns(PyObject *self, PyObject *args) {
-    Store *store = (Store *)self;
-    Py_ssize_t n_step;
-    double gamma;
-    if (!PyArg_ParseTuple(args, "nd", &n_step, &gamma) || !can_sum(store, n_step)) return NULL;
-    store->n_step = n_step, store->gamma = gamma;
-    Py_RETURN_NONE;
-}
-
 static PyObject *store_clear(PyObject *self, PyObject *unused) {
     Store *store = (Store *)self;
     for (ptrdiff_t lane = 0; lane <= store->envs; lane++) atomic_store(&lane_of(store, lane)->floor, count_of(store, lane));
@@ -220,16 +206,16 @@ static PyObject *store_lend(PyObject *self, PyObject *lends) {
     return PyBool_FromLong(common->lent);
 }
 
-static PyObject *get_top(PyObject *self, void *unused) {
-    return PyFloat_FromDouble((Mass){atomic_load(&((Store *)self)->common->top)}.mass);
+static PyObject *get_max_mass(PyObject *self, void *unused) {
+    return PyFloat_FromDouble((Mass){atomic_load(&((Store *)self)->common->max_mass)}.mass);
 }
 
-static int set_top(PyObject *self, PyObject *value, void *unused) {
+static int set_max_mass(PyObject *self, PyObject *value, void *unused) {
     float mass;
     if (!require(value, "expected a mass") || !PyArg_Parse(value, "f", &mass) ||
         !require(mass >= FLT_MIN && mass <= FLT_MAX, "expected a mass"))
         return -1;
-    atomic_store(&((Store *)self)->common->top, (Mass){.mass = mass}.bits);
+    atomic_store(&((Store *)self)->common->max_mass, (Mass){.mass = mass}.bits);
     return 0;
 }
 
@@ -243,7 +229,9 @@ static PyMethodDef methods[] = {{"add", (PyCFunction)(void (*)(void))store_add, 
                                 {"spans", store_spans, METH_NOARGS, NULL},
                                 {"lane", store_lane, METH_O, NULL},
                                 {"set_lane", store_set_lane, METH_VARARGS, NULL},
-                                {"set_returns", store_set_returns, METH_VARARGS, NULL},
+                                {"mass", store_mass, METH_O, NULL},
+                                {"extent", store_extent, METH_VARARGS, NULL},
+                                {"update", store_update, METH_VARARGS, NULL},
                                 {"clear", store_clear, METH_NOARGS, NULL},
                                 {"lend", store_lend, METH_O, NULL},
                                 {"enlist", store_enlist, METH_NOARGS, NULL},
@@ -252,7 +240,7 @@ static PyMemberDef members[] = {{"random", T_ULONGLONG, offsetof(Store, random),
                                 {"allowance", T_PYSSIZET, offsetof(Store, allowance), 0, NULL},
                                 {"redraws", T_PYSSIZET, offsetof(Store, redraws), READONLY, NULL},
                                 {0}};
-static PyGetSetDef properties[] = {{"top", get_top, set_top, NULL, NULL}, {0}};
+static PyGetSetDef properties[] = {{"max_mass", get_max_mass, set_max_mass, NULL, NULL}, {0}};
 static PyType_Slot slots[] = {{Py_tp_new, store_new},   {Py_tp_dealloc, store_dealloc}, {Py_tp_methods, methods},
                               {Py_tp_members, members}, {Py_tp_getset, properties},     {Py_sq_length, store_length},
                               {0}};

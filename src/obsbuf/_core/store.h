@@ -30,7 +30,7 @@ typedef struct {
     _Alignas(64) _Atomic uint64_t logged; /* priority changes, ever */
     _Atomic uint64_t readers;
     _Atomic bool lent;    /* the memory set aside for the envs' rings has gone to the last lane */
-    _Atomic uint32_t top; /* the bits of the largest mass so far, which new steps get */
+    _Atomic uint32_t max_mass; /* the bits of the largest so far, which new steps get */
 } Common;
 
 typedef struct {
@@ -61,6 +61,7 @@ typedef struct {
 typedef struct {
     ptrdiff_t row, lane, slot;
     char *record, *following;
+    uint32_t mass;       /* its bits, or 0 for the largest so far */
     bool shared, shifts; /* obs is the last next_obs; next_obs is obs moved on */
 } Pending;
 
@@ -71,24 +72,17 @@ typedef struct {
     ptrdiff_t oldest_slot;
 } Span;
 
-/* A row of a batch, before it is copied. */
-typedef struct {
-    uint64_t step;
-    int64_t slot, lane;
-    uint32_t reach; /* the most steps that its return may cover */
-    float mass;
-} Pick;
-
 typedef struct Tree Tree;
+typedef struct Episodes Episodes;
+typedef struct Reading Reading;
 
 typedef struct {
     PyObject_HEAD
     /* Leaves: obs, as many of next_obs, terminated, truncated, `reward_leaves`, then the rest. */
     Plan *plan;
-    Py_ssize_t obs_leaves, reward_leaves, envs, capacity, n_step;
+    Py_ssize_t obs_leaves, reward_leaves, envs, capacity, spare_slots;
     int drops_reset_rows, prioritized, threads, fd;
     bool sums_rewards; /* whether it can: they are all wide floats */
-    double gamma;
 
     Track *tracks;
     ptrdiff_t *offsets, first_offset; /* in a record, of the other leaves and of the `first` flag */
@@ -105,11 +99,17 @@ typedef struct {
     long disk_reads; /* of the process, at the last gather */
     Span *spans;
     Tree *tree;
+    Episodes *episodes; /* for each lane */
+    uint64_t updates;   /* calls that wrote back */
     char *zeros, *stacks; /* a frame; room for two stacks */
     Pending *pending;
     Py_ssize_t rows;               /* of the `add` in progress */
     Py_ssize_t allowance, drafted; /* bytes of new memory: the most allowed, and in this `add` */
 } Store;
+
+/* Sizes stop growing here, which no allocation can reach, so none of them wraps. */
+#define TOO_LARGE (PTRDIFF_MAX / 4)
+INLINE ptrdiff_t times(ptrdiff_t a, ptrdiff_t b) { return (a | b) >> 30 && b && a > TOO_LARGE / b ? TOO_LARGE : a * b; }
 
 INLINE Lane *lane_of(const Store *store, ptrdiff_t lane) { return (Lane *)(store->lanes + lane * store->lane_bytes); }
 INLINE ptrdiff_t capacity_of(const Store *store, ptrdiff_t lane) { return store->capacity * (lane < store->envs ? 1 : store->envs); }
@@ -195,6 +195,9 @@ INLINE uint64_t next_random(unsigned long long *state) {
     return z ^ z >> 31;
 }
 
+/* From 0 to below 1. */
+INLINE double random_fraction(unsigned long long *state) { return (double)(int64_t)(next_random(state) >> 11) * 0x1p-53; }
+
 /* The results of `add`, mirrored in _replay/advice.py. Negative ones changed nothing. */
 enum { REFUSED = -2, NEEDS_MEMORY = -1, ADDED = 0, KEEPS_BREAKING = 1, KEEPS_JUMPING = 2, LOOKS_NEXT_STEP = 4, LOOKS_SAME_STEP = 8 };
 
@@ -205,13 +208,13 @@ void find_free_entries(Store *store, ptrdiff_t lane);
 
 /* draw.c. `look_at_lanes` fills `spans` for windows of `length` steps and returns their number. */
 uint64_t look_at_lanes(Store *store, uint64_t length);
-/* Fills `count` picks, in runs of `length`; 0 is for transitions. 1: done. 0: no such run. -1: error. */
-int draw_picks(Store *store, Pick *picks, ptrdiff_t count, ptrdiff_t length);
 
-/* priorities.c. Sets the lane, slot and mass of every `stride`th pick, from `spans`. */
-bool draw_by_mass(Store *store, Pick *picks, ptrdiff_t count, ptrdiff_t stride);
+/* priorities.c */
 float mass_at(const Store *store, ptrdiff_t place);
+void raise_max_mass(Store *store, uint32_t bits);
 void free_tree(Tree *tree);
+
+void free_episodes(Store *store);
 
 PyObject *store_add(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
 PyObject *store_extend(PyObject *self, PyObject *args);
@@ -220,3 +223,6 @@ PyObject *store_find(PyObject *self, PyObject *args);
 PyObject *store_gather(PyObject *self, PyObject *args);
 PyObject *store_sample(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
 PyObject *store_prioritize(PyObject *self, PyObject *args);
+PyObject *store_mass(PyObject *self, PyObject *reading);
+PyObject *store_extent(PyObject *self, PyObject *args);
+PyObject *store_update(PyObject *self, PyObject *args);

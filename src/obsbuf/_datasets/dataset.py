@@ -11,7 +11,7 @@ from obsbuf._arguments import fixed_arguments
 from obsbuf._memory.packing import Array
 
 
-@fixed_arguments("length", "next_obs", "pad", "obs_length")
+@fixed_arguments("length", "next_obs", "pad", "obs_length", "read", "from_start")
 class Steps(Dataset[dict[str, Any]]):
     """Each item is a dict of the fields of a `Batch` that the file has, as NumPy arrays."""
 

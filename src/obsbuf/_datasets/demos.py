@@ -1,7 +1,6 @@
 """Demonstrations on disk, as a sequence of episodes and a source of batches."""
 
 import functools
-import itertools
 import operator
 import os
 import warnings
@@ -21,27 +20,28 @@ from obsbuf._datasets.findings import UNSEEN_FLAGS
 from obsbuf._datasets.inputs import input_paths
 from obsbuf._datasets.options import FileName, Options, checked
 from obsbuf._datasets.registry import READERS, Reader
-from obsbuf._datasets.roles import ROLES
-from obsbuf._datasets.sampling import Reading, Sampler
+from obsbuf._datasets.source import DemoSource
 from obsbuf._device.names import resolve_device
-from obsbuf._device.outgoing import BatchTransfer
-from obsbuf._device.transfer import staging_for
-from obsbuf._memory.limits import require_memory
+from obsbuf._errors import warn
 from obsbuf._memory.packing import Array
 from obsbuf._steps.batch import Batch
+from obsbuf._steps.calls import Reading
 from obsbuf._steps.declarations import fraction, random_state
+from obsbuf._steps.plans import ReadPlan
+from obsbuf._steps.reads import PadArgument, Read, ReadArgument, parse_read
 from obsbuf._threads import delaying_exit
 
 if TYPE_CHECKING:
     from obsbuf._datasets.dataset import Steps
 
-_ABSENT: dict[str, Any] = dict.fromkeys((*ROLES, "discount"))
 _GAMMA = 0.99
-_COPIES = itertools.count()  # so that no two unpickled copies draw the same stream
+_UNSET: Any = type("Unset", (int,), {"__repr__": lambda _: "True"})(1)  # `read` refuses a given one
 
 
-@fixed_arguments("paths", "options", "source", "device", "gamma", "seed", *Options.__annotations__)
-class Demos:
+@fixed_arguments(
+    "paths", "options", "source", "device", "gamma", "n_step", "seed", *Options.__annotations__
+)
+class Demos(Reading):
     """Episodes that stay on disk until they are asked for. Make one with `Demos.open`.
 
     Any thread or process may read: it survives a fork, and pickles as the names of its files.
@@ -50,23 +50,31 @@ class Demos:
     _is_demos = True  # for `extend`, which cannot import this class
 
     def __init__(
-        self, paths: list[Path], options: Options, device: str | None, gamma: float, seed: int
+        self,
+        paths: list[Path],
+        options: Options,
+        device: str | None,
+        gamma: float,
+        seed: int,
+        n_step: int = 1,
     ) -> None:
-        self._arguments = paths, options, device, gamma, seed
-        self._device, self._gamma, self._seed = device, gamma, seed
+        self._arguments, self._gamma = (paths, options, device, gamma, seed, n_step), gamma
         with delaying_exit():
             from obsbuf._datasets.loading import load
 
             self._collection, self._handles = load(paths, options)
-        self._streams = {os.getpid(): np.random.default_rng(seed)}
-        self._transfer: tuple[object, BatchTransfer] | None = None
         self._has_unseen_flags = UNSEEN_FLAGS in self._collection.findings.notes
         # Not `cached_property`, whose lock a fork in another thread would leave held on 3.11.
         self._schema = functools.cache(functools.partial(_schema_of, self._collection))
         self._nest = functools.cache(functools.partial(nesting, self._collection))
-        self._sampler = functools.cache(functools.partial(Sampler, self._collection))
-        self._staging = functools.cache(functools.partial(staging_for, device))
         self._steps = self._collection.steps
+        self._draw_in(os.getpid())
+
+    def _draw_in(self, opener: int | None) -> None:
+        """Only that process gets the seed's own stream."""
+        *_, device, gamma, seed, n_step = self._arguments
+        arguments = self._collection, device, n_step, gamma, seed, opener
+        self._made_source = functools.cache(functools.partial(DemoSource, *arguments))
 
     @classmethod
     def open(
@@ -74,6 +82,7 @@ class Demos:
         source: FileName | Sequence[FileName],
         *,
         device: Any = "cpu",
+        n_step: int = 1,
         gamma: float = _GAMMA,
         seed: int | None = None,
         **options: Unpack[Options],
@@ -82,7 +91,8 @@ class Demos:
 
         Args:
             device: Where batches arrive, as tensors; None gives NumPy arrays.
-            gamma: The `discount` of steps that did not terminate.
+            n_step: The most steps that a sampled transition covers. Any flag ends it sooner.
+            gamma: The discount of each of them.
             seed: Makes sampling repeatable in this process. Any other draws a stream of its own.
             options: How to read the file and what to make of it, such as `mapping` and `fields`.
 
@@ -95,9 +105,11 @@ class Demos:
             options["mapping"] = Path(mapping).absolute()
         place = None if device is None else resolve_device(device)
         paths, gamma = input_paths(source), fraction("gamma", gamma)
-        demos = cls(paths, options, place, gamma, random_state(seed))
+        n_step = whole_number("n_step", n_step, least=1)
+        demos = cls(paths, options, place, gamma, random_state(seed), n_step)
         collection = demos._collection
-        if gamma != _GAMMA and collection.steps and not collection.typical.of("terminated"):
+        users = ("terminated", "reward") if n_step > 1 else ("terminated",)
+        if gamma != _GAMMA and collection.steps and not collection.typical.of(*users):
             fix = "without terminated there is no discount, and terminated=False fills that in"
             collection.findings.ignored.append(f"gamma has no effect, as {fix}")
         warn_of_ignored(collection.findings.ignored)
@@ -154,89 +166,105 @@ class Demos:
     def __iter__(self) -> Iterator[Episode]:
         return (self[index] for index in range(len(self)))
 
-    def sample(self, batch_size: int, *, next_obs: bool = True) -> Batch:
-        """Draw steps uniformly, with replacement.
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        next_obs: bool = _UNSET,
+        read: ReadArgument = None,
+        pad: PadArgument = False,
+        from_start: bool = False,
+    ) -> Batch:
+        """Draw steps uniformly, with replacement. The last three options are a buffer's.
 
-        A step with no stored successor is left out, unless `next_obs` is False.
+        A step with no stored successor is left out, unless `next_obs` is False, or `read` does not
+        ask for it at offset 0.
         """
-        return self._draw(batch_size, _reading(None, next_obs))
+        size = whole_number("batch_size", batch_size, least=1)
+        return self._sample(size, _parse(read, pad, from_start, None, next_obs, None))
 
     def sample_sequences(
         self,
         batch_size: int,
         length: int,
         *,
-        next_obs: bool = True,
+        next_obs: bool = _UNSET,
         pad: bool = False,
         obs_length: int | None = None,
+        read: ReadArgument = None,
     ) -> Batch:
         """Draw runs of `length` steps, each within one episode.
 
         Args:
             pad: Let a run start at any step. Past the end it repeats the last, with `weight` 0.
             obs_length: Read only the first observations of each run, as action chunks need.
+            read: A list of the paths to gather, in place of `next_obs` and `obs_length`.
         """
+        size = whole_number("batch_size", batch_size, least=1)
         length = whole_number("length", length, least=1)
-        return self._draw(batch_size, _reading(length, next_obs, pad, obs_length))
+        return self._sample(size, _parse(read, pad, False, length, next_obs, obs_length))
 
     def dataset(
         self,
         length: int | None = None,
         *,
-        next_obs: bool = True,
-        pad: bool = False,
+        next_obs: bool = _UNSET,
+        pad: PadArgument = False,
         obs_length: int | None = None,
+        read: ReadArgument = None,
+        from_start: bool = False,
     ) -> "Steps":
-        """A torch `Dataset` of every step, or of every run of `length` steps."""
+        """A torch `Dataset` of each step, or each run of `length` steps, that could be drawn."""
         from obsbuf._datasets.dataset import Steps
 
-        reading = _reading(length, next_obs, pad, obs_length)
-        self._open()
-        self._warn_of_unseen_flags(reading.next_obs, stacklevel=3)
-        return Steps(self._sampler().count(reading), functools.partial(self._items, reading))
+        wish = _parse(read, pad, from_start, length, next_obs, obs_length)
+        return Steps(
+            self._source().count(self._plan(wish).fit), functools.partial(self._items, wish)
+        )
 
-    def _draw(self, batch_size: int, reading: Reading) -> Batch:
+    def _source(self) -> DemoSource:
         self._open()
-        size = whole_number("batch_size", batch_size, least=1)
-        self._warn_of_unseen_flags(reading.next_obs, stacklevel=4)
-        sampler, pid = self._sampler(), os.getpid()
-        specs, key = sampler.layout(reading, size), (reading, size, pid)
-        if (kept := self._transfer) is None or kept[0] != key:
-            sizes = {path: spec.nbytes for path, spec in specs.items()}
-            require_memory("The batch", sizes, "Draw fewer steps.")
-            transfer = BatchTransfer(specs, self._device, self._staging())
-            kept = self._transfer = key, transfer
-        if pid not in self._streams:
-            self._streams[pid] = np.random.default_rng(random_state(self._seed, pid, next(_COPIES)))
-        numbers = self._streams[pid].integers(sampler.count(reading), size=size)
-        with delaying_exit():
-            leaves = kept[1].send(functools.partial(sampler.fill, reading, numbers, self._gamma))()
-        return Batch(**_ABSENT | self._nest()(dict(zip(specs, leaves, strict=True))))
+        return self._made_source()
 
-    @delaying_exit()
-    def _items(self, reading: Reading, numbers: Array) -> list[dict[str, Any]]:
-        self._open()
-        specs = self._sampler().layout(reading, len(numbers))
-        arrays = {path: np.empty(*spec) for path, spec in specs.items()}
-        self._sampler().fill(reading, numbers, self._gamma, list(arrays.values()))
-        return [
-            self._nest()({path: array[i, ...] for path, array in arrays.items()})
-            for i in range(len(numbers))
-        ]
+    def _plan(self, read: Read) -> ReadPlan:
+        plan = self._source().plan(read)
+        self._warn_of_unseen_flags(plan.fit.needs_successor)
+        return plan
+
+    def _sample(self, size: int, read: Read) -> Batch:
+        self._plan(read)
+        return super()._sample(size, read)
+
+    def _items(self, read: Read, numbers: Array) -> list[dict[str, Any]]:
+        plan = (source := self._source()).plan(read)
+        arrays = [np.empty(*spec) for spec in plan.specs(len(numbers)).values()]
+        indices = source.nth(plan.fit, numbers)
+        source.fill(arrays, plan, indices, np.ones(len(numbers), np.float32))
+        items = []
+        for row in range(len(numbers)):
+            parts = zip(
+                Batch.__dataclass_fields__, plan.build([a[row, ...] for a in arrays]), strict=True
+            )
+            items.append({name: part for name, part in parts if part is not None})
+        if "task" in plan.parts:  # a `DataLoader` cannot collate None
+            items = [
+                i | {"task": t or ""} for i, t in zip(items, source.tasks(indices), strict=True)
+            ]
+        return items
 
     def _transitions(self, extras: Node | None = None) -> Iterator[dict[str, Any]]:
         """For `extend`: every step that has a successor, in order and in bounded pieces."""
         collection = self._open()
-        self._warn_of_unseen_flags(True, stacklevel=5)
+        self._warn_of_unseen_flags(True)
         least = 1 + collection.typical.lacks_last_obs
         if all(episode.steps < least for episode in collection.episodes):
-            warnings.warn("obsbuf: nothing was added, as no step has a successor.", stacklevel=4)
+            warn("obsbuf: nothing was added, as no step has a successor.")
         pieces = transitions(collection, extras)
         return iter(delaying_exit()(lambda: next(pieces, None)), None)
 
-    def _warn_of_unseen_flags(self, needs_successors: bool, stacklevel: int) -> None:
+    def _warn_of_unseen_flags(self, needs_successors: bool) -> None:
         if self._has_unseen_flags and needs_successors:
-            warnings.warn(f"obsbuf: a flag is never seen: {UNSEEN_FLAGS}.", stacklevel=stacklevel)
+            warn(f"obsbuf: a flag is never seen: {UNSEEN_FLAGS}.")
             self._has_unseen_flags = False
 
     @property
@@ -253,9 +281,7 @@ class Demos:
     def close(self) -> None:
         """Close the files. Episodes and batches that were handed out stay valid."""
         self._handles.close()
-        self._transfer = None
-        self._sampler.cache_clear()
-        self._staging.cache_clear()
+        self._made_source.cache_clear()
 
     def __enter__(self) -> Self:
         return self
@@ -281,17 +307,31 @@ def _reopen(kind: type[Demos], arguments: Any, readers: dict[str, Reader], stamp
     demos = kind(*arguments)
     if demos._handles.stamps != stamps:
         raise DemoError("The files have changed since they were opened. Open them again.")
-    demos._streams.clear()
+    demos._draw_in(None)
     return demos
 
 
-def _reading(
-    length: int | None, next_obs: bool, pad: bool = False, obs_length: int | None = None
-) -> Reading:
-    next_obs, pad = flag("next_obs", next_obs), flag("pad", pad)
-    if length is None and (pad or obs_length is not None):
-        raise ValueError("pad and obs_length are for sequences: give a length.")
-    length = None if length is None else whole_number("length", length, least=1)
-    if obs_length is not None and whole_number("obs_length", obs_length, least=1) > (length or 1):
+def _parse(
+    read: ReadArgument,
+    pad: PadArgument,
+    from_start: bool,
+    length: int | None,
+    next_obs: bool,
+    obs_length: int | None,
+) -> Read:
+    if read is not None and (next_obs is not _UNSET or obs_length is not None):
+        name = "obs_length" if next_obs is _UNSET else "next_obs"
+        raise ValueError(f"{name}: it cannot go with `read`, which names all that is gathered.")
+    next_obs = next_obs is _UNSET or flag("next_obs", next_obs)
+    if length is None:
+        if obs_length is not None or (read is None and flag("pad", pad)):
+            raise ValueError("pad and obs_length are for sequences: give a length, or `read`.")
+        wish = parse_read(read, pad, from_start)
+        return wish if next_obs else wish._replace(next_obs=False)
+    wish = parse_read(read, False, from_start, length)
+    if (
+        obs_length is not None
+        and (obs_length := whole_number("obs_length", obs_length, least=1)) > length
+    ):
         raise ValueError(f"obs_length: expected at most the length, {length}, found {obs_length}.")
-    return Reading(length, next_obs, pad, obs_length)
+    return wish._replace(pad=flag("pad", pad), next_obs=next_obs, obs_length=obs_length)

@@ -60,7 +60,11 @@ Allocator = Callable[..., BatchTransfer]
 
 
 def allocator(
-    specs_for: Callable[..., Mapping[str, Spec]], device: Any, *, largest_kept: float = math.inf
+    specs_for: Callable[..., Mapping[str, Spec]],
+    device: Any,
+    *,
+    largest_kept: float = math.inf,
+    checks_memory: bool = True,
 ) -> Allocator:
     """A function from the hashable arguments of `specs_for` to a transfer of those arrays.
 
@@ -78,7 +82,8 @@ def allocator(
     def transfer(*key: Any) -> BatchTransfer:
         specs = specs_for(*key)
         sizes = {path: spec.nbytes for path, spec in specs.items()}
-        require_memory("The batch", sizes, "Lower the batch size, or read less of each step.")
+        if checks_memory:
+            require_memory("The batch", sizes, "Lower the batch size, or read less of each step.")
         return BatchTransfer(specs, *route(), pooled=sum(sizes.values()) <= largest_kept)
 
     return transfer

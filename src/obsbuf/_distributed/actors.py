@@ -7,8 +7,8 @@ from typing import Any, cast
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from obsbuf._distributed.ledger import Ledger, Limit, Saved
-from obsbuf._distributed.link import Link
+from obsbuf._distributed.connection import Connection
+from obsbuf._distributed.coordinator import Coordinator, Limit, Saved
 from obsbuf._distributed.shard import Shard
 from obsbuf._memory.blocks import new_name
 
@@ -21,35 +21,35 @@ def start(
     state: dict[str, Any],
     saves: list[Saved] | None,
     timeout: float,
-) -> Link:
+) -> Connection:
     """`buffers` has the options of each shard's `ReplayBuffer`, and `state` is as in a manifest."""
-    lives, limit = state["lives"], state["limit"] and Limit(*state["limit"])
+    generations, limit = state["lives"], state["limit"] and Limit(*state["limit"])
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     name = new_name()  # Ray warns of a handle among the arguments of an actor that restarts
     fixed = {"name": name, "num_cpus": 0, "scheduling_strategy": here, "max_concurrency": 10**6}
-    ledger = _actor(Ledger, **fixed)(lives, saves, limit, state["lead"])
-    link = Link(ledger, [], list(lives), limit, timeout)
+    coordinator = _actor(Coordinator, **fixed)(generations, saves, limit, state["lead"])
+    connection = Connection(coordinator, [], list(generations), limit, timeout)
     try:
         for number, options in enumerate(buffers):
-            link.shards.append(_actor(Shard, **placing)(name, number, options))
-        calls = [link.send(shard, "measure", 0.0) for shard in range(len(buffers))]
+            connection.shards.append(_actor(Shard, **placing)(name, number, options))
+        calls = [connection.send(shard, "measure", 0.0) for shard in range(len(buffers))]
         seconds = None if timeout == math.inf else max(timeout, _LEAST_START)
         if late := ray.wait(calls, num_returns=len(calls), timeout=seconds)[1]:
             raise TimeoutError(f"No node has room for {len(late)} shards with {placing}.")
         for shard, call in enumerate(calls):
-            if (reply := link.receive(shard, call)) is None:
+            if (reply := connection.receive(shard, call)) is None:
                 raise RuntimeError(f"Shard {shard} died as it started: see Ray's logs.")
             if reply.trouble:
                 raise reply.trouble
     except BaseException:
-        stop(link)
+        stop(connection)
         raise
-    return link
+    return connection
 
 
-def stop(link: Link) -> None:
+def stop(connection: Connection) -> None:
     if ray.is_initialized():
-        for actor in (link.ledger, *link.shards):
+        for actor in (connection.coordinator, *connection.shards):
             ray.kill(actor)
 
 

@@ -1,6 +1,7 @@
 """Steps on their way from a collector to a shard, with each frame once."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,117 +9,107 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from obsbuf._contract.field import Field
-from obsbuf._memory.packing import Array, Spec, round_up
+from obsbuf._memory.packing import Array
+from obsbuf._replay.adding import host_marks
 from obsbuf._replay.host import HostStorage
 from obsbuf._replay.records import Records
-from obsbuf._replay.saved import frame_shape, frames_of
-from obsbuf._replay.storage import Settings, stack_of
+from obsbuf._replay.settings import Settings
+from obsbuf._steps import frames
+from obsbuf._steps.columns import FLAGS
 
-_LINK = Spec((), np.dtype(np.uint32))
-_LARGE_FIELD, _LINE = 4096, 64  # as in _core/store.c
 _LARGE_STEP = 1 << 14  # bytes; copying a smaller one costs less than a further call
+_SIDES = Field("2", "bool")
 
 
 class Chunk(NamedTuple):
     """Rows are the steps of each lane in turn. A chunk needs no earlier one to be read."""
 
     spans: list[tuple[int, int, int]]  # a lane of the shard; the writer's numbers for its steps
-    frames: list[Array]  # for each field of obs; each value is a run of them
-    whole: Array  # (field, row, obs or next_obs): whether the value shares no earlier frame
-    others: list[Array]  # the leaves after next_obs
-    firsts: Array
+    logs: dict[str, Array]  # for each column of obs, as _steps/frames.py encodes it
+    whole: dict[str, Array]  # likewise
+    columns: dict[str, Array]  # the others, with "first"; and "mass", which is 0 if none was given
+    cuts: list[int]  # the lanes in which a row was not kept after those steps
 
 
 class Outbox(HostStorage):
-    """A small store, which checks steps and compares their frames as any buffer's does.
-
-    Chunks are read straight from its records, since a gather would put every stack together again.
-    """
+    """A small store, which checks steps and compares their frames as any buffer's does."""
 
     def __init__(self, settings: Settings, envs: int, steps: int) -> None:
+        self._shards_settings = settings
         settings = dataclasses.replace(
-            settings, envs=envs, capacity=steps, n_step=1, prioritized=False, device=None
+            settings, envs=envs, capacity=steps, n_step=1, alpha_and_eps=None, device=None
         )
-        super().__init__(settings, records := Records(settings, False, None, None))
-        self._slots, fields = steps + records._spare_slots, settings.obs_fields
-        specs = [frame_spec(field) for field in fields]
-        specs += [_LINK._replace(shape=(min(stack_of(field)[1], 2),)) for field in fields]
-        specs += [Spec((), np.dtype(bool)), *settings.plan.specs(())[2 * len(fields) :]]
-        places, size, end = envs * self._slots, records._record_bytes, 0
-        rings = np.frombuffer(records.mapping, np.uint8)[: records._last_ring][-places * size :]
-        self._columns: list[tuple[Array, Spec]] = []
-        for spec in specs:  # the order and alignment of `lay_out_record`
-            start = round_up(end, _LINE if spec.nbytes >= _LARGE_FIELD else 1)
-            end = start + spec.nbytes
-            self._columns.append((rings.reshape(places, size)[:, start:end], spec))
-        assert size in (round_up(end, 4), round_up(end, _LINE))
+        super().__init__(settings, Records(settings, False, None, None))
+        self._masses = np.zeros((envs, steps), np.float32)
+        self.has_skipped = np.zeros(envs, bool)  # since the lane's last chunk
+        obs = settings.fields("obs")
+        others = settings.fields(*FLAGS, "reward", "action", "extras")
+        others |= {"first": settings.columns["first"]} | {f"whole/{name}": _SIDES for name in obs}
+        self._read_others = self.reader(others)
+        self._readers = {}
+        for name, field in obs.items():
+            frame = Field(frames.frame_shape(field), field.dtype)
+            self._readers[name, "new_frame"] = self.reader({f"new_frame/{name}": frame})
+            self._readers[name, "obs"] = self.reader({name: field})
+            self._readers[name, "next_obs"] = self.reader({f"next_{name}": field})
+
+    def add(
+        self, step: object, lanes: list[int] | None, priority: Any = None, keep: Any = None
+    ) -> None:
+        if priority is None and keep is None:
+            return super().add(step, lanes)
+        rows = np.arange(self.settings.envs) if lanes is None else np.array(lanes, np.int64)
+        kept, masses = host_marks(self._shards_settings, len(rows), priority, keep)
+        before = self.spans()[rows, 1]
+        try:
+            super().add(step, lanes, keep=kept)
+        finally:  # a warning that is an error follows a stored step
+            stored = self.spans()[rows, 1] > before
+            self._masses[rows[stored], before[stored] % self.settings.capacity] = masses[stored]
+            self.has_skipped[rows[~kept]] = True
 
     def chunk(self, lanes: Array, names: Array, starts: Array, stops: Array) -> Chunk:
         """The steps from `starts` to before `stops` of `lanes`, which the shard calls `names`."""
-        settings, n, counts = self.settings, len(self.settings.obs_fields), stops - starts
+        settings, counts = self.settings, stops - starts
         lane = lanes.repeat(counts)
         step = np.arange(len(lane)) + (stops - counts.cumsum()).repeat(counts)
-        place, following = (lane * self._slots + t % self._slots for t in (step, step + 1))
-
-        whole = np.zeros((n, len(lane), 2), bool)
-        for i in range(n):
-            links = self._take(n + i, place)
-            whole[i, :, : links.shape[1]] = links != 0
-        whole[:, step == starts.repeat(counts), 0] = True
-        odd = np.flatnonzero(whole.any((0, 2)))
-        values = [np.empty(*spec) for spec in settings.batch_specs(odd.shape, first=True).values()]
-        self.read(settings.indices(lane[odd], step[odd]), values)
-
-        logs = []
-        for i, field in enumerate(settings.obs_fields):
-            depth = stack_of(field)[1]
-            at = _starts(whole[i], depth)
-            logs.append(log := self._take(i, following.repeat(np.diff(at[:, 1], prepend=-depth))))
-            for side in (0, 1):
-                wanted = whole[i, odd, side]
-                rows = at[odd[wanted], side, None] + np.arange(depth)
-                log[rows] = frames_of(field, values[side * n + i])[wanted]
-        firsts, *others = (self._take(i, place) for i in range(2 * n, len(self._columns)))
+        indices, logs, wholes = settings.indices(lane, step), {}, {}
+        columns = self._read_others(indices)
+        for name, field in settings.fields("obs").items():
+            whole = wholes[name] = columns.pop(f"whole/{name}")
+            whole[step == starts.repeat(counts), 0] = True
+            logs[name] = frames.encode(field, whole, functools.partial(self._take, name, indices))
+        if (masses := self._masses[places := (lane, step % settings.capacity)]).any():
+            columns["mass"], self._masses[places] = masses, 0
+        skipped = np.flatnonzero(self.has_skipped[lanes])
+        cuts = [int(names[row]) for row in skipped if self.lane(lanes[row]).cut]
+        self.has_skipped[lanes] = False
         spans = np.stack([names, starts, stops], 1)[counts > 0].tolist()
-        return Chunk(list(map(tuple, spans)), logs, whole, others, firsts)
+        return Chunk(list(map(tuple, spans)), logs, wholes, columns, cuts)
 
-    def _take(self, column: int, places: Array) -> Array:
-        data, (shape, dtype) = self._columns[column]
-        return np.ndarray((len(places), *shape), dtype, np.ascontiguousarray(data[places]))
-
-
-def frame_spec(field: Field) -> Spec:
-    return Spec(frame_shape(field), field.dtype)
-
-
-def _starts(whole: Array, depth: int) -> Array:
-    """The frame at which each obs and next_obs starts."""
-    starts: Array = np.where(whole, depth, [0, 1]).cumsum().reshape(-1, 2) - depth
-    return starts
+    def _take(self, name: str, indices: Array, kind: str, rows: Array) -> Array:
+        (values,) = self._readers[name, kind](indices[rows]).values()
+        return values
 
 
 class Reader:
-    """Gives a chunk's rows as the arguments of `extend`. Large stacks stay views of its frames."""
+    """Gives a chunk's rows as the arguments of `extend`. Large stacks stay views of its logs."""
 
     def __init__(self, chunk: Chunk, settings: Settings) -> None:
-        self._chunk, self._plan, self._fields = chunk, settings.plan, settings.obs_fields
-        self._stacks, self._starts = [], []
-        for field, log, whole in zip(self._fields, chunk.frames, chunk.whole, strict=True):
-            axis, depth = stack_of(field)
-            windows = np.lib.stride_tricks.sliding_window_view(log, depth, 0)
-            self._stacks.append(np.moveaxis(windows, -1, 1 + axis))
-            self._starts.append(_starts(whole, depth))
-        self._jumps = np.asarray(chunk.whole.any((0, 2)))
-        self._jumps[1:] |= chunk.whole[:, :-1, 1].any(0)
-        self._jumps &= sum(spec.nbytes for spec in self._plan.specs(())) >= _LARGE_STEP
+        self._chunk, self._settings, self._fields = chunk, settings, settings.fields("obs")
+        self._starts = {n: frames.starts_of(f, chunk.whole[n]) for n, f in self._fields.items()}
+        self._jumps = np.zeros(len(chunk.columns["first"]), bool)
+        if sum(spec.nbytes for spec in settings.plan.specs(())) >= _LARGE_STEP:
+            for starts in self._starts.values():
+                self._jumps[1:] |= (np.diff(starts, axis=0) != 1).any(1)
 
     def pieces(self, start: int, stop: int) -> Iterator[tuple[Any, Array]]:
         cuts = start + 1 + np.flatnonzero(self._jumps[start + 1 : stop])
         for low, high in itertools.pairwise([start, *cuts.tolist(), stop]):
-            leaves = []
-            for side, i in itertools.product((0, 1), range(len(self._fields))):
-                at = self._starts[i][low:high, side]
-                rows = slice(at[0], at[-1] + 1) if at[-1] - at[0] < len(at) else at
-                leaves.append(self._stacks[i][rows].reshape(len(at), *self._fields[i].shape))
-            leaves += [leaf[low:high] for leaf in self._chunk.others]
-            yield self._plan.nest(leaves), self._chunk.firsts[low:high]
+            piece = {name: column[low:high] for name, column in self._chunk.columns.items()}
+            for name, field in self._fields.items():
+                piece[name], piece[f"next_{name}"] = (
+                    frames.decode(field, self._chunk.logs[name], starts)
+                    for starts in self._starts[name][low:high].T
+                )
+            yield self._settings.step_of(piece), piece["first"]

@@ -10,8 +10,8 @@ from typing import Any
 
 import ray
 
-from obsbuf._distributed.ledger import Saved
-from obsbuf._distributed.link import Link
+from obsbuf._distributed.connection import Connection
+from obsbuf._distributed.coordinator import Saved
 from obsbuf._errors import brief
 from obsbuf._files.atomic import replacing
 
@@ -19,30 +19,35 @@ _NAME, _FORMAT, _VERSION = "shards.json", "obsbuf-shards", 1
 _MAX_BYTES = 1 << 20
 
 
-def save(link: Link, folder: Path, state: dict[str, Any]) -> None:
+def save(connection: Connection, folder: Path, state: dict[str, Any]) -> None:
     """`state` is the client's part of the manifest."""
     token, stale = secrets.token_hex(8), []
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(FileNotFoundError, ValueError):
         stale = read(folder)[1]
-    files = _files_of(folder, token, len(link.shards))
-    calls = {shard: link.send(shard, "save", str(files[shard])) for shard in link.running()}
+    files = _files_of(folder, token, len(connection.shards))
+    calls = {
+        shard: connection.send(shard, "save", str(files[shard])) for shard in connection.running()
+    }
     try:
         ray.wait([*calls.values()], num_returns=len(calls) or 1)  # so none writes after an error
-        replies = [r for shard, call in calls.items() if (r := link.receive(shard, call))]
+        replies = [r for shard, call in calls.items() if (r := connection.receive(shard, call))]
         if len(replies) < len(files):
             raise RuntimeError("Nothing was saved, as a shard is down. Try again later.")
         if not all(file.exists() for file in files):
             raise OSError(f"Nothing was saved: the nodes do not share {str(folder)!r}.")
-        lives, lead = [reply.life for reply in replies], link.consult("lead")
+        generations, lead = [reply.generation for reply in replies], connection.consult("lead")
     except BaseException:
         _remove(files)
         raise
-    _write(folder, state | {"token": token, "lives": lives, "limit": link.limit, "lead": lead})
+    _write(
+        folder,
+        state | {"token": token, "lives": generations, "limit": connection.limit, "lead": lead},
+    )
     saves = [Saved(str(file), reply.value) for file, reply in zip(files, replies, strict=True)]
     # One that died after it wrote its file has restarted from the earlier save.
-    for shard in link.consult("note_save", saves, lives):
-        ray.kill(link.shards[shard], no_restart=False)
+    for shard in connection.consult("note_save", saves, generations):
+        ray.kill(connection.shards[shard], no_restart=False)
     _remove(stale)
 
 

@@ -9,11 +9,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from obsbuf._distributed.chunks import Chunk, Outbox, frame_spec
-from obsbuf._distributed.link import Link
+from obsbuf._distributed.chunks import Chunk, Outbox
+from obsbuf._distributed.connection import Connection
 from obsbuf._errors import brief
 from obsbuf._memory.packing import Array
-from obsbuf._replay.storage import Settings
+from obsbuf._replay.adding import Adding
+from obsbuf._replay.records import stored_bytes
+from obsbuf._replay.settings import Settings
 from obsbuf._steps.declarations import owned_envs
 
 _CHUNK_STEPS = 512  # a call costs about as much as this many small steps
@@ -39,14 +41,15 @@ class _Route:
     call: Any = None
 
 
-class ShardWriter:
+class ShardWriter(Adding):
     """Adds the steps of some envs, from any process of the cluster.
 
-    Call `flush` or `close` when done. A pickled copy is a new writer for the same envs.
+    Call `flush` or `close` when done. A pickled copy is a new writer for the same envs. If a
+    shard stays down, or the limit keeps it waiting, `add` raises `TimeoutError` and adds nothing.
     """
 
-    def __init__(self, link: Link, settings: Settings, envs: list[int]) -> None:
-        self._link, self._settings, self._envs = link, settings, envs
+    def __init__(self, connection: Connection, settings: Settings, envs: list[int]) -> None:
+        self._connection, self._settings, self._envs = connection, settings, envs
         self._rows = {env: row for row, env in enumerate(envs)}
         self._name = secrets.randbits(63)
         self._lock: Any = threading.RLock()  # only so as to know its owner
@@ -59,29 +62,10 @@ class ShardWriter:
     def envs(self) -> tuple[int, ...]:
         return tuple(self._envs)
 
-    def add(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        extras: Any = None,
-        envs: Iterable[int] | None = None,
-    ) -> None:
-        """Check and keep a row for each of its envs, or for those in `envs`.
-
-        Raises:
-            ContractError: A value does not fit its field. The step was not added.
-            TimeoutError: A shard stayed down, or the limit kept it waiting. Likewise.
-        """
+    def _add(self, step: object, envs: Iterable[int] | None, priority: Any, keep: Any) -> None:
         lanes = None if envs is None else owned_envs(envs, self._settings.envs, self._envs)
         rows = lanes and [self._rows[env] for env in lanes]
-        extras = {} if extras is None else extras
-        step = obs, next_obs, terminated, truncated, reward, action, extras
-        link, is_admitted = self._link, not self._link.limit
+        connection, is_admitted = self._connection, not self._connection.limit
         while True:
             with self._lock:
                 self._require_open()
@@ -90,11 +74,11 @@ class ShardWriter:
                     self._send(waits=True)
                 if self._adds or is_admitted:
                     self._adds += 1  # first, since counting one too many is harmless
-                    return outbox.add(step, rows)
+                    return outbox.add(step, rows, priority, keep)
             # Without the lock, which a thread that samples needs.
-            if not (is_admitted := link.consult("admit_steps", link.timeout)):
+            if not (is_admitted := connection.consult("admit_steps", connection.timeout)):
                 raise TimeoutError(
-                    f"The step was not added: for {link.timeout:g} s, collectors have been "
+                    f"The step was not added: for {connection.timeout:g} s, collectors have been "
                     "max_lead steps ahead of the learners. Sample, or raise max_lead."
                 )
 
@@ -127,14 +111,12 @@ class ShardWriter:
 
     def _start(self) -> Outbox:
         settings, envs = self._settings, np.array(self._envs)
-        firsts = first_envs(settings.envs, len(self._link.shards))
+        firsts = first_envs(settings.envs, len(self._connection.shards))
         shards = firsts.searchsorted(envs, "right") - 1
         groups = {int(shard): np.flatnonzero(shards == shard) for shard in np.unique(shards)}
-        specs = [*map(frame_spec, settings.obs_fields)]
-        specs += settings.plan.specs(())[2 * len(specs) :]
         # Each shard's chunk has the same size however many there are, so a step costs the same.
         adds = max(_LEAST_ADDS, _CHUNK_STEPS * len(groups) // len(envs))
-        most = _OUTBOX_BYTES // (len(envs) * sum(spec.nbytes for spec in specs)) + 1
+        most = _OUTBOX_BYTES // (len(envs) * sum(stored_bytes(settings).values())) + 1
         self._outbox = Outbox(settings, len(envs), min(adds, most, settings.capacity))
         self._routes = [
             _Route(shard, rows, envs[rows] - firsts[shard], np.zeros(len(rows), np.int64))
@@ -150,7 +132,7 @@ class ShardWriter:
                 taken += map(self._lock.acquire, [True], [0.05])
                 if True in taken:
                     return self._flush(waits=False)
-                if len(self._link.running()) < len(self._link.shards):
+                if len(self._connection.running()) < len(self._connection.shards):
                     return  # its holder may be waiting for that shard
         finally:
             if True in taken:
@@ -168,39 +150,40 @@ class ShardWriter:
         counts, left = self._outbox.spans()[:, 1], 0
         for route in self._routes:
             steps = int(((stops := counts[route.rows]) - route.sent).sum())
-            if steps and self._settle(route, waits):
+            has_news = steps or self._outbox.has_skipped[route.rows].any()
+            if has_news and self._settle(route, waits):
                 chunk = self._outbox.chunk(route.rows, route.lanes, route.sent, stops)
                 route.chunk, route.sent, route.number = chunk, stops, route.number + 1
                 self._post(route)
-                if self._link.limit:
-                    self._link.consult("count", steps, 0)
+                if self._connection.limit:
+                    self._connection.consult("count", steps, 0)
             else:
-                left += steps
+                left += bool(has_news)
         if not left:
             self._adds = 0
 
     def _post(self, route: _Route) -> None:
-        if route.call is None and route.shard in self._link.running():
+        if route.call is None and route.shard in self._connection.running():
             arguments = self._name, route.number, route.chunk
-            route.call = self._link.send(route.shard, "insert", *arguments)
+            route.call = self._connection.send(route.shard, "insert", *arguments)
 
     def _settle(self, route: _Route, waits: bool) -> bool:
         """Returns whether the route is free for another chunk."""
-        for _ in self._link.attempts():
+        for _ in self._connection.attempts():
             if route.chunk is not None:
                 self._post(route)
                 self._confirm(route)
             if route.chunk is None or not waits:
                 return route.chunk is None
         raise TimeoutError(
-            f"Shard {route.shard} has been down for {self._link.timeout:g} s. The writer keeps its "
-            "pending steps: try again once the cluster has room for the shard."
+            f"Shard {route.shard} has been down for {self._connection.timeout:g} s. The writer "
+            "keeps its pending steps: try again once the cluster has room for the shard."
         )
 
     def _confirm(self, route: _Route) -> None:
         call, route.call = route.call, None
         try:
-            if call is None or not (reply := self._link.receive(route.shard, call)):
+            if call is None or not (reply := self._connection.receive(route.shard, call)):
                 return
         except MemoryError as error:
             route.chunk = None
@@ -223,13 +206,15 @@ class ShardWriter:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._require_open()
-        return ShardWriter, (self._link, self._settings, self._envs)
+        return ShardWriter, (self._connection, self._settings, self._envs)
 
     def __del__(self) -> None:
         """It cannot flush, since waiting for Ray inside the garbage collector may deadlock."""
         counts = np.zeros(0) if self._outbox is None else self._outbox.spans()[:, 1]
         steps = sum(int((counts[route.rows] - route.sent).sum()) for route in self._routes)
-        steps += sum(len(r.chunk.firsts) for r in self._routes if r.chunk and r.call is None)
+        steps += sum(
+            len(r.chunk.columns["first"]) for r in self._routes if r.chunk and r.call is None
+        )
         if steps:
             warnings.warn(
                 f"obsbuf: {steps:,} steps are lost, as their writer was dropped before it sent "

@@ -4,8 +4,10 @@ import sys
 
 import numpy as np
 
+from obsbuf._replay.settings import Settings
 from obsbuf._replay.stack_finder import RECENT_STEPS, stack_warning
-from obsbuf._replay.storage import Settings, Storage
+from obsbuf._replay.storage import Storage
+from obsbuf._steps.columns import FLAGS
 from obsbuf._steps.declarations import adapter_capacity
 
 # Flags in the result of Store.add.
@@ -69,12 +71,11 @@ class Adviser:
 def _undeclared_stacks(settings: Settings, storage: Storage, lane: int) -> list[str]:
     oldest, count = storage.spans()[lane]
     steps = np.arange(max(oldest, count - RECENT_STEPS), count)
-    leaves = [np.empty(*spec) for spec in settings.batch_specs(steps.shape, first=True).values()]
-    storage.read(settings.indices(lane, steps), leaves)
-    n = len(settings.obs_fields)
-    running = ~(leaves[2 * n] | leaves[2 * n + 1])  # a last next_obs may be the reset's
+    read = storage.reader(settings.fields("obs", "next_obs", *FLAGS))
+    columns = read(settings.indices(lane, steps))
+    running = ~(columns["terminated"] | columns["truncated"])  # a last next_obs may be the reset's
     found = [
-        stack_warning(path, field, leaves[i][running], leaves[n + i][running])
-        for i, (path, field) in zip(range(n), settings.plan.fields.items(), strict=False)
+        stack_warning(path, field, columns[path][running], columns[f"next_{path}"][running])
+        for path, field in settings.fields("obs").items()
     ]
     return list(filter(None, found))

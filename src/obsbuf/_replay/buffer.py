@@ -14,21 +14,25 @@ from obsbuf._arguments import autoreset_name, fixed_arguments, flag, whole_numbe
 from obsbuf._contract.schema import Schema, as_schema
 from obsbuf._contract.tree import fields_of
 from obsbuf._device.names import resolve_device
-from obsbuf._device.tensors import to_host
 from obsbuf._errors import DeviceError, DTypeError, brief
 from obsbuf._files.atomic import replacing_hdf5
 from obsbuf._files.library import using_h5py
 from obsbuf._memory.private import is_at_work, is_rerunning_the_script
 from obsbuf._replay import bulk, saved, saving
+from obsbuf._replay.adding import Adding, update_plan
 from obsbuf._replay.device import DeviceStorage
 from obsbuf._replay.host import HostStorage
 from obsbuf._replay.records import Records
+from obsbuf._replay.settings import Settings, parts_of
 from obsbuf._replay.shared import SharedStorage, Writer
-from obsbuf._replay.storage import PARTS, Settings, Storage
-from obsbuf._steps.batch import Batch, batch_maker
+from obsbuf._replay.storage import Storage
+from obsbuf._steps.batch import Batch
+from obsbuf._steps.calls import Reading
+from obsbuf._steps.columns import Step
 from obsbuf._steps.declarations import REWARD, env_numbers, fraction, random_state, storable
-from obsbuf._steps.prefetch import Prefetcher
-from obsbuf._steps.priorities import Prioritized, bad_index, read_indices, read_priorities
+from obsbuf._steps.indices import read_indices
+from obsbuf._steps.priorities import Prioritized, read_priorities, uniform_error
+from obsbuf._steps.reads import PadArgument, ReadArgument, parse_read
 
 if TYPE_CHECKING:
     from torch.utils.data import IterableDataset
@@ -38,7 +42,7 @@ _AS_SAVED: Any = type("AsSaved", (), {"__repr__": lambda _: "<as saved>"})()
 
 
 @fixed_arguments()
-class ReplayBuffer:
+class ReplayBuffer(Adding, Reading):
     """The newest transitions of `num_envs` envs, checked on the way in.
 
     An `obs` whose bytes equal that env's previous `next_obs` is stored once, and so is each frame
@@ -88,20 +92,21 @@ class ReplayBuffer:
         schemas["extras"] = None if extras is None else as_schema(extras)
         envs = whole_number("num_envs", num_envs, least=1)
         settings = Settings(
-            parts={name: storable(name, part) for name, part in saved.parts_of(schemas).items()},
+            parts={name: storable(name, part) for name, part in parts_of(schemas).items()},
+            has_extras=extras is not None,
             envs=envs,
             capacity=-(-whole_number("capacity", capacity, least=1) // envs),
             n_step=whole_number("n_step", n_step, least=1),
             gamma=fraction("gamma", gamma),
             drops_reset_rows=autoreset_name(autoreset_mode) == "NextStep",
-            prioritized=sampler is not None,
+            alpha_and_eps=None if sampler is None else (sampler.alpha, sampler.eps),
             device=None if device is None else resolve_device(device),
         )
         _require_summable(settings)
         state, shared = random_state(seed), flag("shared", shared)
         self.__setstate__((schemas, settings, sampler, shared, _storage(settings, storage, shared)))
         self._open().random = state
-        self._reset_top()
+        self._reset_max_mass()
         self._mimics_the_parents = is_rerunning_the_script()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -111,7 +116,6 @@ class ReplayBuffer:
         self._shared: bool = state[3]
         self._storage: Storage | None = state[4]
         self._mimics_the_parents = False
-        self._batch = batch_maker(self._settings.parts, self._schemas["extras"] is not None)
 
     def __getstate__(self) -> tuple[Any, ...]:
         if not self._shared:
@@ -124,27 +128,11 @@ class ReplayBuffer:
     def __deepcopy__(self, memo: object) -> Self:
         raise TypeError("A ReplayBuffer cannot be copied. Use `save` and `load`, or `extend`.")
 
-    def add(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        extras: Any = None,
-        envs: Iterable[int] | None = None,
-    ) -> None:
-        """Copy in one step of every env, or of `envs`. Each argument has a row for each of them.
-
-        Raises:
-            ContractError: A value does not fit its field. The buffer is unchanged.
-            MemoryError: There is no room for an `obs` that cannot be shared. Likewise unchanged.
-        """
+    def _add(self, step: object, envs: Iterable[int] | None, priority: Any, keep: Any) -> None:
         lanes = None if envs is None else env_numbers(envs, self._settings.envs)
-        extras = {} if extras is None else extras
-        self._open().add((obs, next_obs, terminated, truncated, reward, action, extras), lanes)
+        if (storage := self._storage) is None:
+            storage = self._open()
+        storage.add(step, lanes, priority, keep)
 
     def extend(
         self,
@@ -163,9 +151,9 @@ class ReplayBuffer:
         demonstrations, a `Batch`, a dict of those arguments, or an iterable of batches or dicts.
         The other arguments then give one step's value for whatever the source lacks.
         """
-        values = obs, next_obs, terminated, truncated, reward, action, extras
+        values = Step(obs, next_obs, terminated, truncated, reward, action, extras)
         storage, settings, added = self._open(), self._settings, 0
-        for steps, firsts in bulk.pieces_of(dict(zip(PARTS, values, strict=True)), settings):
+        for steps, firsts in bulk.pieces_of(values._asdict(), settings):
             if len(firsts):
                 oldest, count = storage.spans()[-1]
                 firsts[0] |= oldest == count
@@ -177,56 +165,56 @@ class ReplayBuffer:
                 f"{message} To keep all, use a second buffer and a Mixture.", stacklevel=2
             )
 
-    def sample(self, batch_size: int) -> Batch:
-        """Draw transitions, with replacement."""
-        return self._sample(whole_number("batch_size", batch_size, least=1), 0)
-
-    def sample_sequences(self, batch_size: int, length: int) -> Batch:
-        """Draw runs of single steps, each from one env. Every field has the axes (batch, length).
-
-        A run goes on across episodes, and `batch.first` marks where each starts.
-        """
-        return self._sample(*_sizes(batch_size, whole_number("length", length, least=1)))
-
-    def prefetch(self, batch_size: int, *, length: int | None = None) -> Iterator[Batch]:
-        """Yield batches without end, gathering and copying the next two behind the caller.
-
-        A batch is drawn two turns before it is yielded, from the steps and priorities of that time.
-        With a `length`, it holds sequences. The thread stops when the iterator is dropped.
-        """
-        sizes = _sizes(batch_size, length)
-        return Prefetcher(
-            lambda *how: self._open().sample_later(*sizes, self._beta, *how), self._batch
-        )
-
-    def dataset(self, batch_size: int, *, length: int | None = None) -> "IterableDataset[Batch]":
+    def dataset(
+        self,
+        batch_size: int,
+        *,
+        length: int | None = None,
+        read: ReadArgument = None,
+        pad: PadArgument = False,
+        from_start: bool = False,
+    ) -> "IterableDataset[Batch]":
         """Batches without end, for `DataLoader(..., batch_size=None)`. Workers need `shared`."""
         from obsbuf._replay.dataset import Batches
 
         if (device := self._settings.device) not in (None, "cpu"):
             raise DeviceError("device", "cpu", device, "For batches on a device, use `prefetch`.")
-        return Batches(self, *_sizes(batch_size, length))
+        size = whole_number("batch_size", batch_size, least=1)
+        self._plan(wish := parse_read(read, pad, from_start, length))
+        return Batches(self, size, wish)
 
-    def get(self, index: Any) -> Batch:
-        """The transitions of `batch.index` again, as `sample` would give them now, with weight 1.
+    def newest(self) -> Any:
+        """The index of each env's newest step; -1, which is no index, if it has none."""
+        return self._open().newest()
+
+    def update(
+        self,
+        index: Any,
+        *,
+        action: Any = None,
+        reward: Any = None,
+        extras: Any = None,
+        mask: Any = None,
+    ) -> None:
+        """Write new values to the steps of `index`, which may have any shape.
+
+        Each value has that shape first, and is checked as in `add`. `extras` may name only some of
+        its keys. Evicted steps are passed over, and so are those where `mask` is False. Of repeated
+        indices, the last counts.
 
         Raises:
-            IndexError: A step is no longer in the buffer.
+            ContractError: A value does not fit, or an index is not this buffer's. Nothing changed.
+            ValueError: The buffer is shared.
         """
-        storage, indices = self._open(), np.array(to_host(read_indices(index)), np.int64, order="C")
-        steps, lanes = np.divmod(indices.ravel(), self._settings.envs + 1)
-
-        def require_live() -> None:
-            oldest, counts = storage.spans()[lanes].T
-            if len(unknown := indices.ravel()[(steps < 0) | (steps >= counts)]):
-                raise IndexError(str(bad_index(unknown[0])))
-            if len(gone := indices.ravel()[steps < oldest]):
-                raise IndexError(f"index: the step of {gone[0]} has been evicted or cleared.")
-
-        require_live()
-        leaves = storage.get(indices)
-        require_live()  # another thread or process may have overwritten one meanwhile
-        return self._batch(leaves)
+        storage = self._open()
+        if self._shared:
+            raise ValueError(
+                "A buffer with shared=True cannot be updated, as another process could read half "
+                "an update. Leave that option out, and add from the learner's process."
+            )
+        given = {"action": action, "reward": reward, "extras": extras, "mask": mask}
+        given = {name: value for name, value in given.items() if value is not None}
+        storage.update(read_indices(index), update_plan(self._settings, given), given)
 
     def update_priorities(self, index: Any, priorities: Any) -> None:
         """Give the steps of `batch.index` new priorities. Those evicted since are passed over.
@@ -235,7 +223,7 @@ class ReplayBuffer:
             ValueError: A priority is negative, NaN or infinite. None is applied.
         """
         if (sampler := self._sampler) is None:
-            raise ValueError("This buffer samples uniformly: pass sampler=Prioritized() to it.")
+            raise uniform_error()
         self._open().prioritize(*read_priorities(index, priorities), sampler._alpha, sampler._eps)
 
     def writer(self, envs: Iterable[int] | None = None) -> Writer:
@@ -253,7 +241,7 @@ class ReplayBuffer:
     def clear(self) -> None:
         """Forget every step and priority. No earlier index is used again."""
         self._open().clear()
-        self._reset_top()
+        self._reset_max_mass()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the steps, priorities and random state to an HDF5 file, in place of any old one."""
@@ -267,7 +255,7 @@ class ReplayBuffer:
             )
             return
         with storage.paused(), replacing_hdf5(path) as (file, check):
-            saving.write(file, storage, self._settings, self._header(), check)
+            saving.write(file, storage, self._header(), check)
 
     def _header(self) -> dict[str, Any]:
         settings, sampler, storage = self._settings, self._sampler, self._open()
@@ -316,7 +304,7 @@ class ReplayBuffer:
                 shared=header["shared"] if shared is _AS_SAVED else shared,
             )
             try:
-                saving.restore(file, buffer._open(), buffer._settings)
+                saving.restore(file, buffer._open())
             except BaseException:
                 buffer.close()
                 raise
@@ -324,28 +312,28 @@ class ReplayBuffer:
 
     def _transitions(self) -> Iterator[dict[str, Any]]:
         """What `extend` reads."""
-        settings = self._settings
-        for lane, span in enumerate((storage := self._open()).spans()):
-            for number, leaves in enumerate(bulk.read_lane(storage, settings, lane, span)):
-                leaves[-1][0] |= number == 0
-                piece = dict(zip(PARTS, settings.plan.nest(leaves), strict=True), first=leaves[-1])
-                yield piece | {"extras": None} if self._schemas["extras"] is None else piece
-
-    def _sample(self, size: int, length: int) -> Batch:
-        return self._batch(self._open().sample(size, length, self._beta))
+        storage, settings = self._open(), self._settings
+        read = storage.reader(settings.columns)
+        for lane, span in enumerate(storage.spans()):
+            for number, columns in enumerate(bulk.read_lane(storage, read, lane, span)):
+                columns["first"][0] |= number == 0
+                piece = Step(*settings.step_of(columns))._asdict() | {"first": columns["first"]}
+                yield piece if settings.has_extras else piece | {"extras": None}
 
     @property
     def _beta(self) -> float:
         return 0.0 if self._sampler is None else self._sampler._beta
 
-    def _reset_top(self) -> None:
+    def _reset_max_mass(self) -> None:
         sampler = self._sampler
-        self._open().top = 1.0 if sampler is None else (1 + sampler.eps) ** sampler.alpha
+        self._open().max_mass = 1.0 if sampler is None else (1 + sampler.eps) ** sampler.alpha
 
     def _open(self) -> Storage:
         if self._storage is None:
             raise ValueError("The buffer is closed.")
         return self._storage
+
+    _source = _open
 
     def __len__(self) -> int:
         return 0 if self._storage is None else len(self._storage)
@@ -431,8 +419,3 @@ def _storage(settings: Settings, storage: Any, shared: bool) -> Storage:
     # A forked child shares a file whether that was asked for or not, so its lanes need claims too.
     kind = SharedStorage if shared or path else HostStorage
     return kind(settings, Records(settings, shared, path, None))
-
-
-def _sizes(batch_size: int, length: int | None) -> tuple[int, int]:
-    size = whole_number("batch_size", batch_size, least=1)
-    return size, 0 if length is None else whole_number("length", length, least=1)

@@ -11,9 +11,10 @@ from obsbuf._contract.values import read_array
 from obsbuf._device.tensors import to_host
 from obsbuf._errors import ContractError, ShapeError, StructureError, brief
 from obsbuf._memory.packing import Array
-from obsbuf._memory.pool import Pool
-from obsbuf._replay.storage import PARTS, Settings, Storage
+from obsbuf._replay.settings import Settings
+from obsbuf._replay.storage import ColumnReader, Storage
 from obsbuf._steps.batch import Batch
+from obsbuf._steps.columns import PARTS
 from obsbuf._steps.declarations import FLAG
 
 _MOST_FAILURES = 1000
@@ -21,28 +22,28 @@ _FILLS = {"reward": "0.0", "terminated": "False", "truncated": "False"}
 
 
 def read_lane(
-    storage: Storage, settings: Settings, lane: int, span: Array
-) -> Iterator[list[Array]]:
-    """The steps of a span, oldest first, in pieces.
+    storage: Storage, read: ColumnReader, lane: int, span: Array
+) -> Iterator[dict[str, Array]]:
+    """The steps of a span, oldest first, in pieces. `read` must give the column "first".
 
     Newer steps make up for those that another process evicts before they are read.
     """
+    settings = storage.settings
     (start, count), capacity = span.tolist(), settings.capacity_of(lane)
     left, expected, failures = count - start, None, 0
     rows = min(left, settings.rows_per_piece)
-    pool = Pool(settings.batch_specs((rows,), first=True).values())
     while left and start < count:
         end = min(start + min(left, rows), count)
-        leaves = [leaf[: end - start] for leaf in pool.take()]
-        storage.read(settings.indices(lane, np.arange(start, end)), leaves)
-        if (kept := max(start, storage.lane(lane)[0] - capacity)) < end:
-            leaves = [leaf[kept - start :] for leaf in leaves]
-            leaves[-1][0] |= expected not in (None, kept)  # after a gap, as after a break
-            yield leaves
+        columns = read(settings.indices(lane, np.arange(start, end)))
+        count = storage.lane(lane).count
+        if (kept := max(start, count - capacity)) < end:
+            columns = {name: column[kept - start :] for name, column in columns.items()}
+            columns["first"][0] |= expected not in (None, kept)  # after a gap, as after a break
+            yield columns
             left, expected, failures = left - (end - kept), end, 0
+            count = storage.lane(lane).count
         elif (failures := failures + 1) > _MOST_FAILURES:
             raise RuntimeError("Steps are overwritten faster than they can be read.")
-        count = storage.lane(lane)[0]
         head_start = min(rows * (failures // 4), capacity - 1)  # on a writer that keeps winning
         start = max(end, count - capacity + head_start)
 
@@ -76,6 +77,9 @@ def _not_steps(found: object) -> StructureError:
 
 def _as_mapping(piece: Any, settings: Settings) -> Mapping[str, Any]:
     if isinstance(piece, Batch):
+        if piece.mask is not None:
+            fix = "It holds a part of each step, or windows of them. Sample without `read`."
+            raise StructureError("extend", "whole transitions", "a batch with a mask", fix)
         discounts = np.zeros(0) if piece.discount is None else to_host(piece.discount)
         if not np.isin(discounts, np.array([0, settings.gamma], np.float32)).all():
             fix = "It holds n-step returns. If only gamma differs, pass its fields by name."

@@ -17,9 +17,12 @@ from obsbuf._memory.limits import (
     require_memory,
     shortage,
 )
+from obsbuf._memory.packing import Spec
 from obsbuf._memory.private import private_block
-from obsbuf._replay.storage import Settings, stack_of
+from obsbuf._replay.settings import Settings
+from obsbuf._steps.columns import part_of
 from obsbuf._steps.declarations import adapter_capacity
+from obsbuf._steps.frames import frame_shape, stack_of
 
 _USUAL_EPISODE = 100  # steps; shorter episodes take memory that construction has not checked
 _HEADROOM = 1 << 26  # left to the rest of the program: at the very limit, the system would kill it
@@ -40,17 +43,16 @@ class Records:
         if (shared or path) and sys.platform != "linux":
             raise NotImplementedError("Shared and file-backed buffers need Linux.")
         self._settings, self._shared, self.path, self.block = settings, shared, path, block
-        self._stacks = tuple(map(stack_of, settings.obs_fields))
-        self._spare_slots = 1 + max((depth for _, depth in self._stacks), default=1)
+        self._stacks = tuple(map(stack_of, settings.fields("obs").values()))
+        self._spare_slots = settings.spare_slots
         self._first_allowance = 0
         self.store = native.Store(
             plan=settings.plan.native,
             stacks=self._stacks,
-            reward_leaves=len(settings.reward_leaves),
+            reward_leaves=len(settings.fields("reward")),
             envs=settings.envs,
             capacity=settings.capacity,
-            n_step=settings.reach,
-            gamma=settings.gamma,
+            spare_slots=settings.spare_slots,
             drops_reset_rows=settings.drops_reset_rows,
             prioritized=settings.prioritized,
             threads=available_cores(),
@@ -78,13 +80,12 @@ class Records:
     def _require_room(self) -> None:
         settings, plan = self._settings, self._settings.plan
         slots = settings.envs * (settings.capacity + self._spare_slots)
-        sizes = [spec.nbytes for spec in plan.specs(())]
-        frames = [size // depth for size, (_, depth) in zip(sizes, self._stacks, strict=False)]
-        sizes[: 2 * len(frames)] = [*frames, *[0] * len(frames)]
-        by_field = {path: slots * n for path, n in zip(plan.fields, sizes, strict=True) if n}
+        sizes = stored_bytes(settings)
+        by_field = {path: slots * size for path, size in sizes.items() if size}
         by_field["bookkeeping"] = self._last_ring - sum(by_field.values())
+        frames = sum(sizes[column] for column in settings.fields("obs"))
         starts = settings.envs + settings.envs * settings.capacity // _USUAL_EPISODE
-        self._first_allowance = by_field["first observations of episodes"] = starts * sum(frames)
+        self._first_allowance = by_field["first observations of episodes"] = starts * frames
         what = f"A buffer of {settings.envs * settings.capacity:,} steps"
         fix = "Lower the capacity, declare smaller fields, or use a disk with storage=Path(...)."
         fix = f"Lower {name}." if (name := adapter_capacity(plan.fields.values())) else fix
@@ -141,6 +142,16 @@ class Records:
     def _available(self) -> float:
         promise(self.mapping, self._promised_bytes)
         return available_memory()
+
+
+def stored_bytes(settings: Settings) -> dict[str, int]:
+    """What a step adds to each column, if it shares all the frames that it can."""
+    frames = settings.fields("obs")
+    return {
+        column: Spec(frame_shape(field) if column in frames else field.shape, field.dtype).nbytes
+        for column, field in settings.plan.fields.items()
+        if part_of(column) != "next_obs"
+    }
 
 
 def _folder(path: Path) -> Path:

@@ -11,46 +11,41 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.serial import MAX_CHARACTERS
 from obsbuf._contract.tree import Branch, Node, fields_of
 from obsbuf._errors import DeviceError, brief, printable
 from obsbuf._files.hdf5 import obstacle, open_to_read
 from obsbuf._files.names import dataset_names
-from obsbuf._memory.packing import Array, Shape
-from obsbuf._replay.storage import PARTS, stack_of
-from obsbuf._steps.declarations import FLAG
+from obsbuf._memory.packing import Array, Shape, Spec
+from obsbuf._replay.settings import parts_of
+from obsbuf._steps import frames
+from obsbuf._steps.columns import part_of
 
 FORMAT, VERSION = "obsbuf-replay", 1
 _MAX_HEADER = 8 * MAX_CHARACTERS
 _MAX_CHUNK_ROWS = 1 << 17
 
 
-def parts_of(schemas: dict[str, Schema | None]) -> dict[str, Node]:
-    """The trees of a step, from the schemas of obs, action, reward and extras."""
-    trees = {name: Branch({}) if s is None else s._tree for name, s in schemas.items()}
-    trees |= {"next_obs": trees["obs"], "terminated": FLAG, "truncated": FLAG}
-    return {name: trees[name] for name in PARTS}
+Datasets = dict[str, tuple[str, Spec]]
 
 
-def row_names(parts: dict[str, Node], prioritized: bool) -> list[str]:
-    """The datasets that have a row for each step."""
-    names = [name for part, node in parts.items() for name in dataset_names(node, part)]
-    return [*names, *["mass"] * prioritized, "first"]
-
-
-def frame_shape(field: Field) -> Shape:
-    axis, depth = stack_of(field)
-    return tuple(size // depth if i == axis else size for i, size in enumerate(field.shape))
-
-
-def frames_of(field: Field, values: Array) -> Array:
-    """A view of rows of values, whose second axis counts each one's frames."""
-    (axis, depth), frame = stack_of(field), frame_shape(field)
-    return np.moveaxis(
-        values.reshape(len(values), *frame[:axis], depth, *frame[axis:]), 1 + axis, 1
-    )
+def datasets_of(parts: dict[str, Node], prioritized: bool) -> tuple[Datasets, Datasets]:
+    """By column, the name and the row of each dataset: those of steps, and those of frames."""
+    fields = fields_of(Branch(parts))
+    names = (name for part, node in parts.items() for name in dataset_names(node, part))
+    rows, logs = {}, {}
+    for (column, field), name in zip(fields.items(), names, strict=True):
+        is_start = part_of(column) in frames.SIDES
+        rows[column] = (
+            name,
+            Spec((), np.dtype(np.int64)) if is_start else Spec(field.shape, field.dtype),
+        )
+        if part_of(column) == "obs":
+            log = Spec(frames.frame_shape(field), field.dtype)
+            logs[column] = f"frames{name.removeprefix('obs')}", log
+    notes = {"mass": np.float32, "first": bool} if prioritized else {"first": bool}
+    return rows | {name: (name, Spec((), np.dtype(each))) for name, each in notes.items()}, logs
 
 
 class SavedSteps:
@@ -75,38 +70,30 @@ class SavedSteps:
         _expect(all(type(n) is int and n >= 0 for n in self.lane_steps), "a lane has no length")
         self.steps = sum(self.lane_steps)
 
-        self._obs = list(fields_of(self.parts["obs"]).values())
-        fields = [Field((), "int64")] * (2 * len(self._obs))
-        fields += [field for name in PARTS[2:] for field in fields_of(self.parts[name]).values()]
-        fields += [Field((), "float32")] * bool(header["sampler"]) + [FLAG]
-        self._names = row_names(self.parts, bool(header["sampler"]))
-        self._frame_names = dataset_names(self.parts["obs"], "frames")
-        self._datasets = {
-            name: self._dataset(name, field.shape, field.dtype)
-            for name, field in zip(self._names, fields, strict=True)
-        }
+        self._fields = fields_of(Branch(self.parts))
+        self._columns, self._logs = datasets_of(self.parts, bool(header["sampler"]))
+        self._datasets = {name: self._dataset(name, *row) for name, row in self._columns.values()}
         _expect({len(d) for d in self._datasets.values()} == {self.steps}, "its lengths disagree")
-        for name, field in zip(self._frame_names, self._obs, strict=True):
-            self._datasets[name] = self._dataset(name, frame_shape(field), field.dtype)
+        self._datasets |= {name: self._dataset(name, *row) for name, row in self._logs.values()}
         self._checked = dict.fromkeys(self._datasets, (0, 0))  # rows, and their CRC
 
-    def read(self, start: int, stop: int) -> list[Array]:
-        """One or more rows: the leaves of a step, then the mass if there is any, and `first`."""
-        leaves, n = [self._rows(name, start, stop) for name in self._names], len(self._obs)
-        for i in range(n):
-            leaves[i], leaves[n + i] = self.values(i, np.stack([leaves[i], leaves[n + i]]))
-        return leaves
+    def read(self, start: int, stop: int) -> dict[str, Array]:
+        """One or more rows of each column."""
+        piece = {c: self._rows(name, start, stop) for c, (name, _) in self._columns.items()}
+        for column in self._logs:
+            starts = np.stack([piece[column], piece[f"next_{column}"]])
+            piece[column], piece[f"next_{column}"] = self.values(column, starts)
+        return piece
 
-    def values(self, leaf: int, starts: Array) -> Array:
-        """Of one leaf of the observation, the values that start at these nearby rows of frames."""
-        name, field = self._frame_names[leaf], self._obs[leaf]
-        axis, depth = stack_of(field)
+    def values(self, column: str, starts: Array) -> list[Array]:
+        """For each row of `starts`, the observations that start at those nearby frames."""
+        (name, _), field = self._logs[column], self._fields[column]
+        depth = frames.stack_of(field)[1]
         low, high = int(starts.min()), int(starts.max()) + depth
         is_sound = low >= 0 and high <= min(len(self._datasets[name]), low + depth * starts.size)
         _expect(is_sound, f"{printable(name)} lacks frames")
-        frames = self._rows(name, low, high)[(starts - low)[..., None] + np.arange(depth)]
-        stacks: Array = np.moveaxis(frames, starts.ndim, starts.ndim + axis)
-        return stacks.reshape(*starts.shape, *field.shape)
+        log = self._rows(name, low, high)
+        return [frames.decode(field, log, each - low) for each in starts]
 
     def verify(self) -> None:
         """Check every byte. Rows that were read in order are not read again."""

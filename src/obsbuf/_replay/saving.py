@@ -9,44 +9,36 @@ from typing import Any
 import numpy as np
 
 from obsbuf._contract.field import Field
-from obsbuf._files.names import dataset_names
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._replay.bulk import read_lane
-from obsbuf._replay.saved import FORMAT, VERSION, SavedSteps, frame_shape, frames_of, row_names
-from obsbuf._replay.storage import Settings, Storage, stack_of
+from obsbuf._replay.saved import FORMAT, VERSION, SavedSteps, datasets_of
+from obsbuf._replay.storage import Storage
+from obsbuf._steps import frames
 
 _CHUNK_BYTES = 1 << 17
 
 
-def write(
-    file: Any,
-    storage: Storage,
-    settings: Settings,
-    header: dict[str, Any],
-    check: Callable[[], None],
-) -> None:
+def write(file: Any, storage: Storage, header: dict[str, Any], check: Callable[[], None]) -> None:
     """Fill a new `h5py.File` from a paused storage. `check` raises if a write has failed."""
-    expected, n = len(storage), len(settings.obs_fields)
-    header = header | {"random": storage.random, "top": storage.top, "lanes": []}
-    specs = [Spec((), np.dtype(np.int64))] * (2 * n) + settings.plan.specs(())[2 * n :]
-    specs += [Spec((), np.dtype(np.float32))] * settings.prioritized + [Spec((), np.dtype(bool))]
-    names = row_names(settings.parts, settings.prioritized)
-    columns = [_Column(file, *pair, expected) for pair in zip(names, specs, strict=True)]
-    names = dataset_names(settings.parts["obs"], "frames")
-    logs = [
-        _FrameLog(file, *pair, expected) for pair in zip(names, settings.obs_fields, strict=True)
-    ]
+    settings, expected = storage.settings, len(storage)
+    header = header | {"random": storage.random, "top": storage.max_mass, "lanes": []}
+    rows, of_frames = datasets_of(settings.parts, settings.prioritized)
+    columns = {name: _Column(file, *dataset, expected) for name, dataset in rows.items()}
+    logs = {
+        name: _FrameLog(file, *of_frames[name], expected, field)
+        for name, field in settings.fields("obs").items()
+    }
+    read = storage.reader(settings.columns)
 
     for lane, span in enumerate(storage.spans()):
-        before = columns[-1].rows
-        for leaves in read_lane(storage, settings, lane, span):
-            for i, log in enumerate(logs):
-                leaves[i], leaves[n + i] = log.enter(leaves[i], leaves[n + i])
-            del leaves[-4 : -2 if settings.prioritized else -1]  # discount, index; mass
-            for column, leaf in zip(columns, leaves, strict=True):
-                column.append(leaf)
+        before = columns["first"].rows
+        for piece in read_lane(storage, read, lane, span):
+            for name, log in logs.items():
+                piece[name], piece[f"next_{name}"] = log.enter(piece[name], piece[f"next_{name}"]).T
+            for name, column in columns.items():
+                column.append(piece[name])
             check()
-        steps, (count, ended, cut) = columns[-1].rows - before, storage.lane(lane)
+        steps, (count, ended, cut) = columns["first"].rows - before, storage.lane(lane)
         start = int(span[0])
         if count != span[1]:  # another process has moved on: use numbers that no step has had
             start, cut = count, True
@@ -55,25 +47,26 @@ def write(
     for lane, saved in enumerate(header["lanes"][:-1] if settings.drops_reset_rows else ()):
         if saved["ended"] and not saved["steps"]:  # a reset row is known by the step before it
             last = np.array([saved["start"] - 1, saved["start"]])
-            for leaves in read_lane(storage, settings, lane, last):
-                pairs = zip(logs, leaves[n:], strict=False)
-                saved["last_obs"] = [int(log.enter(obs, obs)[0][0]) for log, obs in pairs]
+            for piece in read_lane(storage, read, lane, last):
+                pairs = ((log, piece[f"next_{name}"]) for name, log in logs.items())
+                saved["last_obs"] = [int(log.enter(obs, obs)[0, 0]) for log, obs in pairs]
 
-    header["crc32"] = {each.name: each.finish() for each in [*columns, *logs]}
+    header["crc32"] = {each.name: each.finish() for each in [*columns.values(), *logs.values()]}
     text = np.array([json.dumps(header).encode()])
     file.create_dataset("header", data=text, chunks=(1,), fletcher32=True)
     file.attrs.update(format=np.bytes_(FORMAT), version=VERSION)
 
 
-def restore(file: SavedSteps, storage: Storage, settings: Settings) -> None:
+def restore(file: SavedSteps, storage: Storage) -> None:
     """Fill a new storage."""
+    settings = storage.settings
     for lane, saved in enumerate(file.header["lanes"]):
         if "last_obs" in saved:
-            step = [np.zeros(*spec) for spec in settings.plan.specs((1,))]
-            obs = [file.values(i, np.array([row])) for i, row in enumerate(saved["last_obs"])]
-            step[: 2 * len(obs)] = obs + obs
+            step = {n: np.zeros((1, *f.shape), f.dtype) for n, f in settings.plan.fields.items()}
+            for name, row in zip(settings.fields("obs"), saved["last_obs"], strict=True):
+                step[name] = step[f"next_{name}"] = file.values(name, np.array([[row]]))[0]
             storage.set_lane(lane, saved["start"] - 1, False, True)
-            storage.extend(settings.plan.nest(step), np.ones(1, bool), lane)
+            storage.extend(settings.step_of(step), np.ones(1, bool), lane)
     storage.clear()
 
     row, rows = 0, settings.rows_per_piece
@@ -81,15 +74,15 @@ def restore(file: SavedSteps, storage: Storage, settings: Settings) -> None:
         start, steps = saved["start"], saved["steps"]
         storage.set_lane(lane, start, False, True)
         for done in range(0, steps, rows):
-            leaves = file.read(row + done, row + min(done + rows, steps))
-            storage.extend(settings.plan.nest(leaves), leaves[-1], lane)
+            piece = file.read(row + done, row + min(done + rows, steps))
+            storage.extend(settings.step_of(piece), piece["first"], lane)
             if settings.prioritized:
-                indices = settings.indices(lane, start + done + np.arange(len(leaves[-1])))
-                storage.prioritize(indices, leaves[-2], 1.0, 0.0)
+                indices = settings.indices(lane, start + done + np.arange(len(piece["first"])))
+                storage.prioritize(indices, piece["mass"], 1.0, 0.0)
         storage.set_lane(lane, start, saved["ended"], saved["cut"])
         row += steps
     file.verify()
-    storage.random, storage.top = file.header["random"], file.header["top"]
+    storage.random, storage.max_mass = file.header["random"], file.header["top"]
 
 
 class _Column:
@@ -131,38 +124,19 @@ class _Column:
 
 
 class _FrameLog(_Column):
-    """A field's frames, in which each of its values is a run of rows."""
+    """One field's observations, as _steps/frames.py encodes them."""
 
-    def __init__(self, file: Any, name: str, field: Field, expected: int) -> None:
-        super().__init__(file, name, Spec(frame_shape(field), field.dtype), expected + 1)
-        self._field, self._depth = field, stack_of(field)[1]
+    def __init__(self, file: Any, name: str, spec: Spec, expected: int, field: Field) -> None:
+        super().__init__(file, name, spec, expected + 1)
+        self._field = field
         self._last: Array | None = None
 
-    def enter(self, obs: Array, next_obs: Array) -> tuple[Array, Array]:
-        """Returns the row at which each value starts."""
-        old, new = (_as_words(frames_of(self._field, values)) for values in (obs, next_obs))
-        continues = np.zeros(len(old), bool)
-        continues[1:] = _same(old[1:], new[:-1])
-        if self._last is not None:
-            continues[:1] = _same(old[:1], self._last)
-        self._last = new[-1:].copy()
-
-        written = np.zeros((len(old), 2, self._depth), bool)
-        written[~continues, 0] = written[~_same(new[:, :-1], old[:, 1:]), 1] = True
-        written[:, 1, -1] = True
-        ends = self.rows + written.sum(2).cumsum().reshape(-1, 2)
-        frames = np.empty((ends[-1, 1] - self.rows, *old.shape[2:]), old.dtype)
-        is_new = written.nonzero()[1] == 1
-        frames[~is_new], frames[is_new] = old[written[:, 0]], new[written[:, 1]]
-        self.append(frames.view(obs.dtype).reshape(len(frames), *frame_shape(self._field)))
-        return ends[:, 0] - self._depth, ends[:, 1] - self._depth
-
-
-def _as_words(frames: Array) -> Array:
-    """Each frame as a row of integers, so that bits are compared, and many at a time."""
-    rows = np.ascontiguousarray(frames).reshape(*frames.shape[:2], math.prod(frames.shape[2:]))
-    return rows.view(f"u{math.gcd(rows.shape[2] * rows.itemsize or rows.itemsize, 8)}")
-
-
-def _same(left: Array, right: Array) -> Any:
-    return (left == right).all((1, 2))
+    def enter(self, obs: Array, next_obs: Array) -> Array:
+        """Returns the rows at which each step's two values start."""
+        field, first_row = self._field, self.rows
+        whole = frames.find_whole(field, obs, next_obs, self._last)
+        newest = frames.frames_of(field, next_obs)[:, -1]
+        values = {"obs": obs, "next_obs": next_obs, "new_frame": newest}
+        self.append(frames.encode(field, whole, lambda kind, rows: values[kind][rows]))
+        self._last = next_obs[-1:].copy()
+        return first_row + frames.starts_of(field, whole)

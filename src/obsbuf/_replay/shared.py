@@ -4,40 +4,51 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
+from obsbuf._contract.plan import Plan
 from obsbuf._errors import brief
 from obsbuf._memory.blocks import FileBlock
 from obsbuf._memory.claims import Claim
 from obsbuf._memory.packing import Array
+from obsbuf._replay.adding import Adding
 from obsbuf._replay.host import HostStorage
 from obsbuf._replay.records import Records
-from obsbuf._replay.storage import Settings
+from obsbuf._replay.settings import Settings
 from obsbuf._steps.declarations import owned_envs, random_state
 
 
 class SharedStorage(HostStorage):
-    """Its own `add` and `extend` claim their lanes for the length of the call."""
+    """Its own `add`, `extend` and `update` claim their lanes for the length of the call."""
 
     def __init__(self, settings: Settings, records: Records) -> None:
         super().__init__(settings, records)
         assert records.block
         self.block, self._claim = records.block, Claim(records.block)
 
-    def add(self, step: object, lanes: list[int] | None) -> None:
+    def add(
+        self, step: object, lanes: list[int] | None, priority: Any = None, keep: Any = None
+    ) -> None:
         with self._adding:
             try:
                 self.take(self._claim, range(self.settings.envs) if lanes is None else lanes)
-                super().add(step, lanes)
+                super().add(step, lanes, priority, keep)
             finally:
                 self._claim.release()
 
-    def add_claimed(self, step: object, lanes: list[int]) -> None:
-        super().add(step, lanes)
+    add_claimed = HostStorage.add
 
     def extend(self, steps: object, firsts: Array, lane: int) -> None:
         with self._adding:
             try:
                 self.take(self._claim, [lane])
                 super().extend(steps, firsts, lane)
+            finally:
+                self._claim.release()
+
+    def update(self, indices: Any, plan: Plan, values: object) -> None:
+        with self._adding:
+            try:
+                self.take(self._claim, range(self.settings.envs + 1))
+                super().update(indices, plan, values)
             finally:
                 self._claim.release()
 
@@ -66,7 +77,7 @@ def _attach(settings: Settings, path: Path | None, block: FileBlock, seed: int) 
     return storage
 
 
-class Writer:
+class Writer(Adding):
     """Adds the steps of some envs to a shared buffer, from any process. See `ReplayBuffer.writer`.
 
     It owns those envs until it is closed or its process ends. Until its first `add`, pickling it or
@@ -82,32 +93,18 @@ class Writer:
     def envs(self) -> tuple[int, ...]:
         return tuple(self._envs)
 
-    def add(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        extras: Any = None,
-        envs: Iterable[int] | None = None,
-    ) -> None:
-        """As `ReplayBuffer.add`, with a row for each of its envs, or for those in `envs`."""
+    def _add(self, step: object, envs: Iterable[int] | None, priority: Any, keep: Any) -> None:
         storage, lanes = self._open(), self._envs
         if envs is not None:
             lanes = owned_envs(envs, storage.settings.envs, self._envs)
-        extras = {} if extras is None else extras
-        step = obs, next_obs, terminated, truncated, reward, action, extras
         with storage.paused():
             self._open()  # another thread may have closed it
             if not (self._claim.is_held and self._claim.is_used):
                 self._claim.is_used = True
                 storage.take(self._claim, self._envs)
                 for lane in self._envs:
-                    storage.set_lane(lane, 0, storage.lane(lane)[1], True)
-            storage.add_claimed(step, lanes)
+                    storage.cut(lane)
+            storage.add_claimed(step, lanes, priority, keep)
 
     def _open(self) -> SharedStorage:
         if self._storage is None:

@@ -1,15 +1,12 @@
 """What a source of steps hands to the learner."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Mapping
-from operator import itemgetter
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from obsbuf._contract.nests import map_leaves
-from obsbuf._contract.tree import Node, nester
 from obsbuf._device.names import device_of, resolve_device
 from obsbuf._device.tensors import indexable, is_tensor, to_host, viewed_like
 from obsbuf._device.transfer import upload
@@ -112,32 +109,3 @@ class Batch(Rows):
     """With `read`, for each of its paths: False where an offset fell outside the episode."""
     task: list[Any] | None = None
     """Of demonstrations, if it is read: the instruction of each row's episode."""
-
-
-def batch_maker(parts: Mapping[str, Node], has_extras: bool) -> Callable[[list[Any]], Batch]:
-    """Makes a batch from the leaves of `Settings.batch_specs`."""
-    numbers = itertools.count()
-    nest = {name: nester(part, numbers) for name, part in parts.items()}
-    obs, action, reward, next_obs, terminated, truncated = map(
-        nest.__getitem__, Batch.__slots__[:6]
-    )
-    extras, count = nest["extras"] if has_extras else None, next(numbers)
-    derived = itemgetter(count, count + 1, count + 2)
-
-    def make(leaves: list[Any]) -> Batch:
-        discount, index, weight = derived(leaves)
-        return Batch(
-            obs(leaves),
-            action(leaves),
-            reward(leaves),
-            next_obs(leaves),
-            terminated(leaves),
-            truncated(leaves),
-            discount,
-            index,
-            weight,
-            extras and extras(leaves),
-            leaves[-1] if len(leaves) > count + 3 else None,
-        )
-
-    return make

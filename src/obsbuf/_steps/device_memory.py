@@ -19,9 +19,11 @@ from obsbuf._memory.limits import shortage
 from obsbuf._memory.packing import Array, Spec
 
 
-def range_faults(fields: Mapping[str, Field], outcome: str) -> dict[str, ContractError]:
+def range_faults(
+    fields: Mapping[str, Field], outcome: str, call: str = "add"
+) -> dict[str, ContractError]:
     """The error for a late range check of each field."""
-    found = f"a value beyond that in an `add`, {outcome}"
+    found = f"a value beyond that in an `{call}`, {outcome}"
     return {path: range_fault(path, f.dtype.name, found, f._remedies) for path, f in fields.items()}
 
 
@@ -91,11 +93,11 @@ class DeviceMemory:
         self._tallies[self._numbers[cause]].add_(failed)
         self._has_checks = True
 
-    def any_failed(self, checks: list[DeferredCheck]) -> Any:
+    def any_failed(self, checks: list[DeferredCheck], prefix: str = "") -> Any:
         """Tally range checks. Returns whether any failed, as a tensor; None if there were none."""
         failed = None
         for check in checks:
-            self.tally(check.piece.path, check.failed)
+            self.tally(prefix + check.piece.path, check.failed)
             failed = check.failed if failed is None else failed | check.failed
         return failed
 

@@ -5,16 +5,15 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from obsbuf._device.transfer import Delivery
 from obsbuf._steps.batch import Batch
 from obsbuf._steps.errors import NothingToDraw
+from obsbuf._steps.source import LaterBatch
 from obsbuf._threads import Background
 
 _AHEAD = 2  # so that one batch is gathered while the one before it crosses the bus
 
-_Order = Callable[[Background, bool], Delivery]
+_Order = Callable[[Background, bool], LaterBatch]
 
 
 class Prefetcher(Iterator[Batch]):
@@ -23,10 +22,9 @@ class Prefetcher(Iterator[Batch]):
     `order` starts a batch in the background, and is told whether to leave the caller a core.
     """
 
-    def __init__(self, order: _Order, wrap: Callable[[list[Any]], Batch]) -> None:
+    def __init__(self, order: _Order) -> None:
         self._order: _Order | None = order
-        self._wrap = wrap
-        self._coming: deque[Delivery] = deque()
+        self._coming: deque[LaterBatch] = deque()
         self._background: Background | None = None
         self._pid = 0
         self._returned_at = -math.inf, 0.0  # by the clock, and in CPU time
@@ -47,7 +45,7 @@ class Prefetcher(Iterator[Batch]):
         except NothingToDraw:
             if not self._coming:
                 raise
-        batch = self._wrap(self._coming.popleft()())
+        batch = self._coming.popleft()()
         self._returned_at = time.perf_counter(), time.thread_time()
         return batch
 

@@ -1,16 +1,14 @@
 """Prioritized sampling's parameters, and the checks on new priorities."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from obsbuf._contract.values import quick_array, read_array
-from obsbuf._device.tensors import dtype_name
-from obsbuf._errors import ContractError, DTypeError, ShapeError, brief
-from obsbuf._memory.packing import Array
+from obsbuf._errors import ContractError, ShapeError, brief
+from obsbuf._memory.packing import Array, Shape
 from obsbuf._pickling import State, read_state, versioned
 from obsbuf._steps.declarations import fraction
+from obsbuf._steps.indices import read_indices, read_numbers
 
 LEAST_MASS, _MOST_MASS = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
@@ -59,44 +57,44 @@ class Prioritized:
         return f"Prioritized(alpha={self._alpha}, beta={self._beta}, eps={self._eps})"
 
 
-def _read(value: Any, path: str, kinds: str) -> Any:
-    """An array, or a tensor on another device, whose dtype is of one of NumPy's `kinds`."""
-    array = value if type(value) is np.ndarray else quick_array(value)
-    if array is None or array.dtype.kind not in kinds:
-        array = read_array(value, path)
-        if "f" not in kinds and "int" not in dtype_name(array) and math.prod(array.shape):
-            raise DTypeError(path, "integers", dtype_name(array), "Pass values of `batch.index`.")
-    return array
-
-
-def read_indices(index: Any) -> Any:
-    return _read(index, "index", "iu")
-
-
 def read_priorities(index: Any, priorities: Any) -> tuple[Any, Any]:
-    index, priorities = _read(index, "index", "iu"), _read(priorities, "priorities", "biuf")
-    if priorities.shape != index.shape and priorities.shape != (*index.shape, 1):
-        fix = "Pass one priority for each index."
-        raise ShapeError("priorities", tuple(index.shape), tuple(priorities.shape), fix)
-    return index, priorities
+    index = read_indices(index)
+    return index, one_priority_each(priorities, index.shape, "priorities")
 
 
-def bad_index(found: object) -> ContractError:
-    fix = "Pass values of `batch.index` to the buffer or mixture that gave the batch."
-    return ContractError("index", "that of a step added to this buffer", found, fix)
+def one_priority_each(value: Any, shape: Shape, path: str) -> Any:
+    priorities = read_numbers(value, path, "biuf")
+    if priorities.shape != shape and priorities.shape != (*shape, 1):
+        fix = f"Pass one priority for each {'index' if path == 'priorities' else 'row'}."
+        raise ShapeError(path, tuple(shape), tuple(priorities.shape), fix)
+    return priorities
 
 
-def bad_priority(found: object) -> ContractError:
+def uniform_error() -> ValueError:
+    return ValueError("This buffer samples uniformly: pass sampler=Prioritized() to it.")
+
+
+def bad_priority(found: object, path: str = "priorities") -> ContractError:
     fix = (
         "No priority of that call was applied. Pass the errors' absolute values; if those are not "
         "finite, the loss has diverged."
     )
-    return ContractError("priorities", "numbers from 0 up that fit a float32", found, fix)
+    return ContractError(path, "numbers from 0 up that fit a float32", found, fix)
 
 
-def refuse_bad_priorities(priorities: Array, alphas: Any) -> None:
+def refuse_bad_priorities(priorities: Array, alphas: Any, path: str = "priorities") -> None:
     wide = priorities.astype(np.float64).ravel()
-    if len(
-        bad := np.flatnonzero(~((wide >= 0) & (wide < _MOST_MASS ** (1 / np.maximum(alphas, 1)))))
-    ):
-        raise bad_priority(f"{wide[bad[0]]} as item {bad[0]}")
+    is_good = (wide >= 0) & (wide < _MOST_MASS ** (1 / np.maximum(alphas, 1)))
+    if len(bad := np.flatnonzero(~is_good)):
+        raise bad_priority(f"{wide[bad[0]]} as item {bad[0]}", path)
+
+
+def masses_of(priorities: Array, alpha: float, eps: float, path: str) -> Array:
+    refuse_bad_priorities(priorities, alpha, path)
+    masses: Array = (priorities.astype(np.float64) + eps) ** alpha
+    return masses.clip(LEAST_MASS, _MOST_MASS).astype(np.float32)
+
+
+def importance_weights(masses: Any, beta: float) -> Any:
+    """For an array or a tensor. Masses are in proportion to the steps' probabilities."""
+    return ((masses.min() / masses) ** beta).clip(min=LEAST_MASS) if beta else masses**0

@@ -15,7 +15,7 @@ from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Branch, offering
 from obsbuf._memory.packing import Array
 from obsbuf._replay.buffer import ReplayBuffer
-from obsbuf.integrations._rows import pooled
+from obsbuf._steps.columns import Step
 
 _READ_ONLY = "Stored observations share their memory, and cannot be changed in place."
 
@@ -40,12 +40,13 @@ class Observations:
 
     def _open(self, buffer: ReplayBuffer) -> None:
         self._buffer, self._settings = buffer, (settings := buffer._settings)
-        self._targets = pooled(lambda shape: settings.batch_specs(shape, first=True).values())
+        columns = settings.fields("obs", "next_obs")
+        self._read = buffer._open().reader(columns, is_batch=True)
         self._rewards = np.ones(settings.envs, bool)  # no row is to be taken for a next-step reset
-        self.fields = 2 * settings.obs_fields
+        self.fields = list(columns.values())
 
     def add(self, obs: Any, next_obs: Any, done: Array, envs: list[int], slots: list[int]) -> None:
-        step: object = (obs, next_obs, done, done, self._rewards[: len(envs)], {}, {})
+        step = Step(obs, next_obs, done, done, self._rewards[: len(envs)], {}, {})
         self._buffer._open().add(step, envs)
         for env, slot in zip(envs, slots, strict=True):
             self.indices[slot] = self._settings.indices(env, self._counts[env])
@@ -58,10 +59,7 @@ class Observations:
         return self.gather(indices)
 
     def gather(self, indices: Array) -> list[Array]:
-        targets = self._targets(indices.shape)
-        if indices.size:
-            self._buffer._open().read(indices, targets)
-        return [target[()] for target in targets[: len(self.fields)]]
+        return [column[()] for column in self._read(indices).values()]
 
     def clear(self) -> None:
         self._buffer.clear()

@@ -16,6 +16,7 @@ from obsbuf._device.transfer import upload
 from obsbuf._errors import ShapeError, StructureError, brief
 from obsbuf._memory.packing import Array
 from obsbuf._replay.buffer import ReplayBuffer
+from obsbuf._steps.columns import Step
 from obsbuf._steps.declarations import SCALAR
 from obsbuf.integrations._rows import field_like, set_by_first
 
@@ -149,8 +150,13 @@ class _Steps:
             device=None,
         )
         self._storage = self._buffer._open()
-        order = [*paired, "", "", "", *self._others]  # with the store's two flags and its reward
-        self._leaves = {key: order.index(key) for key in fields}
+        self._columns = {key: f"action/{key}" for key in self._others}
+        for key, successor in self._pairs.items():
+            self._columns |= {key: f"obs/{key}", successor: f"next_obs/{key}"}
+        self._read = self._storage.reader(
+            self._buffer._settings.fields("obs", "next_obs", "action"), is_batch=True
+        )
+        self._columns = {key: self._columns[key] for key in fields}
         self.span = range(0)
 
     def write(self, path: dict[str, Array], length: int) -> None:
@@ -159,13 +165,13 @@ class _Steps:
         next_obs = {key: path[successor] for key, successor in self._pairs.items()}
         others = {key: path[key] for key in self._others}
         try:
-            self._storage.extend((obs, next_obs, no, no, no, others, {}), no, 0)
+            self._storage.extend(Step(obs, next_obs, no, no, no, others, {}), no, 0)
         finally:
             self.span = range(*self._storage.spans()[0])
 
     def read(self, steps: Array) -> dict[str, Array]:
-        leaves = self._storage.get(self._buffer._settings.indices(0, steps))
-        return {key: leaves[number] for key, number in self._leaves.items()}
+        arrays = self._read(self._buffer._settings.indices(0, steps))
+        return {key: arrays[column] for key, column in self._columns.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         """By value: garage's snapshots hold the algorithm, with its buffer inside."""

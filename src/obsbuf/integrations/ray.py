@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,22 +19,30 @@ except ModuleNotFoundError as error:
 from obsbuf._arguments import fixed_arguments, whole_number
 from obsbuf._contract.schema import as_schema
 from obsbuf._contract.tree import offering
-from obsbuf._device.names import parse_device
+from obsbuf._device.names import parse_device, resolve_device
 from obsbuf._device.tensors import to_host
-from obsbuf._device.transfer import Delivery
 from obsbuf._distributed import actors, saving
+from obsbuf._distributed.connection import Connection
+from obsbuf._distributed.coordinator import Limit, Saved
 from obsbuf._distributed.learner import Learner
-from obsbuf._distributed.ledger import Limit, Saved
-from obsbuf._distributed.link import Link
 from obsbuf._distributed.writer import ShardWriter, first_envs
 from obsbuf._errors import brief, warn_unused
 from obsbuf._replay import saved
+from obsbuf._replay.adding import Adding
 from obsbuf._replay.buffer import _AS_SAVED, ReplayBuffer
-from obsbuf._replay.storage import Settings
+from obsbuf._replay.settings import Settings
 from obsbuf._steps.batch import Batch
+from obsbuf._steps.calls import Sampling
 from obsbuf._steps.declarations import REWARD, env_numbers, random_state
-from obsbuf._steps.prefetch import Prefetcher
-from obsbuf._steps.priorities import Prioritized, read_priorities, refuse_bad_priorities
+from obsbuf._steps.plans import ReadPlan
+from obsbuf._steps.priorities import (
+    Prioritized,
+    read_priorities,
+    refuse_bad_priorities,
+    uniform_error,
+)
+from obsbuf._steps.reads import Read
+from obsbuf._steps.source import LaterBatch
 from obsbuf._threads import Background
 
 __all__ = ["ShardedReplayBuffer"]
@@ -43,10 +51,11 @@ _USUAL_LEAD = 10_000
 
 
 @fixed_arguments()
-class ShardedReplayBuffer:
+class ShardedReplayBuffer(Adding, Sampling):
     """A `ReplayBuffer` in several Ray actors, each with a run of the envs. It pickles as a client.
 
-    The actors live until the process that made the buffer closes it or ends.
+    The actors live until the process that made the buffer closes it or ends. It draws as one buffer
+    with all the steps would. Other processes see a step from `add` once its chunk has been sent.
 
     Args:
         capacity, obs, action, reward, extras, num_envs, n_step, gamma, sampler, autoreset_mode,
@@ -128,28 +137,27 @@ class ShardedReplayBuffer:
         with ReplayBuffer(1, **options) as one, ReplayBuffer(2, **options) as two:
             settings = dataclasses.replace(one._settings, envs=envs, capacity=each, device=device)
             options |= one._schemas
-            step_bytes, has_extras = two.nbytes - one.nbytes, options["extras"] is not None
+            step_bytes = two.nbytes - one.nbytes
         if not ray.is_initialized():  # Ray would start a cluster, or join any that it finds
             raise RuntimeError("Call ray.init(...) before making a ShardedReplayBuffer.")
 
         counts = np.diff(first_envs(envs, shards)).tolist()
         buffers = [options | {"capacity": count * each, "num_envs": count} for count in counts]
         placing = actors.placement(max(counts) * each * step_bytes, shards, actor_options or {})
-        link = actors.start(buffers, placing, state, saves, timeout)
-        self.__setstate__((link, settings, sampler, has_extras))
+        connection = actors.start(buffers, placing, state, saves, timeout)
+        self.__setstate__((connection, settings, sampler))
         self._learner.seed, self._learner.draws = state["seed"], state["draws"]
         self._is_owner = True
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._link: Link | None = state[0]
+        self._connection: Connection | None = state[0]
         self._settings: Settings = state[1]
         self._sampler: Prioritized | None = state[2]
-        self._has_extras: bool = state[3]
-        self._learner = Learner(self._open(), self._settings, self._has_extras)
+        self._learner = Learner(self._open(), self._settings)
         self._writer, self._is_owner = self.writer(), False
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._open(), self._settings, self._sampler, self._has_extras
+        return self._open(), self._settings, self._sampler
 
     def __deepcopy__(self, memo: object) -> Self:
         raise TypeError("A ShardedReplayBuffer cannot be copied. Use `save` and `load`.")
@@ -161,47 +169,19 @@ class ShardedReplayBuffer:
             raise ValueError("envs: expected at least one, found none.")
         return ShardWriter(self._open(), self._settings, lanes)
 
-    def add(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        extras: Any = None,
-        envs: Iterable[int] | None = None,
-    ) -> None:
-        """As `ReplayBuffer.add`. Other processes see the step once its chunk has been sent."""
+    def _add(self, step: object, envs: Iterable[int] | None, priority: Any, keep: Any) -> None:
         self._open()
-        step = obs, action, reward, next_obs, terminated, truncated
-        self._writer.add(*step, extras=extras, envs=envs)
+        self._writer._add(step, envs, priority, keep)
 
     def flush(self) -> None:
         """Send the steps of this client's `add`, and wait until they are stored."""
         self._open()
         self._writer.flush()
 
-    def sample(self, batch_size: int) -> Batch:
-        """Draw transitions, with replacement, as one buffer with all the steps would."""
-        fetch = self._order(whole_number("batch_size", batch_size, least=1))
-        return self._learner.batch(fetch()())
-
-    def prefetch(self, batch_size: int) -> Iterator[Batch]:
-        """Yield batches without end, fetching and copying the next two behind the caller."""
-        size = whole_number("batch_size", batch_size, least=1)
-
-        def order(background: Background, spare_a_core: bool) -> Delivery:
-            fetching = background.submit(self._order(size))
-            return lambda: fetching.result()()
-
-        return Prefetcher(order, self._learner.batch)
-
     def update_priorities(self, index: Any, priorities: Any) -> None:
         """As `ReplayBuffer.update_priorities`. Rows of a shard that died since are passed over."""
         if (sampler := self._sampler) is None:
-            raise ValueError("This buffer samples uniformly: pass sampler=Prioritized() to it.")
+            raise uniform_error()
         self._open()
         index, priorities = (to_host(part).ravel() for part in read_priorities(index, priorities))
         refuse_bad_priorities(priorities, sampler.alpha)
@@ -251,22 +231,42 @@ class ShardedReplayBuffer:
         buffer._start(options, sampler, state, saves, timeout, actor_options)
         return buffer
 
-    def _order(self, size: int) -> Callable[[], Delivery]:
+    def _plan(self, read: Read) -> ReadPlan:
+        return self._learner.plan(read)
+
+    def _sample(self, size: int, read: Read) -> Batch:
+        return self._order(size, read)()()
+
+    def _sample_later(
+        self, size: int, read: Read, background: Background, spare_a_core: bool
+    ) -> LaterBatch:
+        fetching = background.submit(self._order(size, read))
+        return lambda: fetching.result()()
+
+    def _order(self, size: int, read: Read) -> Callable[[], LaterBatch]:
         self._open()
         self._writer._offer()
-        return self._learner.order(size, self._sampler.beta if self._sampler else 0.0)
+        return self._learner.order(size, read, self._sampler.beta if self._sampler else 0.0)
 
-    def _open(self) -> Link:
-        if self._link is None:
+    @property
+    def _batch_device(self) -> str | None:
+        return self._settings.device and resolve_device(self._settings.device)
+
+    @property
+    def _batch_gamma(self) -> float:
+        return self._settings.gamma
+
+    def _open(self) -> Connection:
+        if self._connection is None:
             raise ValueError("The buffer is closed.")
-        return self._link
+        return self._connection
 
     def __len__(self) -> int:
         """The steps in the shards that are up."""
-        if self._link is None:
+        if self._connection is None:
             return 0
         self._writer._offer()
-        return sum(steps for steps, *_ in self._learner.measure().values())
+        return sum(each.steps for each in self._learner.measure().values())
 
     @property
     def capacity(self) -> int:
@@ -282,14 +282,14 @@ class ShardedReplayBuffer:
 
     def close(self) -> None:
         """End the actors, if this is the client that made them. A pickled copy only flushes."""
-        if (link := self._link) is None:
+        if (connection := self._connection) is None:
             return
         if self._is_owner:
             self._writer._routes = []  # its pending steps go with all the others
-            actors.stop(link)
+            actors.stop(connection)
         else:
             self._writer.close()
-        self._link = None
+        self._connection = None
 
     def __enter__(self) -> Self:
         return self

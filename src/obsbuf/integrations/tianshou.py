@@ -22,7 +22,7 @@ from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Shape
 from obsbuf._pickling import read_state, versioned
 from obsbuf._steps.declarations import FLAG, env_numbers, storable
-from obsbuf._steps.errors import empty
+from obsbuf._steps.errors import nothing_to_draw
 from obsbuf.integrations._rows import set_by_first
 from obsbuf.integrations._tianshou_columns import Column, Observations
 
@@ -123,7 +123,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         if not batch_size or batch_size < 0 or (self._sample_avail and self.stack_num > 1):
             return super().sample_indices(batch_size)
         if not (total := len(self)):
-            raise empty(1)
+            raise nothing_to_draw()
         edges = (self._lengths / total).cumsum()
         envs = (edges / edges[-1]).searchsorted(self._random_state.random(batch_size), "right")
         counts = np.bincount(envs, minlength=self.buffer_num).tolist()

@@ -34,5 +34,6 @@ def attach(buffer: ReplayBuffer | None, *, device: Any, group: Any = None) -> Re
     storage = ours._open()
     assert isinstance(storage, SharedStorage)
     ours._settings = storage.settings = dataclasses.replace(ours._settings, device=place)
+    storage.device = place
     storage._start()
     return ours

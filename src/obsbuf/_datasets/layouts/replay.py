@@ -15,7 +15,7 @@ from obsbuf._datasets.roles import ROLES
 from obsbuf._files.names import dataset_names
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._replay import saved
-from obsbuf._replay.storage import stack_of
+from obsbuf._steps.frames import decode, stack_of
 
 
 def detect(root: Group) -> str | None:
@@ -48,11 +48,7 @@ def read(root: Group, into: Builder) -> None:
 
 def _stacks(frames: Column, field: Field, starts: Array) -> Array:
     """The values whose first frames are these."""
-    axis, depth = stack_of(field)
-    rows, places = np.unique((starts[:, None] + np.arange(depth)).ravel(), return_inverse=True)
-    if not len(rows):
-        return np.empty((0, *field.shape), field.dtype)
-    if rows[0] < 0 or rows[-1] >= frames.rows:
+    rows = np.unique(starts[:, None] + np.arange(stack_of(field)[1]))
+    if len(rows) and (rows[0] < 0 or rows[-1] >= frames.rows):
         raise DemoError("The saved buffer is damaged: it lacks frames.")
-    stacks = frames.take(rows)[places.reshape(-1, depth)]
-    return np.moveaxis(stacks, 1, 1 + axis).reshape(len(starts), *field.shape)
+    return decode(field, frames.take(rows) if len(rows) else rows, rows.searchsorted(starts))

@@ -10,13 +10,13 @@ from obsbuf._arguments import flag, whole_number
 from obsbuf._contract.field import Field
 from obsbuf._contract.tree import Branch, Node
 from obsbuf._device.names import resolve_device
+from obsbuf._device.outgoing import allocator
 from obsbuf._errors import StructureError, brief
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._replay.advice import KEEPS_BREAKING, KEEPS_JUMPING
 from obsbuf._steps.declarations import SCALAR
-from obsbuf._steps.errors import empty
+from obsbuf._steps.errors import nothing_to_draw
 from obsbuf.integrations._sb3.layout import (
-    Couriers,
     Fixed,
     field_of,
     flags,
@@ -40,7 +40,7 @@ _WARNINGS = {
     ),
 }
 _WIDE = ("float32", "float64")
-_REBUILT = ("_obs", "_keys", "_action", "_no", "_couriers", "_unread")
+_REBUILT = ("_obs", "_keys", "_action", "_no", "_outgoing")
 
 
 class _Absent:
@@ -103,8 +103,8 @@ class Transitions:
         self._keys = list(self._obs.children) if isinstance(self._obs, Branch) else None
         self._action = rounding(in_float32(action) if action.dtype.name in _WIDE else action)
         self._no = np.zeros(self.n_envs, bool)
-        self._couriers = Couriers(functools.partial(_batch_specs, self._obs, self._action))
-        self._unread = functools.lru_cache(4)(_unread)
+        specs = functools.partial(_batch_specs, self._obs, self._action)
+        self._outgoing = functools.lru_cache(2)(functools.partial(allocator, specs))  # by device
 
     def reset(self) -> None:
         """Forget every step, and give the memory back."""
@@ -159,7 +159,7 @@ class Transitions:
 
     def _filled(self) -> Store:
         if not (self._store and self._store.count):
-            raise empty(0)
+            raise nothing_to_draw()
         return self._store
 
     def _seeded(self) -> Any:
@@ -171,11 +171,9 @@ class Transitions:
     def _sample(self, batch_size: int) -> tuple[Any, ...]:
         """Single steps, gathered straight into the five tensors of a sample."""
         size = whole_number("batch_size", batch_size, least=1)
-        storage, courier = self._seeded(), self._couriers.to(self.device)(size)
-        ends, derived = self._unread(size)
-        *obs, rewards, actions, dones = courier.fetch(
-            lambda out: storage.sample_into([*out[:-3], *ends, *out[-3:], *derived])
-        )
+        storage, transfer = self._seeded(), self._outgoing(self.device)(size)
+        plan = self._filled().sampled
+        *obs, rewards, actions, dones = transfer.fetch(storage.sample_into, plan, size)
         first, second = self._nested(obs)
         return first, actions, second, dones, rewards
 
@@ -204,9 +202,3 @@ def _batch_specs(obs: Node, action: Field, size: int) -> dict[str, Spec]:
     specs, column = obs_specs(obs, (size,)), flat_spec(SCALAR, (size,))
     specs |= {f"next_{path}": spec for path, spec in specs.items()}
     return specs | {"reward": column, "action": flat_spec(action, (size,)), "done": column}
-
-
-def _unread(size: int) -> tuple[list[Array], list[Array]]:
-    """Room for what the store gathers besides: both flags, then discount, index and weight."""
-    arrays = [np.empty(size, dtype) for dtype in ("bool", "bool", "float32", "int64", "float32")]
-    return arrays[:2], arrays[2:]

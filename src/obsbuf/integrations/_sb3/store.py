@@ -1,6 +1,7 @@
 """A replay store for callers that declare nothing: it finds their frame stacks by itself."""
 
 import io
+import math
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from obsbuf._replay.host import HostStorage
 from obsbuf._replay.saved import SavedSteps
 from obsbuf._replay.stack_finder import find_stack
 from obsbuf._steps.declarations import SCALAR
+from obsbuf._steps.plans import plan_columns
 
 _FIRST_ROWS, _LAST_ROWS = 32, 2048  # of each env, in a trial store
 _TRIAL_BYTES = 1 << 26  # past this, a trial is not made longer
@@ -50,7 +52,7 @@ class Store:
             self.storage.add(step, None)
             self.count += 1
         except BaseException:  # an interrupt, or a warning as an error, may follow a stored step
-            self.count = self.storage.lane(0)[0]
+            self.count = self.storage.lane(0).count
             raise
 
     def _new(self, rows: int, obs: Schema) -> ReplayBuffer:
@@ -64,33 +66,36 @@ class Store:
         assert isinstance(storage, HostStorage)
         storage.reword(self._unsaid)
         self._buffer, self.storage, self._room = buffer, storage, storage.settings.capacity
+        columns = storage.settings.fields("obs", "next_obs", "reward", "action", "extras")
+        self.sampled = plan_columns(columns)  # those of SB3's samples, in this order
 
     def _move_on(self) -> None:
         old, tree = self.storage, self.storage.settings.parts["obs"]
         fields, changes = fields_of(tree), self._changes()
-        largest = np.argmax([spec.nbytes for spec in old.settings.plan.specs(())[: len(fields)]])
+        largest = np.argmax([math.prod(f.shape) * f.dtype.itemsize for f in fields.values()])
         is_still = len(changes[largest][0]) < _TELLING_STEPS  # as a title screen is
         waits = is_still and self._room < _LAST_ROWS and old.nbytes < _TRIAL_BYTES
         rows = min(self._rows, 4 * self._room) if waits else self._rows
         if rows == self._rows:
             fields = dict(zip(fields, map(_declared, fields.values(), changes), strict=True))
         new = self._new(rows, Schema(fields if isinstance(tree, Branch) else fields[""]))
+        read = old.reader(old.settings.columns)
         for lane, span in enumerate(old.spans()[:-1]):
-            for leaves in read_lane(old, old.settings, lane, span):
-                new._open().extend(old.settings.plan.nest(leaves), leaves[-1], lane)
-            new._open().set_lane(lane, 0, *old.lane(lane)[1:])
+            for piece in read_lane(old, read, lane, span):
+                new._open().extend(old.settings.step_of(piece), piece["first"], lane)
+            new._open().set_lane(lane, 0, old.lane(lane).ended, old.lane(lane).cut)
         self._use(new)
 
     def _changes(self) -> list[tuple[Array, Array]]:
         """For each field, obs and next_obs in some steps that changed it and ended no episode."""
         settings = self.storage.settings
-        n = len(settings.obs_fields)
-        found = [(np.empty(*spec), np.empty(*spec)) for spec in settings.plan.specs((0,))[:n]]
+        fields, read = settings.fields("obs"), self.storage.reader(settings.columns)
+        found = [(np.empty((0, *f.shape), f.dtype),) * 2 for f in fields.values()]
         for lane, span in enumerate(self.storage.spans()[:-1]):
-            for leaves in read_lane(self.storage, settings, lane, span):
-                running = ~(leaves[2 * n] | leaves[2 * n + 1])
-                for i, (olds, news) in enumerate(found):
-                    old, new = leaves[i], leaves[n + i]
+            for piece in read_lane(self.storage, read, lane, span):
+                running = ~(piece["terminated"] | piece["truncated"])
+                for i, (name, (olds, news)) in enumerate(zip(fields, found, strict=True)):
+                    old, new = piece[name], piece[f"next_{name}"]
                     moved = (old != new).any(tuple(range(1, old.ndim)))
                     rows = np.flatnonzero(running & moved)[: _TELLING_STEPS - len(olds)]
                     found[i] = np.concatenate([olds, old[rows]]), np.concatenate([news, new[rows]])
@@ -102,7 +107,7 @@ class Store:
         """The file of a saved buffer, which holds each frame once."""
         storage, data = self.storage, io.BytesIO()
         with using_h5py() as h5py, storage.paused(), h5py.File(data, "w") as file:
-            saving.write(file, storage, storage.settings, self._buffer._header(), lambda: None)
+            saving.write(file, storage, self._buffer._header(), lambda: None)
         return data.getvalue()
 
     def restore(self, data: bytes) -> None:
@@ -111,8 +116,8 @@ class Store:
             spaces = iter(self._spaces.values())
             obs = map_fields(steps.parts["obs"], lambda f: with_remedies(f, next(spaces)._remedies))
             self._use(self._new(steps.header["capacity"] // self._envs, Schema(obs)))
-            saving.restore(steps, self.storage, self.storage.settings)
-        self.count = self.storage.lane(0)[0]
+            saving.restore(steps, self.storage)
+        self.count = self.storage.lane(0).count
 
 
 def _declared(field: Field, change: tuple[Array, Array]) -> Field:

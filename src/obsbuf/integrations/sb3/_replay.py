@@ -10,11 +10,13 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 
 from obsbuf._arguments import whole_number
+from obsbuf._contract.nests import map_leaves
 from obsbuf._device.names import resolve_device
 from obsbuf._device.transfer import upload
 from obsbuf._errors import brief
 from obsbuf._memory.packing import Array
 from obsbuf._steps.declarations import fraction
+from obsbuf._steps.reads import TRANSITIONS
 from obsbuf.integrations._sb3.layout import scalars
 from obsbuf.integrations._sb3.replay import Transitions
 
@@ -104,7 +106,7 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
         if env is None and self.gamma is None:
             return self._samples(*self._sample(batch_size))
         size = whole_number("batch_size", batch_size, least=1)
-        return self._finished(self._seeded().sample(size, 0, 0.0), env)
+        return self._finished(self._seeded().sample(size, TRANSITIONS, 0.0), env)
 
     def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:
         """Rows by their places in SB3's arrays, each from a random env."""
@@ -114,7 +116,8 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
         lanes = np.random.randint(0, self.n_envs, len(rows))
         newest = store.count - 1
         steps = newest - (newest - rows.astype(np.int64)) % self.buffer_size
-        return self._finished(store.storage.get(store.storage.settings.indices(lanes, steps)), env)
+        indices = store.storage.settings.indices(lanes, steps)
+        return self._finished(store.storage.get(indices, TRANSITIONS), env)
 
     @property
     def nbytes(self) -> int:
@@ -137,12 +140,17 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
             self._rewards[row], reward = scalars("reward", reward, self.n_envs), ~self._no
         super()._add(obs, next_obs, terminated, truncated, reward, action)
 
-    def _finished(self, leaves: list[Array], env: Any) -> Any:
-        """A sample from the leaves of the store's batch."""
-        *obs, terminated, _, reward, action, _, _, index, _ = leaves
+    def _finished(self, batch: Any, env: Any) -> Any:
+        """A sample from the store's batch of NumPy arrays."""
+        index, reward, action, terminated = (
+            batch.index,
+            batch.reward,
+            batch.action,
+            batch.terminated,
+        )
         rewards, taken = reward[:, None], np.ones((len(index), 1), np.float32)
         if self.n_steps > 1:
-            steps, lanes = np.divmod(index[:, None], self.n_envs + 1)
+            lanes, steps = self._filled().storage.settings.split(index[:, None])
             ahead, taken = np.arange(self.n_steps), rewards
             singles = self._rewards[(steps + ahead) % len(self._rewards), lanes]
             weights = np.float32(self.gamma) ** ahead.astype(np.float32)
@@ -155,8 +163,8 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
         if self.gamma is not None:
             arrays["discount"] = np.float32(self.gamma) ** taken
         others = len(arrays)
-        columns = self._nested([leaf[:, None] if leaf.ndim == 1 else leaf for leaf in obs])
-        for name, value in zip(("obs", "next_obs"), columns, strict=True):
+        for name in ("obs", "next_obs"):
+            value = map_leaves(lambda _, x: x[:, None] if x.ndim == 1 else x, getattr(batch, name))
             parts: Any = self._normalize_obs(value, env)
             arrays |= {f"{name}/{k}": parts[k] for k in self._keys} if self._keys else {name: parts}
         tensors = upload(arrays, resolve_device(self.device))
@@ -189,7 +197,7 @@ class _Dones:
             self._refuse()
         storage = buffer._filled().storage
         for lane in range(buffer.n_envs):
-            storage.set_lane(lane, 0, storage.lane(lane)[1], True)
+            storage.cut(lane)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("obsbuf's replay buffer has no `dones` array. Use sample().")

@@ -18,28 +18,36 @@ class Saved(NamedTuple):
     numbers: dict[int, int]  # of each writer's last chunk in the file
 
 
-class Ledger:
-    """A shard's life is a number that grows with each restart.
+class Coordinator:
+    """A shard's generation is a number that grows with each restart.
 
     A call that the limit admits goes through whole. So collectors and learners never both wait,
     whatever the sizes of their chunks and batches.
     """
 
     def __init__(
-        self, lives: list[int], saves: list[Saved] | None, limit: Limit | None, lead: float
+        self, generations: list[int], saves: list[Saved] | None, limit: Limit | None, lead: float
     ) -> None:
-        self._lives, self._saves, self._limit = [life - 1 for life in lives], saves, limit
+        self._generations, self._saves, self._limit = (
+            [generation - 1 for generation in generations],
+            saves,
+            limit,
+        )
         self._lead = lead  # in samples: those that the steps so far allow, less those drawn
         self._changed = asyncio.Condition()
 
     async def start(self, shard: int) -> tuple[int, Saved | None]:
-        self._lives[shard] += 1
-        return self._lives[shard], self._saves[shard] if self._saves else None
+        self._generations[shard] += 1
+        return self._generations[shard], self._saves[shard] if self._saves else None
 
-    async def note_save(self, saves: list[Saved], lives: list[int]) -> list[int]:
-        """Returns the shards that have restarted since the `lives` in which they saved."""
+    async def note_save(self, saves: list[Saved], generations: list[int]) -> list[int]:
+        """Returns the shards that have restarted since the `generations` in which they saved."""
         self._saves = saves
-        return [shard for shard, life in enumerate(lives) if life != self._lives[shard]]
+        return [
+            shard
+            for shard, generation in enumerate(generations)
+            if generation != self._generations[shard]
+        ]
 
     async def lead(self) -> float:
         return self._lead

@@ -9,27 +9,45 @@ from typing import Any
 import ray
 from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayTaskError
 
-from obsbuf._distributed.ledger import Limit
+from obsbuf._distributed.coordinator import Limit
 from obsbuf._distributed.shard import Reply
 from obsbuf._signals import Stopwatch
 
 _PAUSE, _LONGEST_TURN = 0.05, 1  # seconds
 
 
-class Link:
+class Connection:
     """Ray never repeats a call by itself here, as it might do so out of order."""
 
     def __init__(
-        self, ledger: Any, shards: list[Any], lives: list[int], limit: Limit | None, timeout: float
+        self,
+        coordinator: Any,
+        shards: list[Any],
+        generations: list[int],
+        limit: Limit | None,
+        timeout: float,
     ) -> None:
-        self.ledger, self.shards, self.limit, self.timeout = ledger, shards, limit, timeout
-        self._lives = lives
-        self._mourned = [life - 1 for life in lives]  # the last life whose end was reported
+        self.coordinator, self.shards, self.limit, self.timeout = (
+            coordinator,
+            shards,
+            limit,
+            timeout,
+        )
+        self._generations = generations
+        self._reported = [
+            generation - 1 for generation in generations
+        ]  # the last generation whose end was reported
         self._probes: dict[int, Any] = {}  # for each shard that is down, a call that tests it
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Link, (self.ledger, self.shards, self._lives, self.limit, self.timeout)
+        return Connection, (
+            self.coordinator,
+            self.shards,
+            self._generations,
+            self.limit,
+            self.timeout,
+        )
 
     def send(self, shard: int, method: str, *arguments: Any) -> Any:
         return self.shards[shard].call.remote(method, *arguments)
@@ -44,15 +62,15 @@ class Link:
             self.consult("lead")  # raises if the whole buffer is gone
             with self._lock:
                 self._probes[shard] = self.send(shard, "measure", 0.0)
-                self._mourn(shard, self._lives[shard])
+                self._report_death(shard, self._generations[shard])
             return None
         with self._lock:
-            if reply.life > self._lives[shard]:
-                self._lives[shard] = reply.life
+            if reply.generation > self._generations[shard]:
+                self._generations[shard] = reply.generation
                 if reply.trouble:
-                    self._mourned[shard] = reply.life - 1
+                    self._reported[shard] = reply.generation - 1
                     _warn(f"shard {shard} has restarted empty: {reply.trouble!r}")
-                self._mourn(shard, reply.life - 1)
+                self._report_death(shard, reply.generation - 1)
         return reply
 
     def ask(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> dict[int, Reply]:
@@ -68,12 +86,12 @@ class Link:
                 if ray.wait([probe], timeout=0)[0]:
                     del self._probes[shard]
                     if reply := self.receive(shard, probe):  # perhaps it was only out of reach
-                        self._mourned[shard] = reply.life - 1
+                        self._reported[shard] = reply.generation - 1
             return [shard for shard in range(len(self.shards)) if shard not in self._probes]
 
     def consult(self, method: str, *arguments: Any) -> Any:
         try:
-            return ray.get(getattr(self.ledger, method).remote(*arguments))
+            return ray.get(getattr(self.coordinator, method).remote(*arguments))
         except RayActorError:
             raise RuntimeError(
                 "The buffer is gone: the process that made it has closed it, or has ended."
@@ -87,9 +105,9 @@ class Link:
             time.sleep(_PAUSE)
             yield
 
-    def _mourn(self, shard: int, life: int) -> None:
-        if life > self._mourned[shard]:
-            self._mourned[shard] = life
+    def _report_death(self, shard: int, generation: int) -> None:
+        if generation > self._reported[shard]:
+            self._reported[shard] = generation
             _warn(
                 f"shard {shard} has died, and what it took in since the last save is lost. "
                 "Sampling goes on from the others while it restarts, and its writers wait."

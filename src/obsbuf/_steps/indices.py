@@ -1,0 +1,36 @@
+"""Reads the indices and offsets that callers pass."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from obsbuf._contract.values import quick_array, read_array
+from obsbuf._device.tensors import dtype_name, to_host
+from obsbuf._errors import DTypeError
+from obsbuf._memory.packing import Array
+
+
+def read_numbers(value: Any, path: str, kinds: str, fix: str = "") -> Any:
+    """An array, or a tensor on another device, whose dtype is of one of NumPy's `kinds`."""
+    array = value if type(value) is np.ndarray else quick_array(value)
+    if array is None or array.dtype.kind not in kinds:
+        array = read_array(value, path)
+        if "f" not in kinds and "int" not in dtype_name(array) and math.prod(array.shape):
+            raise DTypeError(path, "integers", dtype_name(array), fix)
+    return array
+
+
+def read_indices(index: Any) -> Any:
+    return read_numbers(index, "index", "iu", "Pass values of `batch.index`.")
+
+
+def host_indices(index: Any) -> Array:
+    return np.asarray(to_host(read_indices(index)), np.int64, order="C")
+
+
+def read_offsets(offsets: Any) -> Array:
+    array = to_host(read_numbers(offsets, "offsets", "iu", "Count them in whole steps."))
+    if array.dtype == np.uint64:  # which would wrap around
+        array = np.minimum(array, np.uint64(np.iinfo(np.int64).max))
+    return np.asarray(array, np.int64)
