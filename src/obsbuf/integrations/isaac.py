@@ -26,7 +26,7 @@ _CHANNELS: dict[str, list[Shape]] = {
     "segmentation": [(), (1,), (4,)],
 }
 _ON_HOST = {
-    device: allocator(lambda schema, envs: schema._plan.specs_by_path((envs,)), device)
+    device: allocator(lambda plan, envs: plan.specs_by_path((envs,)), device)
     for device in (None, "cpu")
 }
 
@@ -56,7 +56,7 @@ def batch_cameras(
         found = set(map(device_of, value if isinstance(value, list) else [value]))
         places |= {resolve_device(place, name) for place in found}
     if places <= {None, "cpu"}:
-        leaves = _ON_HOST[device](schema, envs).fetch(_fill, schema._plan, given, envs)
+        leaves = _ON_HOST[device](schema._plan, envs).fetch(_fill, schema._plan, given, envs)
         return dict(zip(given, leaves, strict=True))
     stacked = {name: _stacked(name, value) for name, value in given.items()}
     return dict(schema.conform(stacked, batch=envs))

@@ -84,7 +84,7 @@ class RolloutStorage(_Storage):
         return versioned({name: value for name, value in vars(self).items() if name != "_gather"})
 
     def __setstate__(self, state: State) -> None:
-        vars(self).update(read_state("rsl_rl storage", state), _gather=gatherer("cpu"))
+        self.__dict__.update(read_state("rsl_rl storage", state), _gather=gatherer("cpu"))
 
     def add_transition(self, transition: Any) -> None:
         if self.step >= self.num_transitions_per_env:

@@ -303,11 +303,16 @@ def _inferred(step: dict[str, Any], key: str) -> Node:
 
 
 def _children(_: str, value: Any) -> dict[str, Any] | None:
+    if type(value) is np.ndarray:
+        return None
     return value.__dict__ if _is_batch(value) else value if isinstance(value, dict) else None
 
 
 def _plain(value: Any) -> Any:
-    return map_tree(lambda _, leaf: leaf, value, _children)
+    """Not by `map_tree`, whose calls for each leaf would add a tenth to `add`."""
+    if _is_batch(value):
+        return {k: _plain(part) if _is_batch(part) else part for k, part in value.__dict__.items()}
+    return value
 
 
 def _mapped(value: Any, change: Callable[[str, Any], Any]) -> Any:

@@ -13,7 +13,7 @@ from obsbuf._arraydict.arraydict import ArrayDict, assemble
 from obsbuf._contract.field import Field, with_remedies
 from obsbuf._contract.nests import leaves_of, map_tree
 from obsbuf._contract.schema import Schema, as_schema
-from obsbuf._contract.tree import Branch, Node, fields_of, grow, offering
+from obsbuf._contract.tree import Branch, Node, fields_of, grow, join, offering
 from obsbuf._contract.values import read_array
 from obsbuf._core import native
 from obsbuf._device.names import device_of
@@ -232,19 +232,19 @@ def _declared(schema: Any) -> Node:
     return offering(tree, batch="", ignore="")  # ignoring would drop every undeclared key
 
 
-def _plain(data: Any, *, copies: bool = True) -> Any:
-    def children(path: str, part: Any) -> dict[str, Any] | None:
-        if path and isinstance(part, torch.Tensor):
-            return None
-        if not isinstance(part, TensorDictBase) or is_non_tensor(part):
-            fix = "Only tensors in TensorDicts can be held: wrap, convert or exclude it."
-            raise StructureError(path, "a TensorDict of tensors", f"a {type(part).__name__}", fix)
-        if not copies and isinstance(part, LazyStackedTensorDict):
-            fix = "Call .contiguous()."
-            raise StructureError(path, "one tensor for each key", "a lazy stack", fix)
-        return dict(part.items())
-
-    return map_tree(lambda _, tensor: tensor, data, children)
+def _plain(data: Any, path: str = "", *, copies: bool = True) -> dict[str, Any]:
+    """Not by `map_tree`, whose calls for each leaf would add a tenth to a write."""
+    if not isinstance(data, TensorDictBase) or is_non_tensor(data):
+        fix = "Only tensors in TensorDicts can be held: wrap, convert or exclude it."
+        raise StructureError(path, "a TensorDict of tensors", f"a {type(data).__name__}", fix)
+    if not copies and isinstance(data, LazyStackedTensorDict):
+        raise StructureError(path, "one tensor for each key", "a lazy stack", "Call .contiguous().")
+    return {
+        key: part
+        if isinstance(part, torch.Tensor)
+        else _plain(part, join(path, key), copies=copies)
+        for key, part in data.items()
+    }
 
 
 def _inferred(
