@@ -42,11 +42,21 @@ def map_tree(
     `children(path, value)` gives None for a leaf, and else a dict, a list or a tuple. The result
     has those in place of the containers, or for a dict, what `rebuild` makes of it.
     """
-    if (parts := children(path, value)) is None:
-        return function(path, value)
+    parts = children(path, value)
+    return (
+        function(path, value)
+        if parts is None
+        else _map_parts(function, parts, children, path, rebuild)
+    )
+
+
+def _map_parts(function: Any, parts: Any, children: Any, path: str, rebuild: Any) -> Any:
     is_dict, prefix, mapped = isinstance(parts, dict), path and f"{path}/", {}
     for key, part in parts.items() if is_dict else enumerate(parts):
-        mapped[key] = map_tree(function, part, children, f"{prefix}{key}", rebuild)
+        if (inner := children(place := f"{prefix}{key}", part)) is None:
+            mapped[key] = function(place, part)
+        else:
+            mapped[key] = _map_parts(function, inner, children, place, rebuild)
     if not is_dict:
         return type(parts)(mapped.values())
     return rebuild(mapped) if rebuild else mapped

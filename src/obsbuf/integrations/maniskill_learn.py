@@ -343,6 +343,8 @@ def _children(path: str, value: Any) -> Any:
     """Lists are structure here."""
     if type(value) is np.ndarray:
         return None
+    if type(value) is dict:
+        return value
     if GDict and isinstance(value, GDict):
         return _children(path, value.memory)
     if isinstance(value, Mapping):
