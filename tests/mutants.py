@@ -35,7 +35,7 @@ _CONTROLS = [
     ("store.h", "return store->rings + ", 'if (ON("32 bits")) return store->rings + '
      "(uint32_t)(place_of(store, lane, slot) * store->record_bytes);"),
     ("store.h", "return store->overflow + ", 'if (ON("no clamp")) entry = link - FIRST_ENTRY;'),
-    ("module.c", "Py_REFCNT(PyList_GetItem(shelf, j)) == 1", 'ON("lease held") ||'),
+    ("module.c", "Py_REFCNT(PyList_GetItem(shelf, j)) == 1", 'ON("take held") ||'),
     ("module.c", "if (!condition) PyErr_SetString(", "if (ON(message)) return true;"),
 ]  # fmt: skip
 KILL_POINTS = {

@@ -19,7 +19,7 @@ def machine(tmp_path, monkeypatch):
     leak_counts()  # collects the buffers of earlier tests
     monkeypatch.setattr(limits, "_PROC", tmp_path / "proc")
     monkeypatch.setattr(limits, "_CGROUPS", tmp_path / "cgroup")
-    monkeypatch.setattr(limits, "_promised", type(limits._promised)())
+    monkeypatch.setattr(limits, "_counted", type(limits._counted)())
 
     def write(files):
         for name, text in files.items():

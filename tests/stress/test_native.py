@@ -366,7 +366,7 @@ def system(rng):
     held = [shelf[:1] for shelf in shelves]
     restock = rng.choice(((), (str,)))
     free = [[1] if shelf[1:] else str(i) if restock else None for i, shelf in enumerate(shelves)]
-    assert rng.call(native.lease, shelves, *restock) == free or not rng.sound, held
+    assert rng.call(native.take_unused, shelves, *restock) == free or not rng.sound, held
 
     for function, argument in (native.memory_file, "a"), (native.process_handle, os.getpid()):
         try:

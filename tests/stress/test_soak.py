@@ -134,5 +134,5 @@ def test_one_leak_of_each_kind_in_each_round_is_seen(campaign):
 
 
 def test_a_held_batch_that_changes_is_seen(campaign, mutant):
-    _, error = mutants.run(mutant, f"{__name__}.soak(30_000, 0, False)", "lease held", status=1)
+    _, error = mutants.run(mutant, f"{__name__}.soak(30_000, 0, False)", "take held", status=1)
     assert "a row changed" in error

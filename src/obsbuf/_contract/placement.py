@@ -21,7 +21,7 @@ from obsbuf._memory.packing import Shape
 class DeferredCheck(NamedTuple):
     """A range check whose answer is still on the device."""
 
-    piece: FieldPart
+    part: FieldPart
     failed: Any
 
 
@@ -30,7 +30,7 @@ def conform_onto(
 ) -> list[Any]:
     """New leaves on resolved `devices`. Waits for a device only if a cast there could fail."""
     leaves, checks = place(plan, value, batch, devices, copy=True)
-    failures = {check.piece.path: check.piece for check in checks if check.failed}
+    failures = {check.part.path: check.part for check in checks if check.failed}
     if failures:
         raise together([faults.cast_fault(each, to_host(each.array)) for each in failures.values()])
     return leaves

@@ -12,7 +12,7 @@ from obsbuf._contract.field import Field, own_remedies, replaced, with_remedies
 from obsbuf._contract.placement import conform_onto
 from obsbuf._contract.plan import Plan, batch_shape
 from obsbuf._contract.remedies import DECLARED
-from obsbuf._contract.tree import Node, fields_of, grow, map_fields, offering
+from obsbuf._contract.tree import Node, build_tree, fields_of, map_fields, offering
 from obsbuf._device.names import parse_device, resolve_device
 from obsbuf._errors import warn_unused
 from obsbuf._memory.packing import Shape
@@ -42,7 +42,7 @@ class Schema:
             raise ValueError(f'unknown: expected "error" or "ignore", found {unknown!r}.')
         default = None if device is None else parse_device(device)
         self._tree = map_fields(
-            grow(fields, lambda part: part._tree if isinstance(part, Schema) else part),
+            build_tree(fields, lambda part: part._tree if isinstance(part, Schema) else part),
             lambda field: (
                 replaced(field, device=default) if default and not field.device else field
             ),
@@ -63,7 +63,7 @@ class Schema:
                     return as_schema(extra)._tree
             return inference.expand(part, history=history)
 
-        schema = cls(grow(description, expand))
+        schema = cls(build_tree(description, expand))
         # An RGB image is plainly no stack. Anything else may be one that was not recognized.
         if history and not any(
             field.history or (field._names[-1:], field.shape[-1:]) == (("C",), (3,))

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from obsbuf._contract.field import Field, arguments
-from obsbuf._contract.tree import MAX_DEPTH, Branch, Node, grow
+from obsbuf._contract.tree import MAX_DEPTH, Branch, Node, build_tree
 from obsbuf._errors import StructureError, brief
 
 VERSION = 1
@@ -33,7 +33,7 @@ def loads(text: str | bytes) -> Node:
             fix = newer if type(version) is int else f'Write "version": {VERSION}.'
             raise StructureError("", f"schema format {VERSION}", brief(version), fix)
         case {"version": _, "schema": schema, **others} if not others:
-            return grow(schema, _decode)
+            return build_tree(schema, _decode)
     raise StructureError("", 'the keys "version" and "schema"', brief(document), _FIX)
 
 

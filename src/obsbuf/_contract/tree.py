@@ -32,7 +32,7 @@ def join(path: str, key: str) -> str:
     return f"{path}/{key}" if path and key else path or key
 
 
-def grow(declaration: object, expand: Callable[[Any], object]) -> Node:
+def build_tree(declaration: object, expand: Callable[[Any], object]) -> Node:
     """Build a tree within the limits. `expand` turns a part into a node, a dict or a tuple."""
     paths: set[str] = set()
     fields = characters = 0

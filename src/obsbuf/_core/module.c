@@ -14,20 +14,20 @@ void free_object(PyObject *self) {
 
 /* In C so that looking and taking are one step under the GIL, and no interpreter's borrowed or
    temporary references enter the count. */
-static PyObject *lease(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+static PyObject *take_unused(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
     if (!require(nargs == 1 || nargs == 2, "expected shelves, and perhaps a function that restocks one")) return NULL;
     Py_ssize_t count = PyTuple_Size(args[0]);
-    PyObject *leased = count < 0 ? NULL : PyList_New(0);
-    for (Py_ssize_t i = 0; leased && i < count; i++) {
+    PyObject *taken = count < 0 ? NULL : PyList_New(0);
+    for (Py_ssize_t i = 0; taken && i < count; i++) {
         PyObject *shelf = PyTuple_GetItem(args[0], i), *found = NULL;
         Py_ssize_t size = PyList_Size(shelf);
         for (Py_ssize_t j = 0; !found && j < size; j++)
             if (Py_REFCNT(PyList_GetItem(shelf, j)) == 1) found = Py_NewRef(PyList_GetItem(shelf, j));
         if (!found && size >= 0) found = nargs == 2 ? PyObject_CallFunction(args[1], "n", i) : Py_NewRef(Py_None);
-        if (!found || PyList_Append(leased, found)) Py_CLEAR(leased);
+        if (!found || PyList_Append(taken, found)) Py_CLEAR(taken);
         Py_XDECREF(found);
     }
-    return leased;
+    return taken;
 }
 
 static PyObject *cast_rule(PyObject *module, PyObject *args) {
@@ -41,7 +41,7 @@ static PyObject *cast_rule(PyObject *module, PyObject *args) {
 
 static PyMethodDef functions[] = {{"copy", copy_array, METH_VARARGS, NULL},
                                   {"cast_rule", cast_rule, METH_VARARGS, NULL},
-                                  {"lease", (PyCFunction)(void (*)(void))lease, METH_FASTCALL, NULL},
+                                  {"take_unused", (PyCFunction)(void (*)(void))take_unused, METH_FASTCALL, NULL},
                                   {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "obsbuf._core.native", .m_size = -1,
                                  .m_methods = functions};

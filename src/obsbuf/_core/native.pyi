@@ -159,7 +159,9 @@ def copy(target: Any, source: Any, lossy: bool, /) -> bool:
 def cast_rule(source: int, target: int, lossy: bool, /) -> tuple[bool, bool]:
     """For two dtype numbers: whether the cast is allowed, and whether some value could fail it."""
 
-def lease(shelves: tuple[list[Any], ...], restock: Callable[[int], Any] = ..., /) -> list[Any]:
+def take_unused(
+    shelves: tuple[list[Any], ...], restock: Callable[[int], Any] = ..., /
+) -> list[Any]:
     """From each list, the first item that nothing else refers to; else None, or what `restock`
     returns for the list's number."""
 

@@ -10,9 +10,6 @@ class DemoError(ValueError):
     """A demonstration file cannot be read, or cannot give what was asked of it."""
 
 
-DemoError.__module__ = "obsbuf"  # the name that tracebacks show
-
-
 def shown(name: str | os.PathLike[str]) -> str:
     """A name from a file, or of one, as text of a sane length."""
     text = os.fspath(name)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from obsbuf._core import native
-from obsbuf._memory.limits import promise
+from obsbuf._memory.limits import count_as_used
 
 _ADD_SEALS, _SEAL_SHRINK, _SEAL_GROW = 1033, 2, 4  # which conda's `fcntl` does not name
 _HAS_MEMORY_FILES = sys.platform == "linux"
@@ -33,7 +33,7 @@ class SharedBlock:
         _mapped[name] = self
 
 
-class BlockToCome:
+class UnsizedBlock:
     """A block whose size is not known yet, for processes that start before it is.
 
     They inherit its descriptor. A later handle would open through /proc, which a process that has
@@ -61,12 +61,12 @@ class BlockToCome:
         return _attach(self._name) if self._fd < 0 else FileBlock(self._name, os.dup(self._fd))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BlockToCome, (self._name, None if self._fd < 0 else reduction.DupFd(self._fd))
+        return UnsizedBlock, (self._name, None if self._fd < 0 else reduction.DupFd(self._fd))
 
 
-def shared_block(size: int, to_come: BlockToCome | None = None) -> SharedBlock:
-    block = (to_come or BlockToCome()).create(max(size, 1))
-    promise(block.mapping, size)
+def shared_block(size: int, unsized: UnsizedBlock | None = None) -> SharedBlock:
+    block = (unsized or UnsizedBlock()).create(max(size, 1))
+    count_as_used(block.mapping, size)
     return block
 
 

@@ -15,12 +15,12 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _TOO_SMALL_TO_CHECK = 1 << 24  # reading the limits would cost more than allocating
 
 # The system counts a page only once it is written, so blocks that will fill up are counted here.
-_promised: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
+_counted: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
 
-def promise(mapping: mmap.mmap, size: int) -> None:
+def count_as_used(mapping: mmap.mmap, size: int) -> None:
     """Count the start of a mapping as used for as long as it exists."""
-    _promised[mapping] = size
+    _counted[mapping] = size
 
 
 def require_memory(what: str, sizes: Mapping[str, int], fix: str) -> None:
@@ -50,7 +50,7 @@ def in_units(size: float) -> str:
 
 
 def available_memory() -> float:
-    """Bytes left on the machine and in every enclosing cgroup, less those already promised."""
+    """Bytes left on the machine and in every enclosing cgroup, less those counted as used."""
     room = _table(_PROC / "meminfo").get("MemAvailable:", _installed_memory() / 1024) * 1024
     for group in _cgroups("memory"):
         limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
@@ -63,8 +63,8 @@ def available_memory() -> float:
                 for name in ("active_file", "inactive_file")
             )
             room = min(room, limit[0] - used[0] + cached)
-    promised = [memoryview(mapping)[:size] for mapping, size in list(_promised.items())]
-    return max(0, room - sum(map(native.untouched_bytes, promised)))
+    counted = [memoryview(mapping)[:size] for mapping, size in list(_counted.items())]
+    return max(0, room - sum(map(native.untouched_bytes, counted)))
 
 
 def available_cores() -> int:

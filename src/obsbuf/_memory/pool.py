@@ -29,4 +29,4 @@ class Pool:
             shelves[number][:] = [*shelves[number][1 - _KEPT :], array]
             return array
 
-        self.take = functools.partial(native.lease, shelves, restock)
+        self.take = functools.partial(native.take_unused, shelves, restock)

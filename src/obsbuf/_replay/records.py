@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import cast
 
 from obsbuf._core import native
-from obsbuf._memory.blocks import BlockToCome, FileBlock
+from obsbuf._memory.blocks import FileBlock, UnsizedBlock
 from obsbuf._memory.limits import (
     available_cores,
     available_memory,
-    promise,
+    count_as_used,
     require_memory,
     shortage,
 )
@@ -70,11 +70,11 @@ class Records:
             if self.path:
                 self.block = FileBlock.on_disk(self.path, size, last_ring)
             elif self._shared:
-                self.block = cast(FileBlock, BlockToCome().create(size))
+                self.block = cast(FileBlock, UnsizedBlock().create(size))
         self.mapping = self.block.mapping if self.block else private_block(size, sparse)
         if self.path and self.block:
             return self.mapping, self.block.fd
-        promise(self.mapping, last_ring)
+        count_as_used(self.mapping, last_ring)
         return self.mapping, -1
 
     def _require_room(self) -> None:
@@ -140,7 +140,7 @@ class Records:
         return 0 if self.store.lend(False) else self._last_ring
 
     def _available(self) -> float:
-        promise(self.mapping, self._promised_bytes)
+        count_as_used(self.mapping, self._promised_bytes)
         return available_memory()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from obsbuf._core import native
 from obsbuf._device.outgoing import allocator
 from obsbuf._errors import warn
-from obsbuf._memory.limits import available_cores, promise, require_memory
+from obsbuf._memory.limits import available_cores, count_as_used, require_memory
 from obsbuf._memory.packing import Array, Packing, Shape, Spec
 from obsbuf._memory.private import lose_when_dropped, private_block
 from obsbuf._rollout.columns import (
@@ -64,7 +64,7 @@ class HostRolloutColumns(RolloutColumns):
         sizes = {path: spec.nbytes for path, spec in specs.items()}
         require_memory(what, sizes, "Take fewer steps, or declare smaller fields.")
         packing = Packing(specs.values())
-        promise(mapping := private_block(packing.nbytes, packing.nbytes), packing.nbytes)
+        count_as_used(mapping := private_block(packing.nbytes, packing.nbytes), packing.nbytes)
         lose_when_dropped(self, mapping, "plan", "columns")
         return packing.views(np.frombuffer(mapping, np.uint8))
 

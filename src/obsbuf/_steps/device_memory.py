@@ -97,7 +97,7 @@ class DeviceMemory:
         """Tally range checks. Returns whether any failed, as a tensor; None if there were none."""
         failed = None
         for check in checks:
-            self.tally(prefix + check.piece.path, check.failed)
+            self.tally(prefix + check.part.path, check.failed)
             failed = check.failed if failed is None else failed | check.failed
         return failed
 

@@ -75,7 +75,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         vars(self)["autoreset_mode"] = AutoresetMode(autoreset_name(autoreset_mode))
         schema = None if obs is None else as_schema(obs)
         device = None if device is None else parse_device(device)
-        shares = _shares(self.num_envs, groups, num_workers)
+        shares = worker_shares(self.num_envs, groups, num_workers)
         vars(self)["groups"] = tuple(dict.fromkeys(group for group, _ in shares))
 
         self._pool = WorkerPool(factories, shares, context, timeout)
@@ -245,7 +245,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return self.schema._plan.nest(obs), reward, terminated, truncated, info
 
 
-def _shares(count: int, groups: int, workers: int | None) -> list[tuple[range, range]]:
+def worker_shares(count: int, groups: int, workers: int | None) -> list[tuple[range, range]]:
     """For each worker, the envs of its group and its own."""
     if whole_number("groups", groups, least=1) > count:
         raise ValueError(f"groups: expected at most one for each of {count} envs, found {groups}.")

@@ -9,7 +9,7 @@ from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import FIXED
 from obsbuf._contract.tree import Branch, Node, nester, offering
-from obsbuf._memory.blocks import BlockToCome, shared_block
+from obsbuf._memory.blocks import UnsizedBlock, shared_block
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Packing
 
@@ -41,7 +41,7 @@ class Exchange:
     """The parent `creates` the memory, and each worker then makes its own exchange over it."""
 
     def __init__(
-        self, obs: Node, action: Node, num_envs: int, memory: BlockToCome, *, creates: bool
+        self, obs: Node, action: Node, num_envs: int, memory: UnsizedBlock, *, creates: bool
     ) -> None:
         parts = {"obs": obs, "reward": _REWARD, "terminated": _FLAG, "truncated": _FLAG}
         self.result_plan = Plan(offering(Branch(parts, is_tuple=True), batch=""))

@@ -59,7 +59,7 @@ class _HostSlots:
         _all_host_slots.add(self)
 
     def next_slot(self) -> int:
-        (self._root,) = native.lease((self._roots,))
+        (self._root,) = native.take_unused((self._roots,))
         return STAGING if self._root is None else self._numbers[id(self._root)]
 
     def take(self, slot: int) -> Columns:
@@ -78,7 +78,7 @@ class _HostSlots:
 
     def retire_held_slots(self) -> None:
         kept = [root for root in self._roots if root is self._root]
-        while (root := native.lease((self._roots,))[0]) is not None:
+        while (root := native.take_unused((self._roots,))[0]) is not None:
             kept.append(root)
         self._roots = kept
 

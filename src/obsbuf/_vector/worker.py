@@ -13,7 +13,7 @@ import numpy as np
 
 from obsbuf._contract.tree import Node
 from obsbuf._errors import ContractError, with_origin
-from obsbuf._memory.blocks import BlockToCome, SharedBlock
+from obsbuf._memory.blocks import SharedBlock, UnsizedBlock
 from obsbuf._memory.packing import Array
 from obsbuf._memory.private import as_a_worker
 from obsbuf._vector.channel import WorkerEnd, channel_memory, cores_memory
@@ -48,7 +48,7 @@ class Assignment(NamedTuple):
     number: int  # of the worker's channel
     workers: int
     group: range  # the envs whose rows make up its exchange
-    memory: BlockToCome  # of that exchange
+    memory: UnsizedBlock  # of that exchange
     envs: range  # its own
     factories: Factories
     codec: Codec

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError
 
-from obsbuf._memory.blocks import BlockToCome
+from obsbuf._memory.blocks import UnsizedBlock
 from obsbuf._memory.private import WORKER_NAME
 from obsbuf._signals import HeldSignals, Stopwatch
 from obsbuf._vector import worker
@@ -55,7 +55,7 @@ class WorkerPool:
         self._ending = threading.RLock()  # a watchdog thread may close it during a call
         # This runs at exit before multiprocessing waits for its children, and never in a fork.
         multiprocessing.util.Finalize(self, _stop, (self.workers, self._ending), exitpriority=1)
-        self.memories = {group: BlockToCome() for group in dict(shares)}  # for their exchanges
+        self.memories = {group: UnsizedBlock() for group in dict(shares)}  # for their exchanges
 
         channels, serial = new_channels(len(shares)), next(_serials)
         factories_of = [worker.Factories(factories[env] for env in envs) for _, envs in shares]

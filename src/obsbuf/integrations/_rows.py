@@ -1,10 +1,8 @@
 """For frameworks that declare nothing: columns are sized by an example, and read by row."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
-
-import numpy as np
 
 from obsbuf._contract.field import Field, with_remedies
 from obsbuf._contract.remedies import Remedies, read_from
@@ -12,11 +10,8 @@ from obsbuf._contract.values import read_array
 from obsbuf._core import native
 from obsbuf._device.outgoing import allocator
 from obsbuf._errors import DTypeError, ShapeError
-from obsbuf._memory.limits import available_cores, require_memory
+from obsbuf._memory.limits import available_cores
 from obsbuf._memory.packing import Array, Shape, Spec
-from obsbuf._memory.pool import Pool
-
-LARGEST_KEPT = 1 << 28  # a larger read is one of the whole buffer, and too rare to keep memory for
 
 
 def set_by_first(what: str, argument: str = "") -> Remedies:
@@ -39,21 +34,6 @@ def field_like(path: str, rows: Any, remedies: Remedies) -> Field:
         return cached_field(tuple(array.shape[1:]), array.dtype, remedies)
     except DTypeError as error:  # such as bfloat16
         raise DTypeError(path, "a dtype of NumPy's", error.found, "Pass value.float().") from None
-
-
-def pooled(specs_of: Callable[[Any], Iterable[Spec]]) -> Callable[[Any], list[Array]]:
-    """A function from a key, such as a batch shape, to arrays nobody holds. Hand out views."""
-
-    @functools.lru_cache(4)
-    def source(key: Any) -> Callable[[], list[Array]]:
-        specs = list(specs_of(key))
-        size = sum(spec.nbytes for spec in specs)
-        require_memory("The batch", {"all fields": size}, "Read fewer rows at a time.")
-        if size <= LARGEST_KEPT:
-            return Pool(specs).take
-        return lambda: [np.empty(*spec) for spec in specs]
-
-    return lambda key: source(key)()
 
 
 def gatherer(device: str | None) -> Callable[[Mapping[str, Array], Array], list[Any]]:

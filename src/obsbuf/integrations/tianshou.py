@@ -14,7 +14,7 @@ from obsbuf._contract.nests import map_tree
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import FIXED
 from obsbuf._contract.schema import Schema
-from obsbuf._contract.tree import Branch, Node, grow, join, nester, walk
+from obsbuf._contract.tree import Branch, Node, build_tree, join, nester, walk
 from obsbuf._contract.values import read_array
 from obsbuf._device.tensors import dtype_name, to_host
 from obsbuf._errors import ShapeError, StructureError, brief
@@ -297,7 +297,7 @@ def _inferred(step: dict[str, Any], key: str) -> Node:
         array = read_array(part, "")
         return with_remedies(Field(tuple(array.shape[1:]), dtype_name(array)), remedies)
 
-    tree = grow({key: step.get(key)}, expand)
+    tree = build_tree({key: step.get(key)}, expand)
     assert isinstance(tree, Branch)
     return tree.children[key]
 

@@ -13,7 +13,7 @@ from obsbuf._arraydict.arraydict import ArrayDict, assemble
 from obsbuf._contract.field import Field, with_remedies
 from obsbuf._contract.nests import leaves_of, map_tree
 from obsbuf._contract.schema import Schema, as_schema
-from obsbuf._contract.tree import Branch, Node, fields_of, grow, join, offering
+from obsbuf._contract.tree import Branch, Node, build_tree, fields_of, join, offering
 from obsbuf._contract.values import read_array
 from obsbuf._core import native
 from obsbuf._device.names import device_of
@@ -24,7 +24,7 @@ from obsbuf._memory.limits import available_cores
 from obsbuf._memory.packing import Array, Shape
 from obsbuf._pickling import read_state, versioned
 from obsbuf._steps.declarations import storable
-from obsbuf.integrations._rows import LARGEST_KEPT, set_by_first
+from obsbuf.integrations._rows import set_by_first
 
 try:
     from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
@@ -36,6 +36,7 @@ except ImportError as error:
 __all__ = ["Storage", "from_tensordict", "to_tensordict"]
 
 _REBUILT = {"_tensors", "_arrays", "_addresses", "_transfer", "_build"}
+_LARGEST_KEPT = 1 << 28  # a larger read is one of the whole buffer, and too rare to keep memory for
 _FIRST = set_by_first("write", "schema=")
 _FORKED = (
     "This process inherited the storage in a fork, so its parent would count these rows but never "
@@ -174,7 +175,7 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
         self._tensors = _leaves(self._schema, _plain(self._storage))
         self._arrays: list[Array] = []
         self._addresses: list[int] = []
-        self._transfer = allocator(plan.specs_by_path, "cpu", largest_kept=LARGEST_KEPT)
+        self._transfer = allocator(plan.specs_by_path, "cpu", largest_kept=_LARGEST_KEPT)
         self._build = _builder(plan.tree, self._storage, self.ndim)
         self._threads, self._process = available_cores(), os.getpid()
 
@@ -272,7 +273,7 @@ def _inferred(
         }
         return Branch(parts, ignores_unknown=drops)
 
-    return grow((value, declared), expand)
+    return build_tree((value, declared), expand)
 
 
 def _leaves(schema: Schema, value: dict[str, Any]) -> list[Any]:

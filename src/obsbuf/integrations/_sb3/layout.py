@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from obsbuf._contract.field import Field, replaced, with_remedies
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import SPACE
 from obsbuf._contract.tree import Branch, Node, fields_of, join
-from obsbuf._device.outgoing import allocator
 from obsbuf._errors import DTypeError, StructureError
 from obsbuf._memory.packing import Array, Shape, Spec
 from obsbuf._steps.declarations import SCALAR, storable
@@ -75,17 +73,6 @@ def flags(name: str, value: Any, envs: int) -> Array:
 def rounding(field: Field) -> Field:
     """For a value that SB3 computes in float32, whatever its space says."""
     return replaced(field, lossy=field.dtype.name == "float16")
-
-
-class Couriers:
-    """`to(device)(size)`, as SB3 may change a buffer's device. A copy or a pickle starts anew."""
-
-    def __init__(self, specs: Callable[[int], dict[str, Spec]]) -> None:
-        self._specs = specs
-        self.to = functools.lru_cache(2)(functools.partial(allocator, specs))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Couriers, (self._specs,)
 
 
 class Fixed:

@@ -12,7 +12,7 @@ from stable_baselines3.common import vec_env
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import map_fields
 from obsbuf._steps.declarations import storable
-from obsbuf._vector.env import _shares
+from obsbuf._vector.env import worker_shares
 from obsbuf._vector.group import Group
 from obsbuf._vector.spaces import unnamed
 from obsbuf._vector.worker_pool import WorkerPool
@@ -45,7 +45,7 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
             raise ValueError(f"timeout: expected seconds above 0, or None; found {timeout!r}.")
         factories = [functools.partial(hosted.Hosted, make, i) for i, make in enumerate(makers)]
         self._pool = WorkerPool(
-            factories, _shares(len(makers), 1, num_workers), start_method, timeout
+            factories, worker_shares(len(makers), 1, num_workers), start_method, timeout
         )
         try:
             self._set_up()
