@@ -23,6 +23,9 @@ _PRELUDE = f"""#include <signal.h>
 # A place in the source, and what goes in front of it.
 _CONTROLS = [
     ("gather.c", "return pick->step + (uint64_t)", 'if (ON("no second look")) return 1;'),
+    ("gather.c", "return pick->step + (uint64_t)",
+     'if (ON("only the drawn step")) return pick->step + capacity_of(store, pick->lane) >= count;'),
+    ("gather.c", "if (store->updates != updates)", 'if (!ON("no second copy"))'),
     ("add.c", "pending->shared = pending->", 'if (ON("publish before copying")) head->count++;'),
     ("add.c", "pending->record[store->first_offset] =", 'step -= ON("publish before copying");'),
     ("add.c", "Walk walk = walk_from(", 'if (ON("share unseen")) return true;'),

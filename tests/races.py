@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import random
 import signal
+import threading
 import time
 import warnings
 
@@ -209,3 +210,62 @@ def follow_a_stream():
     buffer = new_buffer(20)
     write(buffer.writer(), 0, steps=20)
     verify(buffer.sample(200))
+
+
+def verify_windows(batch, offsets, origins):
+    """Streams break where `step` says that they jump. Eviction may cut an episode anywhere."""
+    serials, inside = batch.action, batch.mask["action"]
+    wished = origins[:, None] + offsets
+    low, high = serials[:, :1], serials[:, -1:]
+    assert (serials == wished.clip(low, high)).all(), "a torn row"
+    assert (inside == (serials == wished)).all(), "a torn row"
+    for found, after in [(batch.obs, 0), (batch.next_obs, 1)]:
+        for key, expected in values(serials, after=after).items():
+            assert (found[key] == expected).all(), "a torn row"
+    continues = batch.obs["state"][:, 1:] == batch.next_obs["state"][:, :-1]
+    assert (continues | (np.diff(serials) == 0)).all(), "a window has left its episode"
+
+
+def read_windows(prioritized=False, redraws=200):
+    buffer = new_buffer(16, num_envs=2, sampler=Prioritized() if prioritized else None)
+    write(buffer.writer(), 0, steps=8)
+    offsets, store, deadline = np.arange(-3, 2), buffer._storage._store, time.monotonic() + 100
+    options = {"read": dict.fromkeys(("obs", "next_obs", "action"), offsets), "pad": True}
+    with running(write, buffer.writer([0]), 1), running(write, buffer.writer([1]), 1):
+        batches = buffer.prefetch(8, **options)
+        while store.redraws < redraws:
+            for batch in (next(batches), buffer.sample(32, **options)):
+                verify_windows(batch, offsets, batch.action[:, 3])
+            with contextlib.suppress(IndexError):
+                again = buffer.get(batch.index[:2], read=options["read"])
+                verify_windows(again, offsets, batch.action[:2, 3])
+            with contextlib.suppress(ValueError):  # at times, no episode is long enough
+                batch = buffer.sample(8, read=options["read"], pad=(2, 0))
+                verify_windows(batch, offsets, batch.action[:, 3])
+                assert batch.mask["action"][:, 2:].all()
+            assert time.monotonic() < deadline
+
+
+def update_beside_reads():
+    wide = Field("40000", "uint8")
+    buffer = ReplayBuffer(8, obs=Field((), "int64"), action=wide, extras=wide, device=None)
+    steps, no, zeros = np.arange(8), np.zeros(8, bool), np.zeros((8, 40_000), np.uint8)
+    buffer.extend(steps, zeros, steps, steps + 1, no, no, extras=zeros)
+    index, stop, seen = np.unique(buffer.sample(500).index), threading.Event(), set()
+
+    def update(version=0):
+        while not stop.wait(1e-4):
+            values = zeros + (version := (version + 1) % 256)
+            buffer.update(index, action=values, extras=values)
+
+    (thread := threading.Thread(target=update)).start()
+    try:
+        batches = buffer.prefetch(64)
+        while len(seen) < 100:
+            for batch in (buffer.sample(64), next(batches), buffer.get(index)):
+                versions = np.unique([batch.action[:, ::999], batch.extras[:, ::999]])
+                assert len(versions) == 1, "a torn row"
+                seen.add(versions[0])
+    finally:
+        stop.set()
+        thread.join()

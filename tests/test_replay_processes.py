@@ -269,6 +269,8 @@ def test_a_kill_at_each_point_of_the_protocol(scenario, mutant):
     [
         ("no second look", "lap_a_tiny_ring()"),
         ("no second look", "stop_a_reader()"),
+        ("only the drawn step", "read_windows(redraws=20_000)"),
+        ("no second copy", "update_beside_reads()"),
         ("no spare slot", "refuse_a_step()"),
         ("publish before copying", "kill_writers(500)"),
         ("share unseen", "follow_a_stream()"),

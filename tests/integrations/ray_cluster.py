@@ -21,7 +21,7 @@ import pytest
 import torch
 
 from examples import loopback
-from obsbuf import ContractError, DeviceError, Field, Prioritized, ReplayBuffer, ShapeError
+from obsbuf import ContractError, DeviceError, Field, Mixture, Prioritized, ReplayBuffer, ShapeError
 from tests.gpu import simulator
 from tests.support import ROOT, assert_same, wait_until
 
@@ -33,6 +33,7 @@ from ray.cluster_utils import Cluster  # noqa: E402
 
 from obsbuf._distributed import saving  # noqa: E402
 from obsbuf.integrations.ray import ShardedReplayBuffer  # noqa: E402
+from tests import reads_model  # noqa: E402
 
 COUNT = Field((), "int64")
 NODE = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 80 << 20, "memory": 1 << 30}
@@ -472,3 +473,40 @@ def test_batches_reach_a_device_through_pinned_memory():
             assert batch.obs.cpu().unique().tolist() == [*range(20)]
             assert torch.equal(batch.obs.cpu() + 1, batch.next_obs.cpu())
         assert simulator.machine.touched == {1}
+
+
+@pytest.mark.filterwarnings("ignore:obsbuf")
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_reads_are_the_model(seed):
+    rng, n_step, sampler = np.random.default_rng(seed), 1 + seed, Prioritized(1.0, 1.0, eps=0)
+    options = {"num_envs": 3, "n_step": n_step, "sampler": sampler if seed else None}
+    with make(39, **reads_model.DECLARED, **options) as shards:
+        episodes = reads_model.fill(shards, rng, 3, 13, 50, prioritized=bool(seed))
+        reads_model.Checker(shards, [(episodes, 1)], n_step, rng).run(12, by_index=False)
+
+        near = ReplayBuffer(14, **reads_model.DECLARED, n_step=n_step)
+        others = reads_model.fill(near, rng, 1, 14, 20, first_serial=10**6)
+        mixture, shares = Mixture({shards: 1, near: 1}), [(episodes, 0.5), (others, 0.5)]
+        reads_model.Checker(mixture, shares, n_step, rng).run(4, by_index=False)
+        batch = mixture.sample(8)
+        if seed:
+            mixture.update_priorities(batch.index, batch.reward.abs())
+        for call in (mixture.get, mixture.extent, lambda index: mixture.shift(index, 1)):
+            with pytest.raises(ValueError, match=r"ShardedReplayBuffer.*cannot be read by index"):
+                call(batch.index)
+        with pytest.raises(ValueError, match="has no sequences"):
+            mixture.sample_sequences(2, 2)
+
+
+def test_a_row_that_is_not_kept_reaches_its_shard_as_a_cut():
+    with make() as buffer:
+        count_up(writer := buffer.writer([0]), range(3))
+        writer.flush()
+        with pytest.raises(ValueError, match="from_start"):
+            buffer.sample(1, from_start=True)
+        writer.add([3], [3], [1.0], [4], [False], [False], keep=[False])
+        writer.flush()
+        assert (
+            buffer.sample(2, read={"obs": range(3)}, from_start=True).obs.tolist()
+            == [[0, 1, 2]] * 2
+        )
