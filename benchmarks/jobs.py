@@ -32,6 +32,7 @@ SECTIONS = {
         "rollout.image_rollout",
         "gpu.gpu",
     ],
+    "Reads by offset": ["reads.windows", "reads.hindsight", "reads.long_episodes"],
     "A busy machine": ["busy.busy"],
     "Demonstrations": ["demos.demos", "demos.demos_1gb", "demos.demos_10gb"],
     "Checked calls": ["checked.checked"],

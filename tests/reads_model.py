@@ -1,7 +1,7 @@
 """One plain model of reads by offset, which every source of steps is held to.
 
-An episode is a list of steps, and a step is a dict of its columns. The action is a serial number, so
-nothing here knows about slots or indices.
+An episode is a list of steps, and a step is a dict of its columns. The action is a serial number,
+so nothing here knows about slots or indices.
 """
 
 import itertools
@@ -171,7 +171,7 @@ def random_read(rng, example, n_step):
 
 
 class Checker:
-    """`shares` has the episodes of each source in a mixture, with its share; or of the one source."""
+    """`shares` has the episodes of each source that `source` draws from, with its share."""
 
     def __init__(self, source, shares, n_step, rng):
         self.source, self.shares, self.n_step, self.rng = source, shares, n_step, rng

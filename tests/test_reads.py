@@ -1,4 +1,4 @@
-"""Reads by offset: their arguments, their refusals, and the cases that are too rare for the model."""
+"""Reads by offset: their arguments, their refusals, and cases too rare for the model."""
 
 import pickle
 

@@ -1,6 +1,5 @@
 """`update`, `newest`, and `add` with `priority` or `keep`."""
 
-
 import numpy as np
 import pytest
 import torch

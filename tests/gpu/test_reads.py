@@ -53,22 +53,22 @@ def test_a_loop_that_reads_and_writes_back_never_waits(gpu):
             batch = buffer.sample(4, **options)
             buffer.update(batch.index, action=action[:, 0], mask=batch.mask["action"][:, 2])
             buffer.update(buffer.newest(), reward=priority)
-    assert buffer.get(buffer.newest()).reward.tolist() == [3]
+    assert buffer.get(buffer.newest()).reward.cpu().tolist() == [3]
 
 
 @pytest.mark.parametrize(
-    ("index", "action", "kind", "message"),
+    ("index", "action", "error", "message"),
     [([0, 2], [5, 300], DTypeError, "action.*`update`"), ([0, -1], [5, 5], IndexError, "index")],
 )
-def test_a_bad_update_changes_nothing_and_is_reported_later(gpu, index, action, kind, message):
+def test_a_bad_update_changes_nothing_and_is_reported_later(gpu, index, action, error, message):
     buffer = filled(gpu, 3)
     gpu.stall()
-    with pytest.raises(kind, match=message):  # noqa: PT012
+    with pytest.raises(error, match=message):  # noqa: PT012
         buffer.update(
             torch.tensor(index, device=gpu.device), action=torch.tensor(action, device=gpu.device)
         )
         buffer._storage._memory.report(wait=True)
-    assert buffer.get([0, 2]).action.tolist() == [0, 1]
+    assert buffer.get([0, 2]).action.cpu().tolist() == [0, 1]
 
 
 def test_a_bad_priority_on_the_device_drops_its_step(gpu):
@@ -78,4 +78,8 @@ def test_a_bad_priority_on_the_device_drops_its_step(gpu):
         buffer.add([3], [3], [1.0], [4], [False], [False], priority=bad)
         buffer._storage._memory.report(wait=True)
     batch = buffer.sample(99)
-    assert (len(buffer), set(batch.obs.tolist()), set(batch.weight.tolist())) == (3, {0, 1, 2}, {1})
+    assert (len(buffer), set(batch.obs.cpu().tolist()), set(batch.weight.cpu().tolist())) == (
+        3,
+        {0, 1, 2},
+        {1},
+    )
