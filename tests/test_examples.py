@@ -15,3 +15,15 @@ def test_the_example_starts_to_learn(name):
     assert result.returncode == 0, result.stderr
     returns = re.findall(r"mean return +([\d.]+)", result.stdout)
     assert max(map(float, returns)) > 35  # a random policy gets 22
+
+
+@pytest.mark.slow
+def test_bit_flipping_is_learned_with_hindsight_and_not_without():
+    def best_percentage(*options):
+        command = [sys.executable, ROOT / "examples/hindsight.py", "--steps", "24000", *options]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=85)
+        assert result.returncode == 0, result.stderr
+        return max(map(int, re.findall(r"goals reached +(\d+)%", result.stdout)))
+
+    assert best_percentage() > 80
+    assert best_percentage("--no-hindsight") < 5
