@@ -64,6 +64,7 @@ nav:
       - vector-env.md
       - replay-buffer.md
       - recipes.md
+      - reading.md
       - rollout-buffer.md
       - saving.md
       - demos.md

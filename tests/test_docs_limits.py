@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from obsbuf import Demos, Field, Mixture, Prioritized, ReplayBuffer, Schema
+from obsbuf._steps.reads import parse_read
 from tests.support import ROOT
 
 UNITS = {"": 1, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
@@ -41,6 +42,7 @@ TRIED = {
     "Fields of a schema": lambda n: Schema({f"f{i}": BYTE for i in range(n)}),
     "Characters of a schema's JSON": lambda n: Schema.from_json(BYTE.to_json().ljust(n)),
     "Characters of all a schema's paths together": lambda n: Schema({"k" * n: BYTE}),
+    "Offsets of one path in `read`": lambda n: parse_read({"obs": range(n)}),
     "Axes of an item": lambda n: Field((1,) * n, "uint8"),
     "Axes of a batch": lambda n: BYTE.check(np.zeros((1,) * n, "uint8"), batch=(1,) * n),
     "Bytes of an item": lambda n: Field((n,), "uint8"),
