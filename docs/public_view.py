@@ -3,7 +3,7 @@
 import griffe
 
 # Private names whose values would tell a caller nothing
-SHOWN_AS = {"_AS_SAVED": "AS_SAVED", "_T": "T", "Node": "Field"}
+SHOWN_AS = {"_AS_SAVED": "AS_SAVED", "_UNSET": "True", "_T": "T", "Node": "Field"}
 MADE_BY_METHODS = ("ArrayDict", "Demos")
 
 

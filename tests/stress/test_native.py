@@ -160,6 +160,7 @@ class Stores:
         if store is None or len(store.spans()) != 16 * (self.envs + 1):
             return
         self.is_sound, self.steps, self.last = rng.sound, {}, {}
+        self.n_step = self.n_step if rng.sound else 1  # its rewards may be others
         store.allowance, store.random = rng.choice((0, 9999, 2**40, 2**40)), rng.getrandbits(64)
         if rng.random() < 0.9:
             rng.call(setattr, store, "max_mass", 1.0, keep=(0, 1))

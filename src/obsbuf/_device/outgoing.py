@@ -83,7 +83,12 @@ def allocator(
         specs = specs_for(*key)
         sizes = {path: spec.nbytes for path, spec in specs.items()}
         if checks_memory:
-            require_memory("The batch", sizes, "Lower the batch size, or read less of each step.")
+            rows = max((spec.shape[:1] for spec in specs.values()), default=())
+            require_memory(
+                f"A batch of {math.prod(rows):,}",
+                sizes,
+                "Lower the batch size, or read less of each step.",
+            )
         return BatchTransfer(specs, *route(), pooled=sum(sizes.values()) <= largest_kept)
 
     return transfer

@@ -134,7 +134,7 @@ class HostStorage(Storage):
 
     def reader(self, columns: Mapping[str, Field], *, is_batch: bool = False) -> ColumnReader:
         plan = plan_columns(columns)
-        reading = _compile(self._store, self.settings, plan)
+        reading = _compile(self._records.store, self.settings, plan)
         outgoing = allocator(plan.specs, None, largest_kept=_LARGEST_KEPT, checks_memory=is_batch)
 
         def read(indices: Array) -> dict[str, Array]:

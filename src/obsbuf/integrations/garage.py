@@ -15,6 +15,7 @@ from obsbuf._device.names import device_of, resolve_device
 from obsbuf._device.transfer import upload
 from obsbuf._errors import ShapeError, StructureError, brief
 from obsbuf._memory.packing import Array
+from obsbuf._pickling import pickled_as
 from obsbuf._replay.buffer import ReplayBuffer
 from obsbuf._steps.columns import Step
 from obsbuf._steps.declarations import SCALAR
@@ -134,6 +135,7 @@ class PathBuffer:
         return self._steps
 
 
+@pickled_as("garage steps")
 class _Steps:
     """One lane of a replay buffer. A next observation is shared where its bytes agree."""
 
