@@ -160,7 +160,7 @@ class Stores:
         if store is None or len(store.spans()) != 16 * (self.envs + 1):
             return
         self.is_sound, self.steps, self.last = rng.sound, {}, {}
-        self.n_step = self.n_step if rng.sound else 1  # its rewards may be others
+        refusals = () if rng.sound else (ValueError,)  # its frames or rewards may be others
         store.allowance, store.random = rng.choice((0, 9999, 2**40, 2**40)), rng.getrandbits(64)
         if rng.random() < 0.9:
             rng.call(setattr, store, "max_mass", 1.0, keep=(0, 1))
@@ -169,8 +169,10 @@ class Stores:
         calls = [self.add] * 4 + [self.extend, self.sample, self.gather, self.find, self.others]
         calls += [self.update]
         for _ in range(rng.randrange(30)):
-            rng.choice(calls)()
-        self.follow_any_links()
+            with contextlib.suppress(*refusals):
+                rng.choice(calls)()
+        with contextlib.suppress(*refusals):
+            self.follow_any_links()
 
     def allocate(self, record, last_ring, overflow, size):
         if size > 1 << 26:
@@ -250,8 +252,9 @@ class Stores:
         fit = {name: value * is_bound for name, value in fit.items()}
         fit |= {"in_episode": is_bound, "length": length}
         if reading := rng.call(native.Reading, self.store, tuple(windows), **fit):
-            self.is_sound &= rng.sound
-        return reading or native.Reading(self.store, tuple(windows), **fit), targets
+            with contextlib.suppress(ValueError):  # a spoiled one may want other targets
+                self.store.sample(self.arrays(targets, 2), reading, 2, self.n_step, 0.5, 0.0)
+        return native.Reading(self.store, tuple(windows), **fit), targets
 
     def arrays(self, targets, rows):
         return [fenced(self.rng, np.zeros((rows, *s), dtype)) for *_, (s, dtype) in targets]
