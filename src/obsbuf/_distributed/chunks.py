@@ -82,7 +82,7 @@ class Outbox(HostStorage):
         if (masses := self._masses[places := (lane, step % settings.capacity)]).any():
             columns["mass"], self._masses[places] = masses, 0
         skipped = np.flatnonzero(self.has_skipped[lanes])
-        cuts = [int(names[row]) for row in skipped if self.lane(lanes[row]).cut]
+        cuts = [int(names[row]) for row in skipped if self.lane(int(lanes[row])).cut]
         self.has_skipped[lanes] = False
         spans = np.stack([names, starts, stops], 1)[counts > 0].tolist()
         return Chunk(list(map(tuple, spans)), logs, wholes, columns, cuts)
