@@ -63,8 +63,8 @@ nav:
   - Collect and store:
       - vector-env.md
       - replay-buffer.md
-      - recipes.md
       - reading.md
+      - recipes.md
       - rollout-buffer.md
       - saving.md
       - demos.md

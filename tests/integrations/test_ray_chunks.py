@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from obsbuf import Field, ReplayBuffer
-from obsbuf._distributed.chunks import Outbox, Reader
+from obsbuf._distributed.chunks import ChunkReader, Outbox
 from obsbuf._steps.frames import stack_of
 from tests.support import assert_same, random_values
 
@@ -27,7 +27,7 @@ FIELDS = [
 
 def unpacked(chunk, layout):
     """The steps of each lane, one by one."""
-    reader, row = Reader(pickle.loads(pickle.dumps(chunk)), layout), 0
+    reader, row = ChunkReader(pickle.loads(pickle.dumps(chunk)), layout), 0
     for lane, start, stop in chunk.spans:
         for steps, firsts in reader.pieces(row, row := row + stop - start):
             leaves = layout.plan.conform(steps, firsts.shape)

@@ -107,12 +107,18 @@ def offering(node: Node, remedies: Remedies | None = None, **changes: str) -> No
     )
 
 
-def nester(node: Node, numbers: Iterator[int] | None = None) -> Callable[[Sequence[Any]], Any]:
-    """A function that puts leaves into plain dicts and tuples: the first, or the next `numbers`."""
+def nester(node: Any, numbers: Iterator[int] | None = None) -> Callable[[Sequence[Any]], Any]:
+    """A function that puts leaves into plain dicts and tuples: the first, or the next `numbers`.
+
+    `node` is a tree, or a nest of dicts and tuples, in which None stays None.
+    """
     numbers = itertools.count() if numbers is None else numbers
-    if isinstance(node, Field):
-        return itemgetter(next(numbers))
-    parts = [(key, nester(child, numbers)) for key, child in node.children.items()]
-    if node.is_tuple:
-        return lambda leaves: tuple([part(leaves) for _, part in parts])
-    return lambda leaves: {key: part(leaves) for key, part in parts}
+    if isinstance(node, Branch):
+        node = tuple(node.children.values()) if node.is_tuple else node.children
+    if isinstance(node, tuple):
+        members = [nester(child, numbers) for child in node]
+        return lambda leaves: tuple([member(leaves) for member in members])
+    if isinstance(node, dict):
+        items = [(key, nester(child, numbers)) for key, child in node.items()]
+        return lambda leaves: {key: item(leaves) for key, item in items}
+    return (lambda leaves: None) if node is None else itemgetter(next(numbers))

@@ -25,7 +25,7 @@ from obsbuf._device.names import resolve_device
 from obsbuf._errors import warn
 from obsbuf._memory.packing import Array
 from obsbuf._steps.batch import Batch
-from obsbuf._steps.calls import Reading
+from obsbuf._steps.calls import ReadCalls
 from obsbuf._steps.declarations import fraction, random_state
 from obsbuf._steps.plans import ReadPlan
 from obsbuf._steps.reads import PadArgument, Read, ReadArgument, parse_read
@@ -41,7 +41,7 @@ _UNSET: Any = type("Unset", (int,), {"__repr__": lambda _: "True"})(1)  # `read`
 @fixed_arguments(
     "paths", "options", "source", "device", "gamma", "n_step", "seed", *Options.__annotations__
 )
-class Demos(Reading):
+class Demos(ReadCalls):
     """Episodes that stay on disk until they are asked for. Make one with `Demos.open`.
 
     Any thread or process may read: it survives a fork, and pickles as the names of its files.

@@ -11,9 +11,10 @@ from obsbuf._datasets.collection import Collection, nested
 from obsbuf._datasets.columns import NotRepeatedError, ReadAhead, rows_per_piece
 from obsbuf._datasets.errors import listed
 from obsbuf._datasets.lazy_episode import LazyEpisode
-from obsbuf._datasets.roles import FLAGS, SCALARS, role_of
+from obsbuf._datasets.roles import SCALARS, role_of
 from obsbuf._errors import StructureError
 from obsbuf._memory.limits import require_memory
+from obsbuf._steps.columns import FLAGS
 
 _NESTS = ("obs", "next_obs", "action", "reward")
 _ABSENT = dict.fromkeys((*FLAGS, *_NESTS))

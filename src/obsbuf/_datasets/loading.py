@@ -11,12 +11,12 @@ from obsbuf._datasets.findings import Fault, Findings
 from obsbuf._datasets.inputs import input_files, passed_over
 from obsbuf._datasets.layouts import read_file
 from obsbuf._datasets.options import Options, spelled
-from obsbuf._datasets.roles import FLAGS
 from obsbuf._datasets.transforms.corrections import correct, fill_in
 from obsbuf._datasets.transforms.merging import merged
 from obsbuf._datasets.transforms.outliers import drop_outliers
 from obsbuf._datasets.transforms.reshaping import reshape
 from obsbuf._datasets.transforms.selection import keep_split, keep_successful
+from obsbuf._steps.columns import FLAGS
 
 _FOR_SOME_FILES = {
     "jpeg_order": "JPEG frames",

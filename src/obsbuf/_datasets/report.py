@@ -8,8 +8,9 @@ import numpy as np
 from obsbuf._datasets.collection import Collection
 from obsbuf._datasets.columns import Column, NotRepeatedError, pieces
 from obsbuf._datasets.errors import shown
-from obsbuf._datasets.roles import FLAGS, role_of
+from obsbuf._datasets.roles import role_of
 from obsbuf._memory.limits import in_units
+from obsbuf._steps.columns import FLAGS
 
 _SCANNED_BYTES = 1 << 28  # of each field
 _SLOW_CHUNK_BYTES = 1 << 24

@@ -8,8 +8,8 @@ from obsbuf._contract.tree import MAX_FIELDS
 from obsbuf._datasets.columns import Column, Derived
 from obsbuf._datasets.errors import DemoError, shown
 from obsbuf._memory.packing import Array, Spec
+from obsbuf._steps.columns import FLAGS, part_of
 
-FLAGS = ("terminated", "truncated")
 SCALARS = ("reward", *FLAGS)  # the roles that are one column, and never a nest
 ROLES = ("obs", "action", "reward", "next_obs", *FLAGS, "extras")
 FLAG = Spec((), np.dtype(bool))
@@ -17,9 +17,7 @@ FLAG = Spec((), np.dtype(bool))
 Columns = dict[str, Column]
 
 
-@functools.lru_cache(MAX_FIELDS)  # it is asked for each column of each episode
-def role_of(path: str) -> str:
-    return path.partition("/")[0]
+role_of = functools.lru_cache(MAX_FIELDS)(part_of)  # it is asked for each column of each episode
 
 
 def per_step(role: str, column: Column) -> Column:

@@ -22,11 +22,11 @@ from obsbuf._distributed.learner import Learner
 from obsbuf._distributed.writer import ShardWriter, first_envs
 from obsbuf._errors import brief, warn_unused
 from obsbuf._replay import saved
-from obsbuf._replay.adding import Adding
+from obsbuf._replay.adding import AddCall
 from obsbuf._replay.buffer import _AS_SAVED, ReplayBuffer
 from obsbuf._replay.settings import Settings
 from obsbuf._steps.batch import Batch
-from obsbuf._steps.calls import Sampling
+from obsbuf._steps.calls import SampleCalls
 from obsbuf._steps.declarations import REWARD, env_numbers, random_state
 from obsbuf._steps.plans import ReadPlan
 from obsbuf._steps.priorities import (
@@ -43,7 +43,7 @@ _USUAL_LEAD = 10_000
 
 
 @fixed_arguments()
-class ShardedReplayBuffer(Adding, Sampling):
+class ShardedReplayBuffer(AddCall, SampleCalls):
     """A `ReplayBuffer` in several Ray actors, each with a run of the envs. It pickles as a client.
 
     The actors live until the process that made the buffer closes it or ends. It draws as one buffer

@@ -92,7 +92,7 @@ class Outbox(HostStorage):
         return values
 
 
-class Reader:
+class ChunkReader:
     """Gives a chunk's rows as the arguments of `extend`. Large stacks stay views of its logs."""
 
     def __init__(self, chunk: Chunk, settings: Settings) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import ray
 
 from obsbuf._device.outgoing import allocator
-from obsbuf._distributed.chunks import Chunk, Reader
+from obsbuf._distributed.chunks import Chunk, ChunkReader
 from obsbuf._memory.packing import Array, Packing, Spec
 from obsbuf._replay.buffer import ReplayBuffer
 from obsbuf._replay.host import HostStorage
@@ -83,7 +83,7 @@ class Shard:
         if number <= self._numbers.get(writer, 0):
             return False
         self._numbers[writer] = number
-        reader, row, contested = Reader(chunk, self._settings), 0, False
+        reader, row, contested = ChunkReader(chunk, self._settings), 0, False
         for lane, start, stop in chunk.spans:
             tail, (count, ended, _) = self._tails.pop(lane, None), self._storage.lane(lane)
             if tail != (writer, start):  # steps are missing, so no return may reach across

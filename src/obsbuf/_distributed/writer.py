@@ -13,7 +13,7 @@ from obsbuf._distributed.chunks import Chunk, Outbox
 from obsbuf._distributed.connection import Connection
 from obsbuf._errors import brief
 from obsbuf._memory.packing import Array
-from obsbuf._replay.adding import Adding
+from obsbuf._replay.adding import AddCall
 from obsbuf._replay.records import stored_bytes
 from obsbuf._replay.settings import Settings
 from obsbuf._steps.declarations import owned_envs
@@ -41,7 +41,7 @@ class _Route:
     call: Any = None
 
 
-class ShardWriter(Adding):
+class ShardWriter(AddCall):
     """Adds the steps of some envs, from any process of the cluster.
 
     Call `flush` or `close` when done. A pickled copy is a new writer for the same envs. If a

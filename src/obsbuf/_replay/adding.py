@@ -19,7 +19,7 @@ from obsbuf._steps.priorities import masses_of, one_priority_each, uniform_error
 KEEP = Plan(Branch({"keep": storable("keep", FLAG)}, is_tuple=True))
 
 
-class Adding:
+class AddCall:
     def add(
         self,
         obs: Any,

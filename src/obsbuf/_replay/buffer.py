@@ -19,7 +19,7 @@ from obsbuf._files.atomic import replacing_hdf5
 from obsbuf._files.library import using_h5py
 from obsbuf._memory.private import is_at_work, is_rerunning_the_script
 from obsbuf._replay import bulk, saved, saving
-from obsbuf._replay.adding import Adding, update_plan
+from obsbuf._replay.adding import AddCall, update_plan
 from obsbuf._replay.device import DeviceStorage
 from obsbuf._replay.host import HostStorage
 from obsbuf._replay.records import Records
@@ -27,7 +27,7 @@ from obsbuf._replay.settings import Settings, parts_of
 from obsbuf._replay.shared import SharedStorage, Writer
 from obsbuf._replay.storage import Storage
 from obsbuf._steps.batch import Batch
-from obsbuf._steps.calls import Reading
+from obsbuf._steps.calls import ReadCalls
 from obsbuf._steps.columns import Step
 from obsbuf._steps.declarations import REWARD, env_numbers, fraction, random_state, storable
 from obsbuf._steps.indices import read_indices
@@ -42,7 +42,7 @@ _AS_SAVED: Any = type("AsSaved", (), {"__repr__": lambda _: "<as saved>"})()
 
 
 @fixed_arguments()
-class ReplayBuffer(Adding, Reading):
+class ReplayBuffer(AddCall, ReadCalls):
     """The newest transitions of `num_envs` envs, checked on the way in.
 
     An `obs` whose bytes equal that env's previous `next_obs` is stored once, and so is each frame

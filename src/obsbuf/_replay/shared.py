@@ -9,7 +9,7 @@ from obsbuf._errors import brief
 from obsbuf._memory.blocks import FileBlock
 from obsbuf._memory.claims import Claim
 from obsbuf._memory.packing import Array
-from obsbuf._replay.adding import Adding
+from obsbuf._replay.adding import AddCall
 from obsbuf._replay.host import HostStorage
 from obsbuf._replay.records import Records
 from obsbuf._replay.settings import Settings
@@ -77,7 +77,7 @@ def _attach(settings: Settings, path: Path | None, block: FileBlock, seed: int) 
     return storage
 
 
-class Writer(Adding):
+class Writer(AddCall):
     """Adds the steps of some envs to a shared buffer, from any process. See `ReplayBuffer.writer`.
 
     It owns those envs until it is closed or its process ends. Until its first `add`, pickling it or

@@ -17,7 +17,7 @@ from obsbuf._steps.source import LaterBatch, Source, hand_out
 from obsbuf._threads import Background
 
 
-class Sampling:
+class SampleCalls:
     """The calls that draw. A subclass has a `Source`, or overrides the private methods."""
 
     def sample(
@@ -85,7 +85,7 @@ class Sampling:
         return self._source().device
 
 
-class Reading(Sampling):
+class ReadCalls(SampleCalls):
     """Those, and the calls that take indices."""
 
     def sample_sequences(self, batch_size: int, length: int, *, read: ReadArgument = None) -> Batch:

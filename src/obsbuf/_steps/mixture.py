@@ -14,7 +14,7 @@ from obsbuf._device.tensors import concatenate, dtype_name, is_tensor, to_host
 from obsbuf._errors import DeviceError, DTypeError, ShapeError, brief, warn
 from obsbuf._memory.packing import Array
 from obsbuf._steps.batch import Batch
-from obsbuf._steps.calls import Reading, Sampling
+from obsbuf._steps.calls import ReadCalls, SampleCalls
 from obsbuf._steps.errors import bad_index
 from obsbuf._steps.priorities import read_priorities, refuse_bad_priorities
 from obsbuf._steps.reads import Read
@@ -26,7 +26,7 @@ _SAME = "Declare the same fields in every source."
 
 
 @fixed_arguments()
-class Mixture(Reading):
+class Mixture(ReadCalls):
     """Joins batches from buffers and demonstrations, in fixed shares.
 
     Each source's count is its share of the batch, rounded up or down at random so that it is right
@@ -45,7 +45,7 @@ class Mixture(Reading):
         self, shares: Mapping[Any, float], *, seed: int | None = None, shuffle: bool = False
     ) -> None:
         for source, share in shares.items():
-            is_source = isinstance(source, Sampling) or hasattr(source, "sample_sequences")
+            is_source = isinstance(source, SampleCalls) or hasattr(source, "sample_sequences")
             if isinstance(source, Mixture) or not is_source:
                 raise TypeError(
                     f"Expected a replay buffer or demonstrations, found {brief(source)}."
@@ -91,7 +91,7 @@ class Mixture(Reading):
         """Those that every source gives. Raises before any source has drawn."""
         parts = set(Batch.__dataclass_fields__)
         for source in self._sources:
-            if isinstance(source, Sampling) and (plan := source._plan(read)):
+            if isinstance(source, SampleCalls) and (plan := source._plan(read)):
                 parts &= plan.parts
         return parts
 
@@ -102,7 +102,9 @@ class Mixture(Reading):
         self, size: int, read: Read, background: Background, spare_a_core: bool
     ) -> LaterBatch:
         def order(source: Any, count: int) -> LaterBatch:
-            if isinstance(source, Sampling) and type(source).sample.__module__.startswith("obsbuf"):
+            if isinstance(source, SampleCalls) and type(source).sample.__module__.startswith(
+                "obsbuf"
+            ):
                 return source._sample_later(count, read, background, spare_a_core)
             return _sample_now(source, count, read)
 

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from obsbuf._contract.field import Field
-from obsbuf._contract.tree import Node
+from obsbuf._contract.nests import leaves_of
+from obsbuf._contract.tree import Node, nester
 from obsbuf._errors import brief
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._steps.batch import Batch
@@ -142,8 +142,9 @@ def _plan(parts: Mapping[str, Node], usual: list[str], read: Read) -> ReadPlan:
     if read.paths is not None:
         nest["mask"] = {path: f"mask/{path}" for path in offsets}
         outputs |= {f"mask/{p}": Output("mask", NOTES["mask"], o, p) for p, o in offsets.items()}
+    arguments = tuple(map(nest.get, Batch.__dataclass_fields__))
     numbers = dict(zip(outputs, itertools.count()))
-    build = _builder(tuple(map(nest.get, Batch.__dataclass_fields__)), numbers)
+    build = nester(arguments, (numbers[name] for name in leaves_of(arguments).values()))
     return ReadPlan(
         outputs, _fit(read, offsets), read.length, frozenset(nest), _mixed(offsets), build
     )
@@ -177,14 +178,3 @@ def _fit(read: Read, offsets: Mapping[str, Offsets]) -> Fit:
 def _mixed(offsets: Mapping[str, Offsets]) -> tuple[str, str] | None:
     kinds = {isinstance(o, int): p for p, o in offsets.items() if part_of(p) in RETURN_PARTS}
     return (kinds[True], kinds[False]) if len(kinds) == 2 else None
-
-
-def _builder(nest: Any, numbers: Mapping[str, int]) -> Callable[[Sequence[Any]], Any]:
-    """A function that puts arrays where a nest has their names."""
-    if nest is None or isinstance(nest, str):
-        return (lambda _: None) if nest is None else operator.itemgetter(numbers[nest])
-    if isinstance(nest, tuple):
-        members = [_builder(member, numbers) for member in nest]
-        return lambda arrays: tuple([member(arrays) for member in members])
-    items = [(key, _builder(member, numbers)) for key, member in nest.items()]
-    return lambda arrays: {key: member(arrays) for key, member in items}

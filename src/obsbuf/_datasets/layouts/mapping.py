@@ -16,9 +16,10 @@ from obsbuf._datasets.layouts.builder import Builder, entry_counter
 from obsbuf._datasets.layouts.flat import MAX_EPISODES, add_flagged
 from obsbuf._datasets.layouts.unknown import contents
 from obsbuf._datasets.options import FileName
-from obsbuf._datasets.roles import FLAGS, ROLES, per_step
+from obsbuf._datasets.roles import ROLES, per_step
 from obsbuf._datasets.text_files import read_text
 from obsbuf._errors import brief
+from obsbuf._steps.columns import FLAGS
 
 _NESTS = ("obs", "next_obs", "action", "extras")
 _KEYS = ("episodes", *ROLES, "success", "ends", "jpeg")

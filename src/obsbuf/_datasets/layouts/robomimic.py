@@ -16,8 +16,8 @@ from obsbuf._datasets.containers.base import Group, NonColumn
 from obsbuf._datasets.layouts.builder import Builder
 from obsbuf._datasets.layouts.groups import add_group, by_role, check_count, restore_conventions
 from obsbuf._datasets.layouts.tasks import file_task
-from obsbuf._datasets.roles import FLAGS
 from obsbuf._datasets.text_files import json_object
+from obsbuf._steps.columns import FLAGS
 
 NAMES = {"obs": "obs", "next_obs": "next_obs", "action": "actions", "reward": "rewards"}
 NAMES |= {"terminated": "dones", "truncated": "truncated"}

@@ -19,8 +19,9 @@ from obsbuf._datasets.findings import UNSEEN_FLAGS
 from obsbuf._datasets.frames import channel_axis
 from obsbuf._datasets.lazy_episode import LazyEpisode
 from obsbuf._datasets.options import Options, spelled
-from obsbuf._datasets.roles import FLAG, FLAGS, SCALARS, role_of
+from obsbuf._datasets.roles import FLAG, SCALARS, role_of
 from obsbuf._memory.packing import Spec
+from obsbuf._steps.columns import FLAGS
 
 _FLIP_CHANNELS_LAST, _FLIP_CHANNELS_FIRST = (partial(np.flip, axis=axis) for axis in (1, 2))
 

@@ -15,12 +15,13 @@ from obsbuf._datasets.inputs import MINARI_DATA, MINARI_METADATA
 from obsbuf._datasets.layouts.groups import CONVENTIONS
 from obsbuf._datasets.layouts.minari import NAMES, SPACES, subspace
 from obsbuf._datasets.options import spelled
-from obsbuf._datasets.roles import FLAGS, role_of
+from obsbuf._datasets.roles import role_of
 from obsbuf._datasets.text_files import json_object
 from obsbuf._datasets.writers.hdf5 import Output, as_json, stored_names, writing
 from obsbuf._datasets.writers.third_party import drop_empty, require, write_group
 from obsbuf._files.atomic import replacing
 from obsbuf._files.folders import replacing_subfolder
+from obsbuf._steps.columns import FLAGS
 
 _VERSION = "0.5.4"  # the first that reads frames that are not JPEGs
 _NOT_CARRIED = ("dataset_size", "total")

@@ -10,8 +10,8 @@ from obsbuf._datasets.errors import DemoError
 from obsbuf._datasets.layouts.tasks import TASK
 from obsbuf._datasets.lazy_episode import LazyEpisode
 from obsbuf._datasets.options import spelled
-from obsbuf._datasets.roles import FLAGS
 from obsbuf._datasets.writers.hdf5 import Writer, as_json
+from obsbuf._steps.columns import FLAGS
 
 
 def require(collection: Collection, target: str, *roles: str) -> None:
