@@ -31,6 +31,15 @@ def test_replay_samples_follow_the_device(gamma, gpu, sb3):
     assert values_on(gpu, buffer.sample(1)) == [1, 3, 2, 1, 4, *([gamma] if gamma else [])]
 
 
+def test_hindsight_samples_follow_the_device(gpu, sb3):
+    from tests.integrations.test_sb3_her import assert_alike, columns_of, counters, filled
+
+    mine, theirs = filled(counters(), 20)
+    mine.device = gpu.device
+    assert {column.device for column in columns_of(mine.sample(8))} == {gpu.device}
+    assert_alike(mine, theirs)
+
+
 def test_a_rollout_takes_and_gives_tensors_on_the_device(gpu, sb3):
     buffer = sb3.RolloutBuffer(1, *SPACES, gpu.device, gamma=0.5)
     value = torch.full((1, 1), 2.0).to(gpu.device)

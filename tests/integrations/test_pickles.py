@@ -43,6 +43,16 @@ def test_sb3_rollout(loaded):
     assert sorted(next(buffer.get()).observations.tolist()) == [[1, 1], [2, 2]]
 
 
+def test_sb3_her():
+    buffer = read("sb3-her-1", "stable_baselines3")
+    from tests.integrations.test_sb3_her import assert_alike, counters, filled
+
+    options = {"n_sampled_goal": 2, "goal_selection_strategy": "episode", "copy_info_dict": True}
+    _, theirs = filled(envs := counters(), 20, **options)
+    buffer.set_env(envs)
+    assert_alike(buffer, theirs)
+
+
 def test_cleanrl():
     buffer = read("cleanrl-1")
     buffer.add(2 * ONES, 3 * ONES, ONES, [1.0], [False], [{}])

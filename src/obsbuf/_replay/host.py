@@ -179,7 +179,7 @@ class HostStorage(Storage):
 
     def get(self, indices: Array, read: Read) -> Batch:
         plan = self.plan(read)
-        return plan.batch(self._outgoing(plan, *indices.shape).fetch(self._get_into, plan, indices))
+        return plan.batch(self._outgoing(plan, *indices.shape).fetch(self.get_into, plan, indices))
 
     def spans(self) -> Array:
         return np.frombuffer(self._store.spans(), np.int64).reshape(-1, 2)
@@ -220,7 +220,7 @@ class HostStorage(Storage):
         if not self._store.gather(targets, *how):
             raise RuntimeError("A step was evicted or cleared between its draw and its gather.")
 
-    def _get_into(self, targets: list[Array], plan: ReadPlan, indices: Array) -> None:
+    def get_into(self, targets: list[Array], plan: ReadPlan, indices: Array) -> None:
         """A writer may evict an earlier step of a window meanwhile, which shortens its episode."""
         reading = self._readings(plan)
         for _ in range(_MOST_TRIES):

@@ -19,7 +19,7 @@ from obsbuf._replay.host import HostStorage
 from obsbuf._replay.saved import SavedSteps
 from obsbuf._replay.stack_finder import find_stack
 from obsbuf._steps.declarations import SCALAR
-from obsbuf._steps.plans import plan_columns
+from obsbuf._steps.plans import ReadPlan, plan_columns
 
 _FIRST_ROWS, _LAST_ROWS = 32, 2048  # of each env, in a trial store
 _TRIAL_BYTES = 1 << 26  # past this, a trial is not made longer
@@ -43,6 +43,7 @@ class Store:
         self.count = 0
         self._rows, self._envs, self._action, self._n_step = rows, envs, action, n_step
         self._unsaid, self._spaces = unsaid, fields_of(obs)
+        self._plans: dict[tuple[str, ...], ReadPlan] = {}
         self._use(self._new(min(rows, _FIRST_ROWS), Schema(obs)))
 
     def add(self, step: tuple[Any, ...]) -> None:
@@ -54,6 +55,22 @@ class Store:
         except BaseException:  # an interrupt, or a warning as an error, may follow a stored step
             self.count = self.storage.lane(0).count
             raise
+
+    def read_into(self, targets: list[Array], columns: tuple[str, ...], indices: Array) -> None:
+        """Fill an array for each column with its values at some stored steps."""
+        if (plan := self._plans.get(columns)) is None:
+            fields = self.storage.settings.columns
+            plan = self._plans[columns] = plan_columns({name: fields[name] for name in columns})
+        self.storage.get_into(targets, plan, indices)
+
+    def cut_episodes(self) -> None:
+        """Every env's next step starts an episode."""
+        for lane in range(self._envs):
+            self.storage.cut(lane)
+
+    def mark_done(self, envs: Array) -> None:
+        """Set `extras`, which samples give as `dones`, in the newest step where `envs` is true."""
+        self._buffer.update(self._buffer.newest(), extras=np.ones(self._envs), mask=envs)
 
     def _new(self, rows: int, obs: Schema) -> ReplayBuffer:
         options: dict[str, Any] = {"action": self._action, "extras": SCALAR, "num_envs": self._envs}

@@ -49,7 +49,7 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
         if unsupported or isinstance(self, HerReplayBuffer):
             raise TypeError(
                 f"obsbuf's replay buffer does not support {brief(list(unsupported) or 'HER')}. For "
-                "hindsight replay, keep SB3's HerReplayBuffer."
+                "hindsight replay, use obsbuf.integrations.sb3.HerReplayBuffer."
             )
         self.n_steps = whole_number("n_steps", n_steps, least=1)
         if gamma is None and self.n_steps > 1:
@@ -195,9 +195,7 @@ class _Dones:
         newest = (buffer.pos - 1) % buffer.buffer_size
         if value is not True or not isinstance(row, int) or row != newest:
             self._refuse()
-        storage = buffer._filled().storage
-        for lane in range(buffer.n_envs):
-            storage.cut(lane)
+        buffer._filled().cut_episodes()
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("obsbuf's replay buffer has no `dones` array. Use sample().")
