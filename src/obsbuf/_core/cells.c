@@ -2,7 +2,9 @@
 #include "gather.h"
 
 enum {
-    NARROW_RUN = 16, WIDE_RUN = 64, /* cells; a wide window's are neighbours, and quicker to copy */
+    /* In cells. A window of several offsets has many small ones, which are copied sooner than memory
+       answers. So they are asked for further ahead, and into the second cache, which takes more requests. */
+    NARROW_RUN = 16, WIDE_RUN = 128,
     PREFETCHED_BYTES = 1 << 10,     /* of a cell; the CPU follows longer runs by itself */
     JOINED_BYTES = 1 << 14,
 };
@@ -13,7 +15,7 @@ typedef struct {
     const Pick *picks[WIDE_RUN];
     const char *records[WIDE_RUN];
     ptrdiff_t slots[WIDE_RUN], offsets[WIDE_RUN]; /* clamped */
-    bool inside[WIDE_RUN];
+    bool inside[WIDE_RUN], is_wide;
     /* Asking for all the lines of the next run at once takes half as long again as asking for one line
        of each cell while a column of this run is copied. */
     ptrdiff_t asked, last; /* in a record: the next line to ask for, and the last byte that is wanted */
@@ -43,15 +45,23 @@ static ptrdiff_t next_line(Run *run) {
     return MIN_OF(run->asked - 64, run->last);
 }
 
-static void copy_field(char *out, const char *const *rows, ptrdiff_t count, ptrdiff_t offset, ptrdiff_t bytes, bool streamed, Run *next) {
-    uintptr_t line = (uintptr_t)next_line(next);
-#define ROWS(statement)                                                                            \
+#define ROWS(ask, statement)                                                                       \
     for (ptrdiff_t i = 0; i < count; i++, out += bytes) {                                          \
         const char *in = rows[i] + offset;                                                         \
-        PREFETCH_NEAR((uintptr_t)next->records[i] + line);                                         \
+        uintptr_t coming = (uintptr_t)next->records[i];                                            \
+        ask;                                                                                       \
         statement;                                                                                 \
     }
-    COPY_EACH(ROWS)
+#define NARROW_ROWS(statement) ROWS(PREFETCH_NEAR(coming + line), statement)
+#define WIDE_ROWS(statement) ROWS(PREFETCH(coming + line); PREFETCH(coming + second), statement)
+
+static void copy_field(char *out, const char *const *rows, ptrdiff_t count, ptrdiff_t offset, ptrdiff_t bytes, bool streamed, Run *next) {
+    uintptr_t line = (uintptr_t)next_line(next), second = next->is_wide ? (uintptr_t)next_line(next) : 0;
+    if (next->is_wide) {
+        COPY_EACH(WIDE_ROWS)
+    } else {
+        COPY_EACH(NARROW_ROWS)
+    }
 }
 
 static void spread(char *out, ptrdiff_t stride, const char *in, ptrdiff_t count, ptrdiff_t bytes, bool streamed) {
@@ -109,10 +119,17 @@ static void locate(const Gather *gather, const Window *window, Run *run, ptrdiff
     const Store *store = gather->store;
     ptrdiff_t width = window->width, record_bytes = store->record_bytes, k = first % width;
     const Pick *pick = gather->picks + first / width;
+    if (window->only_records) memset(run->inside, true, (size_t)count);
     for (ptrdiff_t i = 0; i < count; pick++, k = 0) {
         const char *ring = record_at(store, pick->lane, 0);
         ptrdiff_t slots = slots_of(store, pick->lane), low = -pick->before, high = pick->after, origin = pick->slot;
-        for (ptrdiff_t end = MIN_OF(count, i + width - k); i < end; i++, k++) {
+        ptrdiff_t end = MIN_OF(count, i + width - k);
+        if (window->only_records && window->least >= low && window->most <= high && window->least >= -origin && window->most < slots - origin) {
+            const char *record = ring + origin * record_bytes; /* the usual row, which is not clamped and does not wrap */
+            const ptrdiff_t *distance = window->distances + k;
+            while (i < end) run->records[i++] = record + *distance++;
+        }
+        for (; i < end; i++, k++) {
             ptrdiff_t wish = window->offsets[k], offset = wish < low ? low : MIN_OF(wish, high), slot = origin + offset;
             slot += slot < 0 ? slots : slot >= slots ? -slots : 0;
             run->picks[i] = pick, run->records[i] = ring + slot * record_bytes;
@@ -237,10 +254,11 @@ static void copy_column(const Gather *gather, const Column *column, const Run *r
 }
 
 void copy_cells(const Gather *gather, const Window *window, ptrdiff_t first, ptrdiff_t end) {
-    ptrdiff_t most = window->width > 2 && !window->reads_obs ? WIDE_RUN : NARROW_RUN;
     Run runs[2], *run = runs, *next = runs + 1, *done;
+    run->is_wide = next->is_wide = window->width > 1 && window->high - window->low <= PREFETCHED_BYTES;
+    ptrdiff_t most = run->is_wide ? WIDE_RUN : NARROW_RUN;
     Ends ends;
-    memset(run->records, 0, sizeof run->records), memset(next->records, 0, sizeof next->records);
+    memset(run->records, 0, (size_t)most * sizeof *run->records), memset(next->records, 0, (size_t)most * sizeof *next->records);
     for (run->count = 0; run->count || first < end; first += next->count, done = run, run = next, next = done) { /* the first turn only asks */
         locate(gather, window, next, first, MIN_OF(most, end - first));
         if (window->reads_end) find_ends(gather->store, run, steps_covered(gather, window), &ends);

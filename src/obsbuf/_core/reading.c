@@ -36,6 +36,7 @@ static void note_needs(const Store *store, Window *window, const Column *column)
     if (kind == OBS || kind == WHOLE) cover(window, store->tracks[column->leaf].links, sizeof(Link));
     if (kind >= END_FLAG && kind <= FIELD) cover(window, store->offsets[column->leaf], column->bytes);
     if (kind == FIRST || kind == DISCOUNT) cover(window, store->first_offset, 2); /* `terminated` follows */
+    window->only_records &= kind == FIELD || kind == FIRST || kind == MASK;
     window->reads_obs |= kind == OBS || kind == NEXT_OBS;
     window->reads_end |= is_next || kind == END_FLAG || kind == REWARD || kind == DISCOUNT;
 }
@@ -57,11 +58,17 @@ static bool read_window(Reading *reading, Window *window, PyObject *description)
         return false;
     window->width = bytes / 8, window->count = PyTuple_Size(columns), window->low = PTRDIFF_MAX;
     window->offsets = PyMem_Malloc((size_t)bytes);
+    window->distances = PyMem_Calloc((size_t)window->width, sizeof *window->distances);
     window->columns = PyMem_Calloc((size_t)window->count, sizeof(Column));
-    if (!window->offsets || !window->columns) return PyErr_NoMemory(), false;
+    if (!window->offsets || !window->distances || !window->columns) return PyErr_NoMemory(), false;
     memcpy(window->offsets, offsets, (size_t)bytes);
-    for (const int64_t *offset = window->offsets; offset < window->offsets + window->width; offset++)
-        if (*offset < -reading->look_back) reading->look_back = *offset < -TOO_LARGE ? TOO_LARGE : -*offset;
+    for (ptrdiff_t k = 0; k < window->width; k++) {
+        int64_t offset = window->offsets[k];
+        window->least = MIN_OF(window->least, offset), window->most = offset > window->most ? offset : window->most;
+        if (offset > -reading->store->all_slots && offset < reading->store->all_slots) window->distances[k] = offset * reading->store->record_bytes;
+    }
+    if (window->least < -reading->look_back) reading->look_back = window->least < -TOO_LARGE ? TOO_LARGE : -window->least;
+    window->only_records = true;
 
     for (ptrdiff_t i = 0; i < window->count; i++) {
         Column *column = &window->columns[i];
@@ -107,7 +114,8 @@ static PyObject *reading_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
 
 static void reading_dealloc(PyObject *self) {
     Reading *reading = (Reading *)self;
-    for (ptrdiff_t i = 0; i < reading->window_count; i++) PyMem_Free(reading->windows[i].offsets), PyMem_Free(reading->windows[i].columns);
+    for (ptrdiff_t i = 0; i < reading->window_count; i++)
+        PyMem_Free(reading->windows[i].offsets), PyMem_Free(reading->windows[i].distances), PyMem_Free(reading->windows[i].columns);
     PyMem_Free(reading->windows);
     Py_XDECREF((PyObject *)reading->store);
     free_object(self);

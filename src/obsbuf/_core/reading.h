@@ -37,11 +37,12 @@ typedef struct {
 
 /* Columns that are read at the same offsets. A cell is one offset of one row. */
 typedef struct {
-    int64_t *offsets;
+    int64_t *offsets, least, most;
+    ptrdiff_t *distances; /* the offsets in bytes, for those that are within a ring */
     Column *columns;
     ptrdiff_t width, count;
     ptrdiff_t low, high; /* the bytes that a cell reads, from the start of its record */
-    bool reads_obs, reads_end;
+    bool reads_obs, reads_end, only_records; /* the last: no column needs a cell's step or slot */
     int is_return; /* a cell covers `n_step` steps, and not one */
 } Window;
 
