@@ -1,6 +1,7 @@
 """Reads by offset: windows, hindsight, and how they scale with the length of episodes."""
 
 import functools
+import operator
 
 import gymnasium
 import numpy as np
@@ -44,23 +45,25 @@ class _PlainArrays:
         self.windows = np.stack([starts, first, first + EPISODE_STEPS - 1], 1)
         self.offsets = {name: np.array(each) for name, each in WINDOW["read"].items()}
 
-    def sample(self):
+    def sample(self, take):
         drawn = self.windows.take(self.rng.integers(len(self.windows), size=STATE.batch), 0)
         step, first, last = drawn[:, :1], drawn[:, 1:2], drawn[:, 2:]
         batch = [torch.from_numpy(drawn[:, 0])]
         for name, offsets in self.offsets.items():
             wished = step + offsets
             rows = np.minimum(np.maximum(wished, first), last)
-            batch += map(torch.from_numpy, (getattr(self, name).take(rows, 0), rows == wished))
+            batch += map(torch.from_numpy, (take(getattr(self, name), rows), rows == wished))
         return batch
 
 
 def windows():
     ours = _filled(STATE.schema, EPISODE_STEPS)
     jobs = {"obsbuf": functools.partial(ours.sample, STATE.batch, **WINDOW)}
-    jobs["NumPy"] = _PlainArrays(STATE.capacity).sample
+    arrays = _PlainArrays(STATE.capacity)
+    jobs["NumPy indexing"] = functools.partial(arrays.sample, operator.getitem)
+    jobs["NumPy `take`"] = functools.partial(arrays.sample, functools.partial(np.take, axis=0))
     label = "256 windows of 2 observations and 16 actions, `state`"
-    yield Row(label, race(jobs), [faster(3)])
+    yield Row(label, race(jobs), [faster(3, "NumPy indexing")])
     for workload, frames in ((RGBD, 2), (ATARI, 8)):
         buffer, read = with_obsbuf(workload).buffer, {"obs": range(frames), "action": range(16)}
         jobs = {"obsbuf": functools.partial(buffer.sample, workload.batch, read=read)}

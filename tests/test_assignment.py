@@ -145,7 +145,7 @@ ASSIGNABLE = {
 
 
 def test_every_other_argument_of_every_exported_class_is_refused():
-    untried = {value for value in vars(obsbuf).values() if isinstance(value, type)}
+    untried = {each for name in obsbuf.__all__ if isinstance(each := getattr(obsbuf, name), type)}
     untried -= {kind for kind in untried if issubclass(kind, Exception)} | {Batch, RolloutBatch}
     for example in examples():
         untried.remove(kind := type(example))

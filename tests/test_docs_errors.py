@@ -66,6 +66,12 @@ TEXTS |= {path: re.findall('"(.+)"', path.read_text("utf-8")) for path in SOURCE
 CALLS = {
     path: [n for n in ast.walk(tree) if isinstance(n, ast.Call)] for path, tree in TREES.items()
 }
+BASES = {  # of the private errors, which the page lists under the class that users catch
+    node.name: [ast.unparse(base) for base in node.bases]
+    for tree in TREES.values()
+    for node in tree.body
+    if isinstance(node, ast.ClassDef) and node.name not in obsbuf.__all__
+}
 RAISED = [
     (name_of(call), text)
     for calls in CALLS.values()
@@ -150,7 +156,7 @@ def is_true(entry, provoked):
     if errors := [error for error in provoked if entry.describes(str(error))]:
         return any(kind.__name__ == entry.kind for error in errors for kind in type(error).__mro__)
     if kinds := {kind for kind, text in RAISED if entry.describes(text)}:
-        return entry.kind in kinds
+        return entry.kind in kinds | {base for kind in kinds for base in BASES.get(kind, ())}
     # The text is made in one place and raised in another, so its class cannot be read off.
     return any(entry.describes(text) for strings in TEXTS.values() for text in strings)
 

@@ -1,14 +1,19 @@
 """Reads by offset: their arguments, their refusals, and cases too rare for the model."""
 
+import copy
+import dataclasses
 import pickle
+import types
 
 import h5py
 import numpy as np
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader
 
 from obsbuf import (
+    Batch,
     Demos,
     DTypeError,
     Field,
@@ -292,3 +297,64 @@ def test_a_mixture_of_1024_sources():
     assert mixture.sample(3).obs.shape == (3,)
     with pytest.raises(ValueError, match="1 to 1,024 sources"):
         Mixture(dict.fromkeys([*sources, counted([1])], 1))
+
+
+def test_paths_may_be_any_kind_of_text():
+    batch = counted([4], device="cpu").sample(2, read=np.array(["obs", "action"]))
+    assert pytree.tree_map(torch.zeros_like, batch).mask.keys() == {"obs", "action"}
+
+
+def test_tasks_at_several_offsets_have_that_axis(demos):
+    assert demos.get([3, 4], read={"task": [0, 1]}).task == [["open"] * 2, ["close"] * 2]
+    mixture = Mixture({demos: 1})
+    batch = mixture.sample(3, read={"task": [0, 1]})
+    assert mixture.get(batch.index[None], read={"task": [0, 1]}).task == [batch.task]
+
+
+def test_every_demonstration_is_a_whole_episode_in_a_buffer(demos, storage):
+    buffer = ReplayBuffer(9, obs=demos.schema, action=demos.action_schema)
+    buffer.extend(demos, reward=0.0, terminated=False, truncated=False)
+    assert buffer.sample(99, from_start=True).action.unique().tolist() == [0, 10]
+
+
+@dataclasses.dataclass
+class WithGoal(Batch):
+    goal: object = None
+
+
+def test_a_subclass_of_batch_keeps_its_own_fields():
+    batch = WithGoal(**counted([4]).sample(2)._arrays(), goal=5)
+    assert [each.goal for each in (copy.copy(batch), pickle.loads(pickle.dumps(batch)))] == [5, 5]
+
+
+@pytest.mark.parametrize("kind", [Batch, types.SimpleNamespace, WithGoal])
+def test_a_mixture_takes_what_a_callers_own_calls_give(kind):
+    class Tagged(ReplayBuffer):
+        def sample(self, batch_size):
+            batch = super().sample(batch_size)
+            return kind(**batch._arrays() | {"extras": batch.obs + 7})
+
+        def sample_sequences(self, batch_size, length):
+            return dataclasses.replace(super().sample_sequences(batch_size, length), reward=None)
+
+    source = Tagged(4, obs=COUNT, action=COUNT, device=None)
+    source.extend(counted([4]))
+    mixture = Mixture({source: 1})
+    for batch in (mixture.sample(3), next(mixture.prefetch(3))):
+        assert_same(batch.extras, batch.obs + 7)
+    assert next(mixture.prefetch(3, length=2)).reward is None
+
+
+def test_a_mixture_names_the_callers_index_and_changes_nothing():
+    first, second = (counted([4], sampler=Prioritized(1, 1)) for _ in range(2))
+    mixture = Mixture({first: 1, second: 1})
+    good, stale = mixture.sample(2).index
+    with pytest.raises(IndexError, match=f"found {stale + 2000}"):
+        mixture.update_priorities([good, stale + 2000], [1e6, 1])
+    assert (first.sample(99).weight == 1).all()
+    second.clear()
+    for call in (mixture.get, mixture.extent, lambda index: mixture.shift(index, 1)):
+        with pytest.raises(IndexError, match=f"step of {stale} has been evicted"):
+            call([good, stale])
+    with pytest.raises(IndexError, match=f"found {2**63 + 5}"):
+        first.get(np.array([2**63 + 5], np.uint64))

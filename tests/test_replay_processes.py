@@ -218,7 +218,7 @@ def test_links_and_picks_that_hold_anything_lead_nowhere_outside_the_block():
     write(buffer.writer(), 0, steps=9)
     records, store = buffer._storage._records, buffer._storage._store
     words = np.frombuffer(records.block.mapping, np.uint32)[256:]  # all but the lanes' heads
-    plan = buffer._storage.plan(parse_read({"obs": [-1, 0], "next_obs": 1, "reward": 0}))
+    plan = buffer._storage.plan(parse_read({"obs": [-1, 0], "next_obs": 1, "reward": 0}, pad=True))
     picks, _ = store.draw(reading := buffer._storage._readings(plan), 8)
     targets = [np.empty(*spec) for spec in plan.specs(8).values()]
     for _ in range(200):

@@ -204,3 +204,10 @@ def test_writers_take_both():
     batch = buffer.sample(200)
     assert {*zip(batch.obs.tolist(), batch.weight.tolist(), strict=True)} == {(5, 0.5), (7, 1)}
     assert buffer.get(buffer.newest()[1:]).obs.tolist() == [7, 5]
+
+
+def test_a_row_that_is_not_kept_is_checked_all_the_same(make):
+    buffer = make(4, action=Field((), "uint8"), num_envs=2)
+    with pytest.raises(DTypeError, match="action"):
+        buffer.add([0, 0], [1, 999], [0, 0], [1, 1], [False] * 2, [False] * 2, keep=[True, False])
+    assert not len(buffer)

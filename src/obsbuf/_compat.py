@@ -18,6 +18,7 @@ from obsbuf._contract.remedies import DECLARED, Remedies
 from obsbuf._contract.schema import Schema
 from obsbuf._imports import when_imported
 from obsbuf._pickling import UPGRADES, State, blank
+from obsbuf._steps.reads import Read
 
 _DISCARDED = "obsbuf._compat:_Discarded"
 
@@ -34,6 +35,8 @@ _REMOVED_MODULES: dict[str, dict[str, str]] = {
     "obsbuf._buffers.sampler": {"Prioritized": "obsbuf:Prioritized"},
     "obsbuf._demos": {},
     "obsbuf._demos.convert": {"Conversion": "obsbuf:Conversion", "convert": "obsbuf:convert"},
+    "obsbuf._demos.dataset": {"Steps": "obsbuf._datasets.dataset:Steps"},
+    "obsbuf._demos.sampling": {"Reading": "obsbuf._compat:_DemoRead"},
     "obsbuf._demos.demos": {"Demos": "obsbuf:Demos", "_reopen": "obsbuf._datasets.demos:_reopen"},
     "obsbuf._demos.episodes": {"Episode": "obsbuf:Episode"},
     "obsbuf.integrations._sb3_layout": {"Couriers": _DISCARDED},
@@ -54,6 +57,13 @@ class _Discarded:
 
     def __init__(self, *arguments: object) -> None:
         pass
+
+
+class _DemoRead:
+    """In a dataset of demonstrations."""
+
+    def __new__(cls, length: int | None, next_obs: bool, pad: bool, obs_length: int | None) -> Any:
+        return Read(None, pad, False, length, next_obs, obs_length)
 
 
 def _field(arguments: State, remedies: dict[str, str] | None = None) -> Field:

@@ -510,3 +510,13 @@ def test_a_row_that_is_not_kept_reaches_its_shard_as_a_cut():
             buffer.sample(2, read={"obs": range(3)}, from_start=True).obs.tolist()
             == [[0, 1, 2]] * 2
         )
+
+
+def test_a_new_writers_first_row_that_is_not_kept_counts_as_the_reset_row():
+    with make(autoreset_mode="NextStep") as buffer:
+        with buffer.writer([0]) as writer:
+            writer.add([0], [0], [1.0], [1], [True], [False])
+        with buffer.writer([0]) as writer:
+            writer.add([1], [9], [0.0], [1], [False], [False], keep=[False])
+            count_up(writer, [1])
+        assert stored(buffer, 0) == [0, 1]

@@ -196,6 +196,16 @@ static void publish(Store *store, const Pending *pending, bool first) {
 
 static bool is_empty(const Lane *head) { return head->count == head->floor; }
 
+static bool all_fit(const Binding *steps, ptrdiff_t rows) {
+    for (ptrdiff_t leaf = 0; leaf < steps->count; leaf++) {
+        Copy copy;
+        prepare_row(&copy, steps, leaf);
+        for (Pending at = {0}; cast_can_fail(copy.cast) && at.row < rows; at.row++)
+            if (!copy_run(&copy, NULL, row_of(steps, leaf, &at))) return false;
+    }
+    return true;
+}
+
 /* The next row starts an episode, and is no reset row. */
 static void skip_row(Store *store, ptrdiff_t lane) {
     Lane *head = lane_of(store, lane);
@@ -204,9 +214,9 @@ static void skip_row(Store *store, ptrdiff_t lane) {
     head->ended = false;
 }
 
-/* The rows that are not kept follow the pending ones, up to `all_rows`. */
+/* The rows that are not kept follow the pending ones, up to `all_rows`. They are checked all the same. */
 static int add_step(Store *store, const Binding *step, ptrdiff_t all_rows) {
-    int result = write_step(store, step);
+    int result = store->rows == all_rows || all_fit(step, all_rows) ? write_step(store, step) : REFUSED;
     if (result != ADDED) return result;
     for (ptrdiff_t row = store->rows; row < all_rows; row++) skip_row(store, store->pending[row].lane);
     EACH_PENDING {
@@ -269,16 +279,6 @@ PyObject *store_add(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
     }
     unbind(&step);
     return bound < 0 ? NULL : PyLong_FromLong(result);
-}
-
-static bool all_fit(const Binding *steps, ptrdiff_t rows) {
-    for (ptrdiff_t leaf = 0; leaf < steps->count; leaf++) {
-        Copy copy;
-        prepare_row(&copy, steps, leaf);
-        for (Pending at = {0}; cast_can_fail(copy.cast) && at.row < rows; at.row++)
-            if (!copy_run(&copy, NULL, row_of(steps, leaf, &at))) return false;
-    }
-    return true;
 }
 
 /* Returns the first row that was not added. */

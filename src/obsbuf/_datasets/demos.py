@@ -247,9 +247,8 @@ class Demos(ReadCalls):
             )
             items.append({name: part for name, part in parts if part is not None})
         if "task" in plan.parts:  # a `DataLoader` cannot collate None
-            items = [
-                i | {"task": t or ""} for i, t in zip(items, source.tasks(indices), strict=True)
-            ]
+            for item, task in zip(items, source.tasks(plan, indices, missing=""), strict=True):
+                item["task"] = task
         return items
 
     def _transitions(self, extras: Node | None = None) -> Iterator[dict[str, Any]]:

@@ -20,8 +20,8 @@ from obsbuf._memory.packing import Array, Shape
 from obsbuf._steps.batch import Batch
 from obsbuf._steps.columns import FLAGS, part_of
 from obsbuf._steps.declarations import FLAG, SCALAR, random_state
-from obsbuf._steps.errors import bad_index, no_step_fits
-from obsbuf._steps.plans import Fit, ReadPlan
+from obsbuf._steps.errors import UnreadableStepError, bad_index, no_step_fits
+from obsbuf._steps.plans import Fit, ReadPlan, axis_of
 from obsbuf._steps.reads import Read
 from obsbuf._steps.source import LaterBatch, Source
 from obsbuf._steps.windows import Gather, resolve
@@ -97,7 +97,7 @@ class DemoSource(Source):
 
     def require_stored(self, indices: Array) -> None:
         if len(unknown := indices[(indices < 0) | (indices >= self._starts[-1])]):
-            raise bad_index(unknown[0])
+            raise bad_index(int(unknown[0]))
 
     def count(self, fit: Fit) -> int:
         """How many steps fit."""
@@ -114,7 +114,7 @@ class DemoSource(Source):
         is_unmasked = read.paths is None and self.lacks_last_obs
         if is_unmasked and len(lasts := indices[np.asarray(self.measure(indices)[1] == 0)]):
             fix = "Name the parts that you want in `read`, and look at `batch.mask`."
-            raise IndexError(f"index: the step of {lasts[0]} has no stored successor. {fix}")
+            raise UnreadableStepError(int(lasts[0]), f"has no stored successor. {fix}")
         return super().get(indices, read)
 
     def read(self, plan: ReadPlan, indices: Array, weights: Array, shape: Shape) -> Batch:
@@ -138,15 +138,20 @@ class DemoSource(Source):
             if not isinstance(values, Gather):
                 target[...] = values.reshape(target.shape)
 
-    def tasks(self, indices: Array) -> Any:
+    def tasks(self, plan: ReadPlan, indices: Array, missing: str | None = None) -> Any:
         with delaying_exit():  # a task may be read from the file
-            texts = [self._episodes[number].task for number in self._locate(indices.ravel())[0]]
-        return np.array(texts, object).reshape(indices.shape).tolist()
+            texts = [
+                self._episodes[number].task or missing
+                for number in self._locate(indices.ravel())[0]
+            ]
+        axis = () if plan.length else axis_of(plan.outputs["mask/task"].offsets)
+        column = np.array(texts, object).reshape((*indices.shape, *[1] * len(axis)))
+        return np.broadcast_to(column, (*indices.shape, *axis)).tolist()
 
     def _batch(self, plan: ReadPlan, arrays: list[Any], indices: Array) -> Batch:
         batch = plan.batch(arrays)
         if batch.task is not None:
-            batch.task = self.tasks(indices)
+            batch.task = self.tasks(plan, indices)
         return batch
 
     def _locate(self, indices: Array) -> tuple[Array, Array]:

@@ -68,6 +68,7 @@ def to_host(value: Any) -> Array:
     return array
 
 
+@functools.cache
 def wrapper_for(device: str | None) -> Callable[[Array], Any] | None:
     """What hands an array out on `device` without a copy. None if it takes one."""
     if device != "cpu":

@@ -29,6 +29,7 @@ class Chunk(NamedTuple):
     whole: dict[str, Array]  # likewise
     columns: dict[str, Array]  # the others, with "first"; and "mass", which is 0 if none was given
     cuts: list[int]  # the lanes in which a row was not kept after those steps
+    early_cuts: list[int]  # and those in which one was not kept before the writer's first step
 
 
 class Outbox(HostStorage):
@@ -42,6 +43,7 @@ class Outbox(HostStorage):
         super().__init__(settings, Records(settings, False, None, None))
         self._masses = np.zeros((envs, steps), np.float32)
         self.has_skipped = np.zeros(envs, bool)  # since the lane's last chunk
+        self._skipped_first = np.zeros(envs, bool)
         obs = settings.fields("obs")
         others = settings.fields(*FLAGS, "reward", "action", "extras")
         others |= {"first": settings.columns["first"]} | {f"whole/{name}": _SIDES for name in obs}
@@ -60,13 +62,15 @@ class Outbox(HostStorage):
             return super().add(step, lanes)
         rows = np.arange(self.settings.envs) if lanes is None else np.array(lanes, np.int64)
         kept, masses = host_marks(self._shards_settings, len(rows), priority, keep)
-        before = self.spans()[rows, 1]
+        before, is_added = self.spans()[rows, 1], False
         try:
             super().add(step, lanes, keep=kept)
+            is_added = True
         finally:  # a warning that is an error follows a stored step
             stored = self.spans()[rows, 1] > before
             self._masses[rows[stored], before[stored] % self.settings.capacity] = masses[stored]
             self.has_skipped[rows[~kept]] = True
+            self._skipped_first[rows] |= ~kept & (before == 0) & (is_added or stored.any())
 
     def chunk(self, lanes: Array, names: Array, starts: Array, stops: Array) -> Chunk:
         """The steps from `starts` to before `stops` of `lanes`, which the shard calls `names`."""
@@ -84,8 +88,9 @@ class Outbox(HostStorage):
         skipped = np.flatnonzero(self.has_skipped[lanes])
         cuts = [int(names[row]) for row in skipped if self.lane(int(lanes[row])).cut]
         self.has_skipped[lanes] = False
+        early_cuts = names[self._skipped_first[lanes] & (starts == 0)].tolist()
         spans = np.stack([names, starts, stops], 1)[counts > 0].tolist()
-        return Chunk(list(map(tuple, spans)), logs, wholes, columns, cuts)
+        return Chunk(list(map(tuple, spans)), logs, wholes, columns, cuts, early_cuts)
 
     def _take(self, name: str, indices: Array, kind: str, rows: Array) -> Array:
         (values,) = self._readers[name, kind](indices[rows]).values()

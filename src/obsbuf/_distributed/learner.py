@@ -112,7 +112,9 @@ class Learner:
                 len(masses) == count and not connection.limit
             ):  # with a limit, steps are on their way
                 raise nothing_to_draw(self.plan(read).fit)
-        raise TimeoutError(f"For {connection.timeout:g} s, no shard that is up has had any steps.")
+        raise TimeoutError(
+            f"For {connection.timeout:g} s, no shard that is up has had a step to draw."
+        )
 
     def _join(
         self,

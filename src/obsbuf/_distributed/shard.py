@@ -84,6 +84,8 @@ class Shard:
             return False
         self._numbers[writer] = number
         reader, row, contested = ChunkReader(chunk, self._settings), 0, False
+        for lane in chunk.early_cuts:
+            self._storage.set_lane(lane, 0, False, True)
         for lane, start, stop in chunk.spans:
             tail, (count, ended, _) = self._tails.pop(lane, None), self._storage.lane(lane)
             if tail != (writer, start):  # steps are missing, so no return may reach across

@@ -17,6 +17,7 @@ from obsbuf._device.names import resolve_device
 from obsbuf._errors import DeviceError, DTypeError, brief
 from obsbuf._files.atomic import replacing_hdf5
 from obsbuf._files.library import using_h5py
+from obsbuf._memory.packing import Array
 from obsbuf._memory.private import is_at_work, is_rerunning_the_script
 from obsbuf._replay import bulk, saved, saving
 from obsbuf._replay.adding import AddCall, update_plan
@@ -159,6 +160,8 @@ class ReplayBuffer(AddCall, ReadCalls):
                 firsts[0] |= oldest == count
                 storage.extend(steps, firsts, settings.envs)
                 added += len(firsts)
+        if added and getattr(obs, "_is_demos", False):  # whose last episode may have no flag
+            storage.cut(settings.envs)
         if (kept := int(np.diff(storage.spans()[-1])[0])) < added:
             message = f"obsbuf: only the last {kept:,} of these {added:,} steps fit the capacity."
             warnings.warn(
@@ -319,6 +322,9 @@ class ReplayBuffer(AddCall, ReadCalls):
                 columns["first"][0] |= number == 0
                 piece = Step(*settings.step_of(columns))._asdict() | {"first": columns["first"]}
                 yield piece if settings.has_extras else piece | {"extras": None}
+
+    def _require_known(self, indices: Array) -> None:
+        self._open().require_stored(indices, or_evicted=True)
 
     @property
     def _beta(self) -> float:

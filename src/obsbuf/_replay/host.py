@@ -24,6 +24,7 @@ from obsbuf._replay.storage import ColumnReader, LaneState, Storage
 from obsbuf._steps.batch import Batch
 from obsbuf._steps.declarations import random_state
 from obsbuf._steps.errors import nothing_to_draw
+from obsbuf._steps.indices import host_indices
 from obsbuf._steps.plans import NOTES, Fit, Output, ReadPlan, as_array, is_return, plan_columns
 from obsbuf._steps.priorities import bad_priority
 from obsbuf._steps.reads import Read
@@ -100,7 +101,7 @@ class HostStorage(Storage):
                     self._records.grow_overflow(f"Only the first {done:,} rows were added.")
 
     def update(self, indices: Any, plan: Plan, values: object) -> None:
-        indices, leaves = np.asarray(to_host(indices), np.int64, order="C"), _leaves(self.settings)
+        indices, leaves = host_indices(indices), _leaves(self.settings)
         columns = dict(zip(plan.fields, plan.conform(values, indices.shape), strict=True))
         mask = columns.pop("mask") if "mask" in columns else np.ones(indices.shape, bool)
         with self._adding:

@@ -11,7 +11,7 @@ from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan
 from obsbuf._memory.packing import Array
 from obsbuf._replay.settings import Settings
-from obsbuf._steps.errors import bad_index
+from obsbuf._steps.errors import UnreadableStepError, bad_index
 from obsbuf._steps.source import Source, hand_out
 
 ColumnReader = Callable[[Array], dict[str, Array]]
@@ -102,6 +102,6 @@ class Storage(Source):
         lanes, steps = self.settings.split(flat := indices.ravel())
         oldest, counts = self.spans()[lanes].T
         if len(unknown := flat[(steps < 0) | (steps >= counts)]):
-            raise bad_index(unknown[0])
+            raise bad_index(int(unknown[0]))
         if not or_evicted and len(gone := flat[steps < oldest]):
-            raise IndexError(f"index: the step of {gone[0]} has been evicted or cleared.")
+            raise UnreadableStepError(int(gone[0]), "has been evicted or cleared.")

@@ -49,10 +49,12 @@ class Rows:
             parts["task"] = of_task(task)
         return dataclasses.replace(self, **parts)
 
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
         """Parts that were added since a batch was pickled are None."""
-        for name in self.__dataclass_fields__:
-            setattr(self, name, state[1].get(name))
+        for name, value in (
+            dict.fromkeys(self.__dataclass_fields__) | (state[0] or {}) | state[1]
+        ).items():
+            object.__setattr__(self, name, value)
 
 
 def _row_array(rows: Any) -> np.ndarray[Any, Any]:

@@ -72,6 +72,9 @@ class SampleCalls:
         """Raises if the read is one that this cannot do."""
         return self._source().plan(read)
 
+    def _require_known(self, indices: Array) -> None:
+        """Raises for an index that `update_priorities` would refuse, if it can tell."""
+
     def _sample(self, size: int, read: Read) -> Batch:
         return self._source().sample(size, read, self._beta)
 

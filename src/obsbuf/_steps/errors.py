@@ -14,6 +14,13 @@ class UnknownIndexError(ContractError, IndexError):
     """An index was never that of a step."""
 
 
+class UnreadableStepError(IndexError):
+    """Its arguments are the index, and why it cannot be read."""
+
+    def __str__(self) -> str:
+        return f"index: the step of {self.args[0]} {self.args[1]}"
+
+
 def nothing_to_draw(fit: Fit = _ANY_STEP) -> NothingToDraw:
     if fit.length > 1:
         fix = "Add more steps before sampling, or lower the length."

@@ -9,6 +9,9 @@ from obsbuf._contract.values import quick_array, read_array
 from obsbuf._device.tensors import dtype_name, to_host
 from obsbuf._errors import DTypeError
 from obsbuf._memory.packing import Array
+from obsbuf._steps.errors import bad_index
+
+_INT64 = np.dtype(np.int64)
 
 
 def read_numbers(value: Any, path: str, kinds: str, fix: str = "") -> Any:
@@ -26,11 +29,17 @@ def read_indices(index: Any) -> Any:
 
 
 def host_indices(index: Any) -> Array:
-    return np.asarray(to_host(read_indices(index)), np.int64, order="C")
+    if (indices := to_host(read_indices(index))).dtype != _INT64:
+        if indices.dtype == np.uint64 and (largest := int(indices.max(initial=0))) >> 63:
+            raise bad_index(largest)
+        indices = indices.astype(np.int64)
+    return np.asarray(indices, order="C")
 
 
 def read_offsets(offsets: Any) -> Array:
     array = to_host(read_numbers(offsets, "offsets", "iu", "Count them in whole steps."))
+    if array.dtype is _INT64:
+        return array
     if array.dtype == np.uint64:  # which would wrap around
         array = np.minimum(array, np.uint64(np.iinfo(np.int64).max))
     return np.asarray(array, np.int64)

@@ -1,9 +1,10 @@
 """Batches that draw on several sources."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,10 +13,10 @@ from obsbuf._contract.nests import map_leaves
 from obsbuf._device.names import device_of
 from obsbuf._device.tensors import concatenate, dtype_name, is_tensor, to_host
 from obsbuf._errors import DeviceError, DTypeError, ShapeError, brief, warn
-from obsbuf._memory.packing import Array
+from obsbuf._memory.packing import Array, Shape
 from obsbuf._steps.batch import Batch
 from obsbuf._steps.calls import ReadCalls, SampleCalls
-from obsbuf._steps.errors import bad_index
+from obsbuf._steps.errors import UnknownIndexError, UnreadableStepError, bad_index
 from obsbuf._steps.priorities import read_priorities, refuse_bad_priorities
 from obsbuf._steps.reads import Read
 from obsbuf._steps.source import LaterBatch, hand_out
@@ -39,7 +40,7 @@ class Mixture(ReadCalls):
         shuffle: Put the rows in a random order. Otherwise they come source by source.
     """
 
-    _shuffles = False  # as in a pickle from before there was the option
+    _shuffles = _has_warned = False  # which older pickles lack
 
     def __init__(
         self, shares: Mapping[Any, float], *, seed: int | None = None, shuffle: bool = False
@@ -60,7 +61,6 @@ class Mixture(ReadCalls):
         ends = np.cumsum([float(shares[source]) for source in self._sources])
         self._ends = ends / ends[-1]
         self._random, self._shuffles = np.random.default_rng(seed), flag("shuffle", shuffle)
-        self._has_warned = False
         self._compare_gammas()
 
     def update_priorities(self, index: Any, priorities: Any) -> None:
@@ -71,6 +71,10 @@ class Mixture(ReadCalls):
             raise ValueError("Every source samples uniformly: pass sampler=Prioritized() to one.")
         alphas = np.array([0, *(sampler.alpha if sampler else 0 for sampler in samplers)])
         refuse_bad_priorities(priorities, alphas[index.astype(np.int64) >> self._index_bits])
+        for number, _, own in shares:
+            if samplers[number] and isinstance(source := self._sources[number], SampleCalls):
+                with self._naming_own_indices(number):
+                    source._require_known(own)
         for number, rows, own in shares:
             if samplers[number]:
                 self._sources[number].update_priorities(own, priorities[rows])
@@ -87,13 +91,10 @@ class Mixture(ReadCalls):
     def _plan(self, read: Read) -> None:
         self._parts(read)
 
-    def _parts(self, read: Read) -> set[str]:
-        """Those that every source gives. Raises before any source has drawn."""
-        parts = set(Batch.__dataclass_fields__)
-        for source in self._sources:
-            if isinstance(source, SampleCalls) and (plan := source._plan(read)):
-                parts &= plan.parts
-        return parts
+    def _parts(self, read: Read) -> dict[int, frozenset[str]]:
+        """Those that each source gives, where that is known. Raises before any source has drawn."""
+        plans = (s._plan(read) if isinstance(s, SampleCalls) else None for s in self._sources)
+        return {number: plan.parts for number, plan in enumerate(plans) if plan}
 
     def _sample(self, size: int, read: Read) -> Batch:
         return self._mix(size, read, lambda source, count: _sample_now(source, count, read))()
@@ -102,10 +103,10 @@ class Mixture(ReadCalls):
         self, size: int, read: Read, background: Background, spare_a_core: bool
     ) -> LaterBatch:
         def order(source: Any, count: int) -> LaterBatch:
-            if isinstance(source, SampleCalls) and type(source).sample.__module__.startswith(
-                "obsbuf"
-            ):
-                return source._sample_later(count, read, background, spare_a_core)
+            call = getattr(source, "sample_sequences" if read.length else "sample")
+            if getattr(call, "__module__", "").startswith("obsbuf._"):  # and is not overridden
+                later: LaterBatch = source._sample_later(count, read, background, spare_a_core)
+                return later
             return _sample_now(source, count, read)
 
         return self._mix(size, read, order)
@@ -132,19 +133,23 @@ class Mixture(ReadCalls):
         self._require_indexable()
         parts, flat = self._parts(read), indices.ravel()
         shares = list(self._split(flat)) or [(0, flat, flat)]
-        batches = {n: self._sources[n].get(own, **read.as_keywords()) for n, _, own in shares}
+        batches = {}
+        for number, _, own in shares:
+            with self._naming_own_indices(number):
+                batches[number] = self._sources[number].get(own, **read.as_keywords())
         joined = self._joined(batches, {number: len(own) for number, _, own in shares}, parts)
         batch = joined[np.concatenate([rows for _, rows, _ in shares]).argsort()]
         return batch._mapped(
             lambda _, leaf: leaf.reshape((*indices.shape, *leaf.shape[1:])),
-            lambda task: np.array(task, object).reshape(indices.shape).tolist(),
+            lambda task: _reshaped(task, indices.shape),
         )
 
     def _extent(self, indices: Array) -> tuple[Array, Array]:
         self._require_indexable()
         before, after = np.empty((2, indices.size), np.int64)
         for number, rows, own in self._split(indices.ravel()):
-            before[rows], after[rows] = map(to_host, self._sources[number].extent(own))
+            with self._naming_own_indices(number):
+                before[rows], after[rows] = map(to_host, self._sources[number].extent(own))
         return before.reshape(indices.shape), after.reshape(indices.shape)
 
     def _shift(self, indices: Array, offsets: Array) -> Array:
@@ -152,8 +157,20 @@ class Mixture(ReadCalls):
         indices, offsets = np.broadcast_arrays(indices, offsets)
         shifted, steps = indices.flatten(), offsets.ravel()
         for number, rows, own in self._split(indices.ravel()):
-            shifted[rows] += to_host(self._sources[number].shift(own, steps[rows])) - own
+            with self._naming_own_indices(number):
+                shifted[rows] += to_host(self._sources[number].shift(own, steps[rows])) - own
         return shifted.reshape(indices.shape)
+
+    @contextlib.contextmanager
+    def _naming_own_indices(self, number: int) -> Iterator[None]:
+        """A source's error names its index, which the caller has never seen."""
+        base = number + 1 << self._index_bits
+        try:
+            yield
+        except UnknownIndexError as error:
+            raise bad_index(base + cast(int, error.found)) from None
+        except UnreadableStepError as error:
+            raise UnreadableStepError(base + error.args[0], error.args[1]) from None
 
     def _require_indexable(self) -> None:
         for source in self._sources:
@@ -167,11 +184,13 @@ class Mixture(ReadCalls):
         """For each source among them: its number, its rows, and its own indices."""
         origins, own = np.divmod(indices, 1 << self._index_bits)
         if len(unknown := indices[(origins < 1) | (origins > len(self._sources))]):
-            raise bad_index(unknown[0])
+            raise bad_index(int(unknown[0]))
         for origin in np.unique(origins).tolist():
             yield origin - 1, (rows := np.flatnonzero(origins == origin)), own[rows]
 
-    def _joined(self, batches: dict[int, Batch], counts: dict[int, int], parts: set[str]) -> Batch:
+    def _joined(
+        self, batches: dict[int, Batch], counts: dict[int, int], parts: dict[int, frozenset[str]]
+    ) -> Batch:
         for number, batch in batches.items():
             batch.index = batch.index + (number + 1 << self._index_bits)
         found = {device_of(batch.index) for batch in batches.values() if is_tensor(batch.index)}
@@ -183,10 +202,22 @@ class Mixture(ReadCalls):
             rows = [leaf if len(leaf) == count else leaf[:count] for leaf, count in pairs]
             return concatenate([hand_out(each, device) for each in rows] if device else rows)
 
-        absent = dict.fromkeys(Batch.__dataclass_fields__.keys() - parts - {"task"})
-        joined = Batch(**map_leaves(join, *(each._arrays() | absent for each in batches.values())))
-        if all(batch.task is not None for batch in batches.values()):
-            joined.task = [t for n, each in batches.items() for t in (each.task or [])[: counts[n]]]
+        names = set(Batch.__dataclass_fields__)
+        names.intersection_update(*(each for n, each in parts.items() if n not in batches))
+        # By name, as a source may be a caller's own, with a class of its own for batches.
+        given = [
+            {
+                name: getattr(batch, name, None) if name in names else None
+                for name in Batch.__dataclass_fields__
+            }
+            for batch in batches.values()
+        ]
+        tasks = [each.pop("task") for each in given]
+        joined = Batch(**map_leaves(join, *given))
+        if None not in tasks:
+            joined.task = [
+                t for each, n in zip(tasks, counts.values(), strict=True) for t in each[:n]
+            ]
         return joined
 
     def _compare_gammas(self) -> None:
@@ -206,6 +237,11 @@ def _sample_now(source: Any, count: int, read: Read) -> LaterBatch:
     else:
         batch = source.sample(count, **read.as_keywords())
     return lambda: batch
+
+
+def _reshaped(texts: list[Any], shape: Shape) -> Any:
+    array = np.array(texts, object)
+    return array.reshape((*shape, *array.shape[1:])).tolist()
 
 
 def _common_device(devices: set[str | None]) -> str | None:

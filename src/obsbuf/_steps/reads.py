@@ -64,7 +64,7 @@ def parse_read(
 
 
 def _parse_pad(pad: Any) -> PadArgument:
-    if not isinstance(pad, tuple | list):
+    if not isinstance(pad, (tuple, list)):
         return flag("pad", pad)
     if len(pad) != 2:
         raise ValueError(f"pad: expected True, False or (before, after), found {brief(pad)}.")
@@ -72,16 +72,19 @@ def _parse_pad(pad: Any) -> PadArgument:
 
 
 def _parse_paths(read: Any) -> tuple[tuple[str, Offsets], ...]:
-    if type(read) is dict or isinstance(read, Mapping):
+    paths: list[tuple[str, Offsets]]
+    if type(read) is dict or (type(read) is not list and isinstance(read, Mapping)):
         paths = [(path, _parse_offsets(path, offsets)) for path, offsets in read.items()]
-    elif isinstance(read, Iterable) and not isinstance(read, str | bytes):
+    elif type(read) is list or (isinstance(read, Iterable) and not isinstance(read, (str, bytes))):
         paths = [(path, 0) for path in read]
     else:
         expected = 'a list of paths, or a dict such as {"obs": [-1, 0]}'
         raise TypeError(f"read: expected {expected}, found {brief(read)}.")
-    for path, _ in paths:
-        if not isinstance(path, str):
-            raise TypeError(f'read: expected a path such as "obs/rgb", found {brief(path)}.')
+    for number, (path, offsets) in enumerate(paths):
+        if type(path) is not str:
+            if not isinstance(path, str):
+                raise TypeError(f'read: expected a path such as "obs/rgb", found {brief(path)}.')
+            paths[number] = str.__str__(path), offsets
     return tuple(paths)
 
 
@@ -93,7 +96,7 @@ def _parse_offsets(path: object, given: Any) -> Offsets:
         offsets = offsets.tolist()
     if type(offsets) is int:
         return offsets
-    if isinstance(offsets, list | tuple | range):
+    if isinstance(offsets, (list, tuple, range)):
         if not offsets or offsets[MAX_OFFSETS : MAX_OFFSETS + 1]:
             found = "more" if offsets else "none"
             expected = f"1 to {MAX_OFFSETS:,} offsets"
