@@ -107,6 +107,9 @@ def offering(node: Node, remedies: Remedies | None = None, **changes: str) -> No
     )
 
 
+_NESTS = Branch, tuple, dict
+
+
 def nester(node: Any, numbers: Iterator[int] | None = None) -> Callable[[Sequence[Any]], Any]:
     """A function that puts leaves into plain dicts and tuples: the first, or the next `numbers`.
 
@@ -115,6 +118,9 @@ def nester(node: Any, numbers: Iterator[int] | None = None) -> Callable[[Sequenc
     numbers = itertools.count() if numbers is None else numbers
     if isinstance(node, Branch):
         node = tuple(node.children.values()) if node.is_tuple else node.children
+    if isinstance(node, tuple) and node[1:] and not any(isinstance(c, _NESTS) for c in node):
+        pick = itemgetter(*(-1 if child is None else next(numbers) for child in node))
+        return lambda leaves: pick((*leaves, None))  # sooner than a call for each member
     if isinstance(node, tuple):
         members = [nester(child, numbers) for child in node]
         return lambda leaves: tuple([member(leaves) for member in members])

@@ -120,7 +120,12 @@ static void locate(const Gather *gather, const Window *window, Run *run, ptrdiff
     ptrdiff_t width = window->width, record_bytes = store->record_bytes, k = first % width;
     const Pick *pick = gather->picks + first / width;
     if (window->only_records) memset(run->inside, true, (size_t)count);
-    for (ptrdiff_t i = 0; i < count; pick++, k = 0) {
+    bool only_picks = width == 1 && !window->offsets[0]; /* as in a plain sample */
+    for (ptrdiff_t i = 0; only_picks && i < count; i++) {
+        run->picks[i] = pick + i, run->records[i] = record_at(store, pick[i].lane, pick[i].slot);
+        run->slots[i] = pick[i].slot, run->offsets[i] = 0, run->inside[i] = true;
+    }
+    for (ptrdiff_t i = 0; !only_picks && i < count; pick++, k = 0) {
         const char *ring = record_at(store, pick->lane, 0);
         ptrdiff_t slots = slots_of(store, pick->lane), low = -pick->before, high = pick->after, origin = pick->slot;
         ptrdiff_t end = MIN_OF(count, i + width - k);
@@ -157,7 +162,9 @@ INLINE const char *record_after(const Store *store, const Run *run, ptrdiff_t i,
 
 /* A return stops at the end of its episode, and at the newest step. */
 static void find_ends(const Store *store, const Run *run, ptrdiff_t n_step, Ends *ends) {
-    for (ptrdiff_t i = 0; i < run->count; i++) {
+    for (ptrdiff_t i = 0; n_step == 1 && i < run->count; i++)
+        ends->steps[i] = 1, ends->lasts[i] = run->records[i], ends->nexts[i] = record_after(store, run, i, 1);
+    for (ptrdiff_t i = 0; n_step > 1 && i < run->count; i++) {
         ptrdiff_t steps = 1, most = MIN_OF(n_step, run->picks[i]->after - run->offsets[i] + 1);
         const char *last = run->records[i], *next = record_after(store, run, i, 1);
         while (steps < most && !next[store->first_offset]) last = next, next = record_after(store, run, i, ++steps);

@@ -26,18 +26,19 @@ class _Table:
         self.is_kept = False
         self._whole: Array | None = None
 
+    def copy_kept(self, episodes: Array, rows: Array, target: Array) -> None:
+        if self._whole is None:
+            self._whole = joined(self.columns)
+        out = target.reshape(rows.shape + self.item.shape)
+        # The rows are known to exist, and the default mode would copy them twice.
+        self._whole.take(self._starts.take(episodes) + rows, 0, out, "clip")
+
     def jobs(self, wanted: list[_Wish]) -> Iterator[Callable[[], None]]:
         """Calls that fill the targets. Each reads one run."""
         places, targets = [], []
         for episodes, rows, target in wanted:
             places.append((self._starts[episodes] + rows).ravel())
             targets.append(target.reshape(rows.size, *self.item.shape))
-        if self.is_kept:
-            if self._whole is None:
-                self._whole = joined(self.columns)
-            for target, rows in zip(targets, places, strict=True):
-                target[...] = self._whole[rows]
-            return
         rows = np.concatenate(places)
         order = np.argsort(rows)
         owners = np.searchsorted(self._starts, rows[order], "right") - 1
@@ -83,7 +84,10 @@ class Tables:
         """Each wish is a path, episodes, rows in them, and the array that those go to."""
         wanted: dict[str, list[_Wish]] = {}
         for path, episodes, rows, target in wishes:
-            if rows.size:
+            if (table := self._tables[path]).is_kept:
+                table.copy_kept(episodes, rows, target)
+            elif rows.size:
                 wanted.setdefault(path, []).append((episodes, rows, target))
-        jobs = [job for path, each in wanted.items() for job in self._tables[path].jobs(each)]
-        run_in_parallel(lambda job: job(), jobs)
+        if wanted:
+            jobs = [job for path, each in wanted.items() for job in self._tables[path].jobs(each)]
+            run_in_parallel(lambda job: job(), jobs)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from obsbuf._contract.field import DTYPES, Field
-from obsbuf._contract.tree import Branch, Node, fields_of
+from obsbuf._contract.tree import Branch, Node, fields_of, map_fields
 from obsbuf._datasets.casts import conformed
 from obsbuf._datasets.collection import Collection, inferred
 from obsbuf._datasets.errors import DemoError
@@ -72,6 +72,7 @@ class DemoSource(Source):
         numbering = functools.partial(_numbering, self._lengths, self.lacks_last_obs)
         self._numbering = functools.lru_cache(8)(numbering)
         self._outgoing = allocator(ReadPlan.specs, device)
+        self._located: tuple[Any, Any, Any] = None, None, None
 
     def extent(self, indices: Array, limit: int | None = None) -> tuple[Array, Array]:
         episodes, rows = self._locate(indices)
@@ -85,14 +86,8 @@ class DemoSource(Source):
 
     def gather(self, column: str, indices: Array) -> Array:
         item = self._fields[column]
-        self._copy(
-            [
-                (
-                    Gather(column, indices),
-                    values := np.empty((*indices.shape, *item.shape), item.dtype),
-                )
-            ]
-        )
+        values = np.empty((*indices.shape, *item.shape), item.dtype)
+        self._copy([(Gather(column, indices), values)])
         return values
 
     def require_stored(self, indices: Array) -> None:
@@ -106,8 +101,10 @@ class DemoSource(Source):
     def nth(self, fit: Fit, numbers: Array) -> Array:
         """The indices of the steps that fit, by their numbers among those."""
         firsts = self._numbering(fit)
-        episodes = firsts.searchsorted(numbers, "right") - 1
-        indices: Array = self._starts[episodes] + fit.before + numbers - firsts[episodes]
+        if firsts[-1] == self._starts[-1]:  # all fit
+            return numbers.astype(np.int64)
+        episodes = firsts[1:].searchsorted(numbers, "right")
+        indices: Array = self._starts.take(episodes) - firsts.take(episodes) + numbers + fit.before
         return indices
 
     def get(self, indices: Array, read: Read) -> Batch:
@@ -155,15 +152,16 @@ class DemoSource(Source):
         return batch
 
     def _locate(self, indices: Array) -> tuple[Array, Array]:
-        episodes = self._starts.searchsorted(indices, "right") - 1
-        return episodes, indices - self._starts[episodes]
+        """The episode and row of each, flat. The columns of a window all ask for the same."""
+        if (located := self._located)[0] is not indices:
+            episodes = self._starts[1:].searchsorted(flat := indices.ravel(), "right")
+            located = self._located = indices, episodes, flat - self._starts.take(episodes)
+        return located[1:]
 
     def _copy(self, wishes: Iterable[tuple[Gather, Array]]) -> None:
-        wanted, located, uncast = [], {}, []
+        wanted, uncast = [], []
         for (column, indices), target in wishes:
-            if id(indices) not in located:
-                located[id(indices)] = self._locate(indices.ravel())
-            episodes, rows = located[id(indices)]
+            episodes, rows = self._locate(indices)
             if column == "first":
                 target[...] = (rows == 0).reshape(target.shape)
                 continue
@@ -194,8 +192,9 @@ def _extras_of_steps(episodes: list[LazyEpisode]) -> list[str]:
 def _parts(collection: Collection, extras: list[str]) -> dict[str, Node]:
     columns, obs = collection.typical.columns, collection.tree("obs")
     parts = {"obs": obs, "next_obs": obs, "action": collection.tree("action")}
-    if "reward" in columns:
-        parts["reward"] = Field(columns["reward"].item.shape, "float32")
+    if rewards := collection.typical.of("reward"):
+        stored = inferred("reward", rewards, collection.tuples)
+        parts["reward"] = map_fields(stored, lambda field: Field(field.shape, "float32"))
     parts |= {flag: FLAG for flag in FLAGS if flag in columns}
     parts |= {"discount": SCALAR if "terminated" in columns else None, "first": FLAG}
     if extras:

@@ -13,6 +13,7 @@ from obsbuf._device.tensors import to_host
 from obsbuf._errors import StructureError, brief
 from obsbuf._memory.packing import Array
 from obsbuf._replay.settings import Settings
+from obsbuf._replay.storage import Storage
 from obsbuf._steps.declarations import FLAG, storable
 from obsbuf._steps.priorities import masses_of, one_priority_each, uniform_error
 
@@ -20,6 +21,9 @@ KEEP = Plan(Branch({"keep": storable("keep", FLAG)}, is_tuple=True))
 
 
 class AddCall:
+    _storage: Storage | None = None
+    """If there is one, a step of all envs goes straight to it."""
+
     def add(
         self,
         obs: Any,
@@ -46,9 +50,11 @@ class AddCall:
         """
         extras = {} if extras is None else extras
         # A plain tuple in the order of `Step`, which would cost a fifth of a small `add`.
-        self._add(
-            (obs, next_obs, terminated, truncated, reward, action, extras), envs, priority, keep
-        )
+        step = obs, next_obs, terminated, truncated, reward, action, extras
+        if envs is None and (storage := self._storage) is not None:
+            storage.add(step, None, priority, keep)
+        else:
+            self._add(step, envs, priority, keep)
 
     def _add(self, step: object, envs: Iterable[int] | None, priority: Any, keep: Any) -> None:
         raise NotImplementedError

@@ -33,7 +33,7 @@ from obsbuf._steps.columns import Step
 from obsbuf._steps.declarations import REWARD, env_numbers, fraction, random_state, storable
 from obsbuf._steps.indices import read_indices
 from obsbuf._steps.priorities import Prioritized, read_priorities, uniform_error
-from obsbuf._steps.reads import PadArgument, ReadArgument, parse_read
+from obsbuf._steps.reads import PadArgument, Read, ReadArgument, parse_read
 
 if TYPE_CHECKING:
     from torch.utils.data import IterableDataset
@@ -131,9 +131,7 @@ class ReplayBuffer(AddCall, ReadCalls):
 
     def _add(self, step: object, envs: Iterable[int] | None, priority: Any, keep: Any) -> None:
         lanes = None if envs is None else env_numbers(envs, self._settings.envs)
-        if (storage := self._storage) is None:
-            storage = self._open()
-        storage.add(step, lanes, priority, keep)
+        self._open().add(step, lanes, priority, keep)
 
     def extend(
         self,
@@ -325,6 +323,11 @@ class ReplayBuffer(AddCall, ReadCalls):
 
     def _require_known(self, indices: Array) -> None:
         self._open().require_stored(indices, or_evicted=True)
+
+    def _sample(self, size: int, read: Read) -> Batch:  # as the base does, in two calls fewer
+        storage, sampler = self._storage, self._sampler
+        storage = self._open() if storage is None else storage
+        return storage.sample(size, read, 0.0 if sampler is None else sampler._beta)
 
     @property
     def _beta(self) -> float:

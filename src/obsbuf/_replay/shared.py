@@ -85,7 +85,7 @@ class Writer(AddCall):
     """
 
     def __init__(self, storage: SharedStorage, envs: list[int]) -> None:
-        self._storage: SharedStorage | None = storage
+        self._shared: SharedStorage | None = storage
         self._envs, self._claim = envs, Claim(storage.block)
         self._claim.is_used = False
 
@@ -107,15 +107,15 @@ class Writer(AddCall):
             storage.add_claimed(step, lanes, priority, keep)
 
     def _open(self) -> SharedStorage:
-        if self._storage is None:
+        if self._shared is None:
             raise ValueError("The writer is closed.")
-        return self._storage
+        return self._shared
 
     def close(self) -> None:
         """Give up the envs, so that another writer can take them."""
-        if (storage := self._storage) is not None:
+        if (storage := self._shared) is not None:
             with storage.paused():
-                self._storage = None
+                self._shared = None
                 self._claim.release()
                 del self._claim
 

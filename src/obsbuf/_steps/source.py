@@ -1,5 +1,6 @@
 """A source of steps: the three things that it must do, and the reads that are built on them."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -73,7 +74,7 @@ class Source(ABC):
     @property
     def powers(self) -> Any:
         """Those of `gamma` from 0 to `n_step`, as its own widest floats."""
-        return np.cumprod([1.0, *[self.gamma] * self.n_step])
+        return _powers(self.gamma, self.n_step)
 
     def plan(self, read: Read) -> ReadPlan:
         plan = self._plans(read)
@@ -109,6 +110,11 @@ class Source(ABC):
         arrays = [self.gather(*item) if isinstance(item, Gather) else item for item in items]
         pairs = zip(arrays, specs, strict=True)
         return plan.batch([hand_out(a.reshape(spec.shape), self.device) for a, spec in pairs])
+
+
+@functools.lru_cache(16)
+def _powers(gamma: float, n_step: int) -> Array:
+    return np.cumprod([1.0, *[gamma] * n_step])
 
 
 def hand_out(values: Any, device: str | None) -> Any:
