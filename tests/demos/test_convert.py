@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from obsbuf import DemoError, Demos, DTypeError, Field, Schema, ShapeError, StructureError, convert
 from obsbuf._datasets import columns, sampling
-from obsbuf._datasets.containers.hdf5 import deflate
 from obsbuf._datasets.writers import hdf5 as writer
+from obsbuf._files import deflate
 from tests.demos.files import (
     assert_same_episodes,
     demo,

@@ -56,27 +56,52 @@ static int write_track(Store *store, const Binding *step, ptrdiff_t leaf) {
 
 static bool is_last_next_obs(const Store *store, const Track *track, const Pending *pending, const char *stack) {
     Walk walk = walk_from(store, track, pending->lane, pending->slot, IN_RING);
-    for (ptrdiff_t i = track->depth - 1; !memcmp(walk.frame, stack + i * track->frame_bytes, (size_t)track->frame_bytes); i--) {
-        if (!i) return true;
-        walk_back(store, track, &walk);
+    for (ptrdiff_t age = 0; age < track->depth; age++) {
+        if (age && !track->is_compressed) walk_back(store, track, &walk);
+        const char *frame = track->is_compressed ? recent_frame(store, pending->lane, track, age) : walk.frame;
+        if (memcmp(frame, stack + (track->depth - 1 - age) * track->frame_bytes, (size_t)track->frame_bytes)) return false;
     }
-    return false;
+    return true;
+}
+
+static bool put_frame(Store *store, ptrdiff_t lane, const Track *track, char *out, const char *frame) {
+    return track->is_compressed ? compress_frame(store, lane, track, out, frame) : (memcpy(out, frame, (size_t)track->frame_bytes), true);
 }
 
 /* Chains the oldest `count` frames of a stack, but for its padding. IN_RING if there is no room. */
-static Link spill(Store *store, ptrdiff_t lane, ptrdiff_t leaf, const char *stack, ptrdiff_t count) {
-    const Track *track = &store->tracks[leaf];
+static Link spill(Store *store, ptrdiff_t lane, const Track *track, const char *stack, ptrdiff_t count) {
     size_t bytes = (size_t)track->frame_bytes;
     Link link = memcmp(stack, store->zeros, bytes) ? REPEATS : ZEROS;
     ptrdiff_t i = 0;
     while (i < track->depth - 1 && !memcmp(stack + i * bytes, link == ZEROS ? store->zeros : stack + (i + 1) * bytes, bytes)) i++;
     for (Link older = link; i < count; i++, older = link) {
-        if (!(link = take_entry(store, lane, leaf))) break;
+        if (!(link = take_entry(store, lane, track - store->tracks))) break;
         char *entry = entry_at(store, lane, track, link);
-        memcpy(entry, stack + i * bytes, bytes);
-        write_link(entry + bytes + OLDER_LINK, older);
+        if (!put_frame(store, lane, track, entry, stack + i * bytes)) return IN_RING;
+        write_link(entry + track->stored_bytes + OLDER_LINK, older);
     }
     return link;
+}
+
+int write_stacks(Store *store, Pending *pending, const Track *track, const char *obs, const char *next) {
+    ptrdiff_t lane = pending->lane, bytes = track->frame_bytes, older_bytes = (track->depth - 1) * bytes;
+    Link obs_link = IN_RING, next_link = IN_RING;
+    if (track->is_compressed) begin_frames(store, pending, track);
+    if (!is_last_next_obs(store, track, pending, obs)) {
+        pending->shared = false;
+        if (!(obs_link = spill(store, lane, track, obs, track->depth))) return NEEDS_MEMORY;
+    }
+    if (memcmp(next, obs + bytes, (size_t)older_bytes)) {
+        pending->shifts = false;
+        if (!(next_link = spill(store, lane, track, next, track->depth - 1))) return NEEDS_MEMORY;
+    }
+    if (!put_frame(store, lane, track, pending->following + track->frame, next + older_bytes)) return NEEDS_MEMORY;
+    write_links(pending, track, obs_link, next_link);
+    if (!track->is_compressed) return ADDED;
+    for (ptrdiff_t age = 1; (obs_link || next_link) && age < track->depth; age++) /* padding was not among them */
+        memcpy(recent_frame(store, lane, track, age), next + older_bytes - age * bytes, (size_t)bytes);
+    pending->moves |= lane_of(store, lane)->ended && memcmp(obs + older_bytes, next + older_bytes, (size_t)bytes);
+    return ADDED;
 }
 
 static const char *frames_of(const Copy *copy, const char *item, char *room) {
@@ -85,26 +110,15 @@ static const char *frames_of(const Copy *copy, const char *item, char *room) {
 
 static int write_stacked_track(Store *store, const Binding *step, ptrdiff_t leaf) {
     const Track *track = &store->tracks[leaf];
-    ptrdiff_t next_leaf = store->obs_leaves + leaf, older_bytes = (track->depth - 1) * track->frame_bytes;
+    ptrdiff_t next_leaf = store->obs_leaves + leaf;
     Copy obs_copy, next_copy;
     prepare_frames(&obs_copy, step, leaf, track);
     prepare_frames(&next_copy, step, next_leaf, track);
     EACH_PENDING {
         const char *obs = frames_of(&obs_copy, row_of(step, leaf, pending), store->stacks);
         const char *next = frames_of(&next_copy, row_of(step, next_leaf, pending), store->stacks + store->stack_bytes);
-        if (!obs || !next) return REFUSED;
-        Link obs_link = IN_RING, next_link = IN_RING;
-        if (!is_last_next_obs(store, track, pending, obs)) {
-            pending->shared = false;
-            if (!(obs_link = spill(store, pending->lane, leaf, obs, track->depth))) return NEEDS_MEMORY;
-        }
-        if (memcmp(next, obs + track->frame_bytes, (size_t)older_bytes)) {
-            pending->shifts = false;
-            if (!(next_link = spill(store, pending->lane, leaf, next, track->depth - 1))) return NEEDS_MEMORY;
-        }
-        memcpy(pending->following + track->frame, next + older_bytes, (size_t)track->frame_bytes);
-        write_link(pending->record + track->links + OBS_LINK, obs_link);
-        write_link(pending->record + track->links + NEXT_OBS_LINK, next_link);
+        int result = obs && next ? write_stacks(store, pending, track, obs, next) : REFUSED;
+        if (result != ADDED) return result;
     }
     return ADDED;
 }
@@ -119,8 +133,7 @@ static void take_over(Store *store, ptrdiff_t lane) {
     head->publishing = false;
 }
 
-/* Fills the spare slot of each pending lane. */
-static int write_step(Store *store, const Binding *step) {
+int begin_step(Store *store) {
     /* Keeps the last counts ahead of the overwrite. Pairs with the acquire fence in gather.c. */
     atomic_thread_fence(memory_order_release);
     store->drafted = 0;
@@ -136,9 +149,14 @@ static int write_step(Store *store, const Binding *step) {
             store->drafted += store->record_bytes;
         for (ptrdiff_t leaf = 0; leaf < store->obs_leaves; leaf++) head->overflows[leaf].draft = head->overflows[leaf].now;
     }
-    if (store->drafted > store->allowance) return NEEDS_MEMORY;
+    return store->drafted > store->allowance ? NEEDS_MEMORY : ADDED;
+}
+
+/* Fills the spare slot of each pending lane. */
+static int write_step(Store *store, const Binding *step) {
+    if (begin_step(store) != ADDED) return NEEDS_MEMORY;
     for (ptrdiff_t leaf = 0; leaf < store->obs_leaves; leaf++) {
-        int result = store->tracks[leaf].depth > 1 ? write_stacked_track(store, step, leaf) : write_track(store, step, leaf);
+        int result = is_walked(&store->tracks[leaf]) ? write_stacked_track(store, step, leaf) : write_track(store, step, leaf);
         if (result != ADDED) return result;
     }
     for (ptrdiff_t leaf = terminated_leaf(store); leaf < step->count; leaf++) {
@@ -160,7 +178,9 @@ static bool reward_is_zero(const Store *store, const char *record) {
 /* These two look for mistakes that would go unnoticed. This one sees the row after an episode's end. */
 static int weigh_reset(const Store *store, Lane *head, const Pending *pending) {
     bool only_resets = pending->shared && !ends_episode(store, pending->record) && reward_is_zero(store, pending->record);
-    bool moves = store->obs_leaves && memcmp(pending->record, pending->following, (size_t)store->tracks[0].links);
+    bool moves = pending->moves;
+    for (const Track *track = store->tracks; track < store->tracks + store->obs_leaves; track++)
+        moves = moves || (!track->is_compressed && memcmp(pending->record + track->frame, pending->following + track->frame, (size_t)track->frame_bytes));
     head->odd_resets = (store->drops_reset_rows ? !only_resets : only_resets && moves) ? head->odd_resets + 1 : 0;
     return head->odd_resets != MANY_ODD_RESETS ? ADDED : store->drops_reset_rows ? LOOKS_SAME_STEP : LOOKS_NEXT_STEP;
 }
@@ -192,9 +212,17 @@ static void publish(Store *store, const Pending *pending, bool first) {
     free_entries(store, lane, record_at(store, lane, slot_after(store, lane, pending->slot, 2)));
     atomic_signal_fence(memory_order_seq_cst);
     head->publishing = false;
+    for (const Track *track = store->tracks; store->compresses && track < store->tracks + store->obs_leaves; track++)
+        if (track->is_compressed) end_frames(store, pending, track);
 }
 
 static bool is_empty(const Lane *head) { return head->count == head->floor; }
+
+/* For steps that come in bulk, which drop no reset row. */
+void publish_in_turn(Store *store, const Pending *pending, bool first) {
+    const Lane *head = lane_of(store, pending->lane);
+    publish(store, pending, first || (!is_empty(head) && (head->cut || head->ended || !pending->shared)));
+}
 
 static bool all_fit(const Binding *steps, ptrdiff_t rows) {
     for (ptrdiff_t leaf = 0; leaf < steps->count; leaf++) {
@@ -255,7 +283,7 @@ static bool read_marks(Store *store, PyObject *marks) {
         if (!((const char *)keeps.buf)[row]) continue;
         Mass given;
         memcpy(&given, (const char *)masses.buf + 4 * row, sizeof given);
-        good = !given.bits || (given.mass >= FLT_MIN && given.mass <= FLT_MAX);
+        good = is_mass_or_none(given.bits);
         Pending pending = store->pending[row];
         pending.mass = given.bits;
         store->pending[row] = store->pending[kept], store->pending[kept++] = pending;
@@ -284,13 +312,11 @@ PyObject *store_add(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
 /* Returns the first row that was not added. */
 static ptrdiff_t add_rows(Store *store, const Binding *steps, ptrdiff_t lane, ptrdiff_t start, const Py_buffer *firsts) {
     if (!start && !all_fit(steps, firsts->len)) return REFUSED;
-    const Lane *head = lane_of(store, lane);
     Pending *pending = store->pending;
     store->rows = 1;
     for (*pending = (Pending){.row = start, .lane = lane}; pending->row < firsts->len; pending->row++) {
         if (write_step(store, steps) != ADDED) break;
-        bool breaks = !is_empty(head) && (head->cut || head->ended || !pending->shared);
-        publish(store, pending, breaks || ((const char *)firsts->buf)[pending->row]);
+        publish_in_turn(store, pending, ((const char *)firsts->buf)[pending->row]);
     }
     return pending->row;
 }

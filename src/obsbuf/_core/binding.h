@@ -76,4 +76,5 @@ extern PyMethodDef system_functions[];
 extern PyMethodDef rollout_functions[];
 int add_call_checks(PyObject *module);
 PyObject *plan_write(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
+PyObject *decode_frames(PyObject *module, PyObject *args);
 PyObject *copy_array(PyObject *module, PyObject *args);

@@ -85,12 +85,34 @@ static void copy_twice(char *restrict one, char *restrict other, const char *res
     memcpy(one + bytes - 64, in + bytes - 64, 64), memcpy(other + bytes - 64, in + bytes - 64, 64);
 }
 
+/* Decodes the handles in `frames`, each once, and oldest first. A frame that is one piece goes straight
+   to its places in the batch, and becomes NULL. Any other goes to a plane after the decoder's frame. */
+static void decode_stacks(const Store *store, const Track *track, ptrdiff_t lane, Decoder *decoder, const char *frames[2][MAX_GROUP],
+                          char *outs[2], ptrdiff_t start, ptrdiff_t count) {
+    const char *handles[2 * MAX_GROUP];
+    size_t bytes = (size_t)track->frame_bytes;
+    for (ptrdiff_t i = 0; i < 2 * count; i++) handles[i] = outs[i >= count] ? frames[i >= count][i % count] : NULL;
+    for (ptrdiff_t i = 0; i < 2 * count; i++) {
+        const char *handle = handles[i];
+        if (!handle) continue;
+        Bytes chain = chain_at(store, lane, track, handle);
+        const char *frame = decode(track->codec, decoder, chain.start, chain.count);
+        frame = track->outer == 1 ? frame : memcpy(decoder->frame + room_for(track->codec) + i * bytes, frame, bytes);
+        for (ptrdiff_t k = i; k < 2 * count; k++) {
+            if (handles[k] != handle) continue;
+            ptrdiff_t side = k >= count, place = k - side * count;
+            if (track->outer == 1) memcpy(outs[side] + (start + place) * bytes, frame, bytes);
+            frames[side][place] = track->outer == 1 ? NULL : frame, handles[k] = NULL;
+        }
+    }
+}
+
 /* The stacks of `obs` and `next_obs`, or of one. Frames are found newest first, but copied oldest
    first, which the CPU's prefetcher can follow. One that is in both stacks is read once. */
-static void copy_stacks(const Gather *gather, const Track *track, char *outs[2], Walk walks[2]) {
+static void copy_stacks(const Gather *gather, const Track *track, char *outs[2], Walk walks[2], Decoder *decoder) {
     ptrdiff_t piece = track->piece_bytes;
     bool joins = track->outer > 1 && track->depth <= MAX_GROUP && piece <= 8 && !(piece & (piece - 1));
-    bool pairs = track->outer == 1 && piece >= 64 && !gather->streamed && outs[0] && outs[1];
+    bool pairs = track->outer == 1 && piece >= 64 && !gather->streamed && !track->is_compressed && outs[0] && outs[1];
     for (ptrdiff_t end = track->depth; end > 0; end -= MAX_GROUP) {
         const char *frames[2][MAX_GROUP];
         ptrdiff_t count = MIN_OF(end, MAX_GROUP), start = end - count;
@@ -99,6 +121,7 @@ static void copy_stacks(const Gather *gather, const Track *track, char *outs[2],
                 frames[side][i] = walks[side].frame;
                 if (start + i) walk_back(gather->store, track, &walks[side]);
             }
+        if (track->is_compressed) decode_stacks(gather->store, track, walks[0].lane, decoder, frames, outs, start, count);
         for (int side = 0; side < 2; side++) {
             if (!outs[side]) continue;
             if (joins) join_frames(outs[side], frames[side], track);
@@ -203,21 +226,28 @@ static void copy_obs(const Gather *gather, const Column *column, const Run *run,
     bool is_next = column->kind == NEXT_OBS;
     char *out = target_of(gather, column->target, run, bytes), *twin = target_of(gather, column->twin, run, bytes);
     if (is_next && twin) return; /* done with the other side */
-    if (is_next && track->depth == 1) {
+    if (is_next && !is_walked(track)) {
         copy_field(out, ends->nexts, run->count, track->frame, bytes, gather->streamed, next);
         return;
     }
     const char *frames[WIDE_RUN];
+    ptrdiff_t planes = track->outer > 1 ? 2 * MIN_OF(track->depth, MAX_GROUP) : 0;
+    Decoder decoder = {.frame = track->is_compressed ? malloc((size_t)((1 + planes) * room_for(track->codec))) : NULL};
+    if (track->is_compressed && !decoder.frame) {
+        *gather->lacks_memory = true;
+        return;
+    }
     for (ptrdiff_t i = 0; i < run->count; i++) {
         ptrdiff_t lane = run->picks[i]->lane, slot = run->slots[i];
         Link link = read_link(run->records[i] + track->links + OBS_LINK);
         frames[i] = link ? entry_at(store, lane, track, link) : run->records[i] + track->frame;
-        if (track->depth == 1) continue;
+        if (!is_walked(track)) continue;
         Walk walks[2] = {{frames[i], link, lane, slot}};
         if (is_next || twin) walks[1] = walk_from(store, track, lane, slot_after(store, lane, slot, ends->steps[i]), IN_RING);
-        copy_stacks(gather, track, (char *[]){is_next ? NULL : out + i * bytes, is_next ? out + i * bytes : twin ? twin + i * bytes : NULL}, walks);
+        copy_stacks(gather, track, (char *[]){is_next ? NULL : out + i * bytes, is_next ? out + i * bytes : twin ? twin + i * bytes : NULL}, walks, &decoder);
     }
-    if (track->depth == 1) copy_field(out, frames, run->count, 0, bytes, gather->streamed, next);
+    if (!is_walked(track)) copy_field(out, frames, run->count, 0, bytes, gather->streamed, next);
+    if (decoder.frame) free(decoder.frame);
 }
 
 #define EACH_CELL for (ptrdiff_t i = 0; i < count; i++)
@@ -236,14 +266,6 @@ static void copy_column(const Gather *gather, const Column *column, const Run *r
         copy_field(out, run->records, count, store->offsets[leaf], bytes, gather->streamed, next);
         if (column->kind == REWARD && gather->n_step > 1)
             EACH_CELL if (ends->steps[i] > 1) sum_rewards(gather, run, i, ends->steps[i], leaf, out + i * bytes);
-        break;
-    case NEW_FRAME: copy_field(out, ends->nexts, count, store->tracks[leaf].frame, bytes, gather->streamed, next); break;
-    case WHOLE:
-        EACH_CELL {
-            const char *links = run->records[i] + store->tracks[leaf].links;
-            out[2 * i] = read_link(links + OBS_LINK) != IN_RING;
-            out[2 * i + 1] = store->tracks[leaf].depth > 1 && read_link(links + NEXT_OBS_LINK) != IN_RING;
-        }
         break;
     case FIRST: copy_field(out, run->records, count, store->first_offset, 1, false, next); break;
     case DISCOUNT:

@@ -143,8 +143,11 @@ static int fill(Gather *gather, PyObject *picks) {
     if (!(gather->picks = PyMem_Malloc((size_t)times(gather->count, sizeof(Pick))))) return PyErr_NoMemory(), -1;
     int status = picks ? (take_picks(gather, picks) ? 1 : -1) : draw_picks(gather->reading, gather->picks, gather->count);
     if (status != 1 || !gather->count) return status;
+    atomic_bool lacks_memory = false;
+    gather->lacks_memory = &lacks_memory;
     copy_batch(gather);
     status = redraw_evicted(gather);
+    if (status >= 0 && lacks_memory) return PyErr_NoMemory(), -1;
     EACH_WINDOW EACH_COLUMN if (column->kind == WEIGHT) weigh(gather, gather->targets[column->target].buf, window->width);
     return status;
 }

@@ -11,6 +11,7 @@ typedef struct {
     double gamma, beta;
     int threads;
     bool redraws, streamed;
+    atomic_bool *lacks_memory; /* to decode in */
 } Gather;
 
 INLINE ptrdiff_t steps_covered(const Gather *gather, const Window *window) { return window->is_return ? gather->n_step : 1; }

@@ -1,5 +1,5 @@
 /* The extension module. native.pyi documents what it exports. */
-#include "binding.h"
+#include "store.h"
 
 bool require(bool condition, const char *message) {
     if (!condition) PyErr_SetString(PyExc_ValueError, message);
@@ -40,6 +40,7 @@ static PyObject *cast_rule(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef functions[] = {{"copy", copy_array, METH_VARARGS, NULL},
+                                  {"decode_frames", decode_frames, METH_VARARGS, NULL},
                                   {"cast_rule", cast_rule, METH_VARARGS, NULL},
                                   {"take_unused", (PyCFunction)(void (*)(void))take_unused, METH_FASTCALL, NULL},
                                   {0}};
@@ -56,11 +57,13 @@ PyMODINIT_FUNC PyInit_native(void) {
         return PyErr_Format(PyExc_ImportError,
                             "OBSBUF_KERNEL=%s cannot run here. Unset it, or choose portable "
                             "(any CPU) or avx2 (x86-64 with AVX2 and F16C).", forced);
+    choose_codec(!strcmp(kernels.name, "avx2"));
     PyObject *module = PyModule_Create(&definition);
     if (!module || add_type(module, &plan_spec, &plan_type) || add_type(module, &store_spec, &store_type) ||
         add_type(module, &reading_spec, &reading_type) || PyModule_AddFunctions(module, system_functions) ||
         PyModule_AddFunctions(module, rollout_functions) ||
-        add_call_checks(module) ||
+        add_call_checks(module) || PyModule_AddIntMacro(module, SLACK_BYTES) ||
+        PyModule_AddIntMacro(module, MAX_FRAME_BYTES) || PyModule_AddIntConstant(module, "HANDLE_BYTES", sizeof(Handle)) ||
         PyModule_AddStringConstant(module, "KERNEL", kernels.name))
         Py_CLEAR(module);
     return module;

@@ -4,6 +4,9 @@ from typing import Any, final
 from typing_extensions import Buffer
 
 KERNEL: str
+HANDLE_BYTES: int
+MAX_FRAME_BYTES: int
+SLACK_BYTES: int
 
 _Shape = tuple[int, ...]
 
@@ -45,7 +48,7 @@ class Store:
         cls,
         *,
         plan: Plan,
-        stacks: tuple[tuple[int, int], ...],
+        stacks: tuple[tuple[int, int, int], ...],
         reward_leaves: int,
         envs: int,
         capacity: int,
@@ -55,7 +58,7 @@ class Store:
         threads: int,
         allocate: Callable[[int, int, int, int], tuple[Buffer, int]],
     ) -> Store:
-        """`stacks` has the axis and depth of each obs leaf.
+        """`stacks` has each obs leaf's axis and depth, and its pixel's bytes; 0 not to compress.
 
         `allocate` gets the bytes of a record, where the last ring and the overflow start, and the
         size of the block. It returns the block, and the descriptor of its file on disk or -1.
@@ -70,6 +73,12 @@ class Store:
 
     def extend(self, steps: object, firsts: Any, lane: int, start: int, /) -> int:
         """Add rows from `start` to one lane. Returns the first that found no memory, or -2."""
+
+    def export(self, places: Any, tables: tuple[tuple[Any, int], ...], runs: Any, /) -> list[int]:
+        """Copy runs of steps out until a table is full. Returns the rows of each. See pieces.c."""
+
+    def import_(self, places: Any, tables: tuple[tuple[Any, int], ...], runs: Any, /) -> int:
+        """The reverse, which returns as `add` does. Both move `runs` on, to be called again."""
 
     def sample(
         self,
@@ -121,8 +130,11 @@ class Store:
     def spans(self) -> bytes:
         """Two int64 for each lane: its oldest step and its count."""
 
-    def lane(self, lane: int, /) -> tuple[int, bool, bool, int]:
-        """Its count, `ended`, `cut`, and the bytes of its overflow."""
+    def lane(self, lane: int, /) -> tuple[int, bool, bool]:
+        """Its count, `ended` and `cut`."""
+
+    def grown_bytes(self) -> int:
+        """Those of the overflow, and of compressed frames."""
 
     def set_lane(self, lane: int, start: int, ended: bool, cut: bool, /) -> None:
         """`start` numbers the first step, if the lane has had none."""
@@ -152,6 +164,9 @@ class Reading:
         A column is (kind, leaf, the number of its target). With `in_episode`, offsets are clamped
         to the episode's edges.
         """
+
+def decode_frames(out: Any, ranges: Any, encoded: Any, base: int, size: int, pixel: int, /) -> bool:
+    """False if a range, with its slack, is not within `encoded`, whose first byte is `base`."""
 
 def copy(target: Any, source: Any, lossy: bool, /) -> bool:
     """Cast an array into another of its shape. False if the types or a value do not allow it."""

@@ -7,11 +7,11 @@
 #endif
 
 /* In a file, a page with no disk behind it would be a SIGBUS. */
-static bool make_room(Store *store, const char *entry, ptrdiff_t bytes) {
+bool make_room(Store *store, const char *start, ptrdiff_t bytes) {
 #ifdef __linux__
     if (store->fd >= 0) {
         int error;
-        while ((error = posix_fallocate(store->fd, entry - (char *)store->block.buf, bytes)) == EINTR) {}
+        while ((error = posix_fallocate(store->fd, start - (char *)store->block.buf, bytes)) == EINTR) {}
         return !error;
     }
 #endif
@@ -23,14 +23,14 @@ Link take_entry(Store *store, ptrdiff_t lane, ptrdiff_t leaf) {
     Entries *draft = &lane_of(store, lane)->overflows[leaf].draft;
     Link link = draft->free ? draft->free : FIRST_ENTRY + draft->used;
     const char *entry = entry_at(store, lane, track, link);
-    if (draft->free) draft->free = read_link(entry + track->frame_bytes + FREE_LINK);
+    if (draft->free) draft->free = read_link(entry + track->stored_bytes + FREE_LINK);
     else if (link == UINT32_MAX || !make_room(store, entry, track->entry_bytes)) return IN_RING;
     else draft->used++;
     return link;
 }
 
 static char *links_of(const Store *store, ptrdiff_t lane, ptrdiff_t leaf, Link link) {
-    return entry_at(store, lane, &store->tracks[leaf], link) + store->tracks[leaf].frame_bytes;
+    return entry_at(store, lane, &store->tracks[leaf], link) + store->tracks[leaf].stored_bytes;
 }
 
 static void free_entry(Store *store, ptrdiff_t lane, ptrdiff_t leaf, Link link) {

@@ -4,9 +4,8 @@
 PyTypeObject *reading_type;
 
 static const struct { const char *name; ptrdiff_t bytes; } KINDS[COLUMN_KINDS] = {
-    [FIELD] = {"field", 0},       [NEW_FRAME] = {"new_frame", 0}, [WHOLE] = {"whole", 2},
-    [FIRST] = {"first", 1},       [DISCOUNT] = {"discount", 4},   [INDEX] = {"index", 8},
-    [WEIGHT] = {"weight", 4},     [MASS] = {"mass", 4},           [MASK] = {"mask", 1}};
+    [FIELD] = {"field", 0},   [FIRST] = {"first", 1}, [DISCOUNT] = {"discount", 4}, [INDEX] = {"index", 8},
+    [WEIGHT] = {"weight", 4}, [MASS] = {"mass", 4},   [MASK] = {"mask", 1}};
 
 static bool read_column(const Store *store, Column *column, PyObject *description) {
     const char *name;
@@ -14,10 +13,10 @@ static bool read_column(const Store *store, Column *column, PyObject *descriptio
     if (!PyArg_Parse(description, "(snn)", &name, &leaf, &column->target)) return false;
     ColumnKind kind = FIELD;
     while (kind < COLUMN_KINDS && strcmp(name, KINDS[kind].name)) kind++;
-    ptrdiff_t leaves = kind == FIELD ? store->plan->leaf_count : kind <= WHOLE ? store->obs_leaves : 1;
+    ptrdiff_t leaves = kind == FIELD ? store->plan->leaf_count : 1;
     if (!require(kind < COLUMN_KINDS && leaf >= 0 && leaf < leaves, "no such column")) return false;
 
-    column->bytes = kind == FIELD ? store->plan->leaves[leaf].bytes : kind == NEW_FRAME ? store->tracks[leaf].frame_bytes : KINDS[kind].bytes;
+    column->bytes = kind == FIELD ? store->plan->leaves[leaf].bytes : KINDS[kind].bytes;
     if (kind == FIELD && leaf < flags + 2 + store->reward_leaves)
         kind = leaf < store->obs_leaves ? OBS : leaf < flags ? NEXT_OBS : leaf < flags + 2 ? END_FLAG : REWARD;
     column->kind = kind, column->leaf = kind == NEXT_OBS ? leaf - store->obs_leaves : leaf, column->twin = -1;
@@ -31,9 +30,9 @@ static void cover(Window *window, ptrdiff_t start, ptrdiff_t bytes) {
 
 static void note_needs(const Store *store, Window *window, const Column *column) {
     ColumnKind kind = column->kind;
-    bool is_next = kind == NEXT_OBS || kind == NEW_FRAME;
-    if (kind == OBS || is_next) cover(window, is_next * store->record_bytes + store->tracks[column->leaf].frame, store->tracks[column->leaf].frame_bytes);
-    if (kind == OBS || kind == WHOLE) cover(window, store->tracks[column->leaf].links, sizeof(Link));
+    bool is_next = kind == NEXT_OBS;
+    if (kind == OBS || is_next) cover(window, is_next * store->record_bytes + store->tracks[column->leaf].frame, store->tracks[column->leaf].stored_bytes);
+    if (kind == OBS) cover(window, store->tracks[column->leaf].links, sizeof(Link));
     if (kind >= END_FLAG && kind <= FIELD) cover(window, store->offsets[column->leaf], column->bytes);
     if (kind == FIRST || kind == DISCOUNT) cover(window, store->first_offset, 2); /* `terminated` follows */
     window->only_records &= kind == FIELD || kind == FIRST || kind == MASK;
@@ -45,7 +44,7 @@ static void note_needs(const Store *store, Window *window, const Column *column)
 static void pair_stacks(const Store *store, Window *window) {
     Column *end = window->columns + window->count;
     for (Column *obs = window->columns; obs < end; obs++)
-        for (Column *next = obs; obs->kind == OBS && store->tracks[obs->leaf].depth > 1 && obs->twin < 0 && next < end; next++)
+        for (Column *next = obs; obs->kind == OBS && is_walked(&store->tracks[obs->leaf]) && obs->twin < 0 && next < end; next++)
             if (next->kind == NEXT_OBS && next->leaf == obs->leaf && next->twin < 0) obs->twin = next->target, next->twin = obs->target;
 }
 

@@ -24,8 +24,6 @@ typedef struct {
 /* A column's kind. Those up to FIELD are leaves of the plan; reading.c has the names of the rest. */
 typedef enum {
     OBS, NEXT_OBS, END_FLAG, REWARD, FIELD,
-    NEW_FRAME, /* of a track: the newest of `next_obs` */
-    WHOLE,     /* of a track: two bools, for an `obs` and a `next_obs` that share no earlier frame */
     FIRST, DISCOUNT, INDEX, WEIGHT, MASS, MASK, COLUMN_KINDS
 } ColumnKind;
 

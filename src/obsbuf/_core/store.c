@@ -3,7 +3,7 @@
 
 #include <structmember.h>
 
-enum { LINE = 64, PAGE = 1 << 16, LARGE_FIELD = 4096, LOG_SIZE = 1 << 16 };
+enum { LINE = 64, PAGE = 1 << 16, SMALL_PAGE = 1 << 12, LARGE_FIELD = 4096, LOG_SIZE = 1 << 16 };
 
 PyTypeObject *store_type;
 
@@ -31,15 +31,22 @@ static bool is_a_step(const Store *store) {
 }
 
 static bool read_track(Track *track, const Leaf *leaf, PyObject *stack) {
-    if (!PyArg_Parse(stack, "(nn)", &track->axis, &track->depth) ||
+    if (!PyArg_Parse(stack, "(nnn)", &track->axis, &track->depth, &track->codec.pixel) ||
         !require(track->depth == 1 || (track->depth > 1 && leaf->bytes && track->axis >= 0 && track->axis < leaf->ndim &&
                                        leaf->shape[track->axis] % track->depth == 0),
                  "a stack does not fit its leaf"))
         return false;
+    if (track->depth == 1) track->axis = 0;
     track->outer = 1;
-    for (int i = 0; track->depth > 1 && i < track->axis; i++) track->outer *= leaf->shape[i];
+    for (int i = 0; i < track->axis; i++) track->outer *= leaf->shape[i];
     track->frame_bytes = leaf->bytes / track->depth;
     track->piece_bytes = track->frame_bytes / track->outer;
+    track->codec.bytes = track->frame_bytes, track->is_compressed = track->codec.pixel;
+    track->stored_bytes = track->is_compressed ? (ptrdiff_t)sizeof(Handle) : track->frame_bytes;
+    if (!track->is_compressed) return true;
+    if (!require(leaf->ndim && is_a_codec(track->codec), "these frames cannot be compressed")) return false;
+    append(&track->segment_bytes, FRAMES_PER_SEGMENT * largest_key(track->codec) + SLACK_BYTES, 1);
+    append(&track->segment_bytes, 0, SMALL_PAGE);
     return true;
 }
 
@@ -49,13 +56,15 @@ static bool lay_out_record(Store *store, PyObject *stacks) {
     for (Py_ssize_t i = 0; i < store->obs_leaves; i++) {
         Track *track = &store->tracks[i];
         if (!read_track(track, &leaves[i], PyTuple_GetItem(stacks, i))) return false;
-        track->frame = append(&store->record_bytes, track->frame_bytes, alignment_for(track->frame_bytes));
-        append(&track->entry_bytes, track->frame_bytes + 2 * sizeof(Link), 1);
-        append(&track->entry_bytes, 0, alignment_for(track->frame_bytes));
+        track->frame = append(&store->record_bytes, track->stored_bytes, alignment_for(track->stored_bytes));
+        append(&track->entry_bytes, track->stored_bytes + 2 * sizeof(Link), 1);
+        append(&track->entry_bytes, 0, alignment_for(track->stored_bytes));
         track->start = append(&store->overflow_bytes, times(track->entry_bytes, 2 * track->depth - 1),
-                              alignment_for(track->frame_bytes));
+                              alignment_for(track->stored_bytes));
         if (track->depth > depth) depth = track->depth;
-        if (track->depth > 1 && leaves[i].bytes > store->stack_bytes) store->stack_bytes = leaves[i].bytes;
+        if (leaves[i].bytes > store->stack_bytes) store->stack_bytes = leaves[i].bytes;
+        if (leaves[i].bytes >= LARGE_FIELD && !track->is_compressed) alignment = LINE;
+        store->compresses |= track->is_compressed;
     }
     for (Track *track = store->tracks; track < store->tracks + store->obs_leaves; track++)
         track->links = append(&store->record_bytes, (track->depth > 1 ? 2 : 1) * sizeof(Link), 1);
@@ -63,7 +72,7 @@ static bool lay_out_record(Store *store, PyObject *stacks) {
     for (Py_ssize_t i = 0; i < store->plan->leaf_count; i++) {
         if (i >= terminated_leaf(store))
             store->offsets[i] = append(&store->record_bytes, leaves[i].bytes, alignment_for(leaves[i].bytes));
-        if (leaves[i].bytes >= LARGE_FIELD) alignment = LINE;
+        if (i >= terminated_leaf(store) && leaves[i].bytes >= LARGE_FIELD) alignment = LINE;
         append(&store->row_bytes, leaves[i].bytes, 1);
     }
     append(&store->record_bytes, 0, alignment);
@@ -84,6 +93,12 @@ static bool lay_out_block(Store *store, PyObject *allocate) {
     ptrdiff_t rings = append(&end, times(times(store->slots, store->envs), store->record_bytes), LINE);
     ptrdiff_t last_ring = append(&end, times(slots_of(store, store->envs), store->record_bytes), 1);
     ptrdiff_t overflow = append(&end, times(store->all_slots, store->overflow_bytes), PAGE);
+    for (Track *track = store->tracks; track < store->tracks + store->obs_leaves; track++) {
+        if (!track->is_compressed) continue;
+        ptrdiff_t count = MIN_OF(times(segments_of(store, 0, track), store->envs) + segments_of(store, store->envs, track), TOO_LARGE);
+        track->notes = append(&end, times(count, sizeof(Segment)), LINE);
+        track->segments = append(&end, count < UINT32_MAX ? times(count, track->segment_bytes) : TOO_LARGE, PAGE);
+    }
     if (end == TOO_LARGE) return PyErr_SetString(PyExc_MemoryError, "No machine holds this buffer: lower the capacity."), false;
 
     PyObject *result = PyObject_CallFunction(allocate, "nnnn", store->record_bytes, last_ring, overflow, end);
@@ -120,6 +135,13 @@ static bool set_up(Store *store, PyObject *stacks, PyObject *allocate) {
     store->zeros = PyMem_Calloc(3, (size_t)store->stack_bytes);
     if (!store->pending || !store->spans || !store->zeros) return PyErr_NoMemory(), false;
     store->stacks = store->zeros + store->stack_bytes;
+    for (Track *track = store->tracks; track < store->tracks + store->obs_leaves; track++) {
+        if (!track->is_compressed) continue;
+        track->writers = PyMem_Calloc((size_t)store->envs + 1, sizeof(FrameWriter));
+        track->recent = PyMem_Calloc((size_t)times(store->envs + 1, track->depth + 1), (size_t)(MARGIN_BYTES + room_for(track->codec)));
+        track->scratch = PyMem_Malloc((size_t)(1 + room_for(track->codec) + SLACK_BYTES));
+        if (!track->writers || !track->recent || !track->scratch) return PyErr_NoMemory(), false;
+    }
     return true;
 }
 
@@ -146,6 +168,8 @@ static void store_dealloc(PyObject *self) {
     Py_XDECREF((PyObject *)store->plan);
     free_tree(store->tree);
     free_episodes(store);
+    for (Track *track = store->tracks; track && track < store->tracks + store->obs_leaves; track++)
+        PyMem_Free(track->writers), PyMem_Free(track->recent), PyMem_Free(track->scratch);
     PyMem_Free(store->tracks);
     PyMem_Free(store->offsets);
     PyMem_Free(store->pending);
@@ -158,12 +182,21 @@ static Py_ssize_t store_length(PyObject *self) { return (Py_ssize_t)look_at_lane
 
 static PyObject *store_lane(PyObject *self, PyObject *number) {
     Store *store = (Store *)self;
-    Py_ssize_t lane = PyLong_AsSsize_t(number), bytes = 0;
+    Py_ssize_t lane = PyLong_AsSsize_t(number);
     if (!require(lane >= 0 && lane <= store->envs, "no such lane")) return NULL;
     const Lane *head = lane_of(store, lane);
-    for (Py_ssize_t i = 0; i < store->obs_leaves; i++) bytes += head->overflows[i].now.used * store->tracks[i].entry_bytes;
     unsigned long long count = count_of(store, lane);
-    return Py_BuildValue("KNNn", count, PyBool_FromLong(head->ended), PyBool_FromLong(head->cut || head->floor == count), bytes);
+    return Py_BuildValue("KNN", count, PyBool_FromLong(head->ended), PyBool_FromLong(head->cut || head->floor == count));
+}
+
+static PyObject *store_grown_bytes(PyObject *self, PyObject *unused) {
+    const Store *store = (Store *)self;
+    Py_ssize_t bytes = 0;
+    for (ptrdiff_t lane = 0; lane <= store->envs; lane++)
+        for (const Track *track = store->tracks; track < store->tracks + store->obs_leaves; track++)
+            bytes += lane_of(store, lane)->overflows[track - store->tracks].now.used * track->entry_bytes +
+                     (track->is_compressed ? compressed_bytes(store, lane, track) : 0);
+    return PyLong_FromSsize_t(bytes);
 }
 
 static PyObject *store_spans(PyObject *self, PyObject *unused) {
@@ -222,6 +255,9 @@ static int set_max_mass(PyObject *self, PyObject *value, void *unused) {
 static PyMethodDef methods[] = {{"add", (PyCFunction)(void (*)(void))store_add, METH_FASTCALL, NULL},
                                 {"sample", (PyCFunction)(void (*)(void))store_sample, METH_FASTCALL, NULL},
                                 {"extend", store_extend, METH_VARARGS, NULL},
+                                {"export", store_export, METH_VARARGS, NULL},
+                                {"import_", store_import, METH_VARARGS, NULL},
+                                {"grown_bytes", store_grown_bytes, METH_NOARGS, NULL},
                                 {"draw", store_draw, METH_VARARGS, NULL},
                                 {"find", store_find, METH_VARARGS, NULL},
                                 {"gather", store_gather, METH_VARARGS, NULL},

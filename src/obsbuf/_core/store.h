@@ -9,6 +9,9 @@
    `obs` is the previous `next_obs`, or that its `next_obs` is its `obs` moved on by one frame. Any
    other link leads to a chain of the lane's overflow entries, which may end in padding.
 
+   In a compressed track, records and entries hold a handle in place of each frame. It names some
+   bytes in the lane's segments: see segments.c and codec.h.
+
    Beside `capacity` steps, a ring holds the `depth - 1` records that the oldest step looks back on,
    the newest frames, and the spare that the writer fills before it publishes.
 
@@ -17,6 +20,7 @@
    share is in one block, which starts as zeros and holds no pointer. */
 #pragma once
 #include "binding.h"
+#include "codec.h"
 
 #include <float.h>
 #include <stdatomic.h>
@@ -38,7 +42,12 @@ typedef struct {
 } Entries;
 
 typedef struct {
+    uint32_t oldest, last; /* the first segment that is in use, and the highest that ever was */
+} Circle;
+
+typedef struct {
     Entries now, draft; /* `draft` counts the step that is being written too */
+    Circle circle;
 } Overflow;
 
 typedef struct {
@@ -50,11 +59,36 @@ typedef struct {
     Overflow overflows[];       /* one for each track */
 } Lane;
 
+/* A compressed frame: some bytes of a segment. A handle of zeros is a frame of zeros. */
+typedef struct {
+    uint32_t segment, start, end;
+} Handle;
+
+typedef struct {
+    uint64_t left_at; /* the last step that can have written to it */
+    uint32_t next;    /* in the circle */
+} Segment;
+
+/* What a process remembers of a lane's newest frames, so that it need not decode them. */
+typedef struct {
+    uint64_t count;   /* of the lane, when this was true; 0 if never */
+    ptrdiff_t newest; /* among the recent frames */
+    Handle last;
+    Chain chain;
+} FrameWriter;
+
 /* The leaf is `outer` runs of `depth` pieces, and a frame is one piece of each run. */
 typedef struct {
     ptrdiff_t axis, depth, outer, piece_bytes, frame_bytes;
+    ptrdiff_t stored_bytes;       /* of a frame, or of a handle */
     ptrdiff_t frame, links;       /* offsets in a record */
     ptrdiff_t entry_bytes, start; /* its overflow begins `start` bytes for each slot into the lane's */
+
+    bool is_compressed;
+    Codec codec;
+    ptrdiff_t segment_bytes, segments, notes; /* the last two are offsets in the block, for the first lane */
+    FrameWriter *writers;                     /* this process's own, as are the next two */
+    char *recent, *scratch;                   /* `depth + 1` frames for each lane; room to encode or decode one */
 } Track;
 
 /* What an `add` has prepared for one row of its arguments. */
@@ -63,6 +97,7 @@ typedef struct {
     char *record, *following;
     uint32_t mass;       /* its bits, or 0 for the largest so far */
     bool shared, shifts; /* obs is the last next_obs; next_obs is obs moved on */
+    bool moves;          /* a compressed frame has changed in the row after an episode's end */
 } Pending;
 
 /* A lane's steps at one moment. Those from `oldest` to before `stop` can be drawn. */
@@ -83,6 +118,7 @@ typedef struct {
     Py_ssize_t obs_leaves, reward_leaves, envs, capacity, spare_slots;
     int drops_reset_rows, prioritized, threads, fd;
     bool sums_rewards; /* whether it can: they are all wide floats */
+    bool compresses;   /* some track */
 
     Track *tracks;
     ptrdiff_t *offsets, first_offset; /* in a record, of the other leaves and of the `first` flag */
@@ -155,6 +191,39 @@ INLINE char *entry_at(const Store *store, ptrdiff_t lane, const Track *track, Li
            entry * track->entry_bytes;
 }
 
+/* Enough for steps that share nothing, and whose frames do not shrink. */
+enum { FRAMES_PER_SEGMENT = 8 };
+INLINE ptrdiff_t segments_of(const Store *store, ptrdiff_t lane, const Track *track) {
+    return times(slots_of(store, lane) + 2, 2 * track->depth) / FRAMES_PER_SEGMENT + 4;
+}
+
+INLINE char *segment_at(const Store *store, ptrdiff_t lane, const Track *track, ptrdiff_t segment) {
+    return (char *)store->block.buf + track->segments + (lane * segments_of(store, 0, track) + segment) * track->segment_bytes;
+}
+
+typedef struct {
+    const char *start;
+    ptrdiff_t count;
+} Bytes;
+
+/* A handle that was read during an overwrite can be anything, and is clamped. */
+INLINE Bytes chain_at(const Store *store, ptrdiff_t lane, const Track *track, const char *stored) {
+    Handle handle;
+    memcpy(&handle, stored, sizeof handle);
+    atomic_signal_fence(memory_order_seq_cst); /* so that it is not read again */
+    ptrdiff_t end = MIN_OF((ptrdiff_t)handle.end, track->segment_bytes - SLACK_BYTES), start = MIN_OF((ptrdiff_t)handle.start, end);
+    ptrdiff_t segment = MIN_OF((ptrdiff_t)handle.segment, segments_of(store, lane, track) - 1);
+    return (Bytes){segment_at(store, lane, track, segment) + start, end - start};
+}
+
+INLINE void write_links(const Pending *pending, const Track *track, Link obs, Link next_obs) {
+    write_link(pending->record + track->links + OBS_LINK, obs);
+    if (track->depth > 1) write_link(pending->record + track->links + NEXT_OBS_LINK, next_obs);
+}
+
+/* Whether it is read frame by frame. Any other is simply a field of its records and entries. */
+INLINE bool is_walked(const Track *track) { return track->depth > 1 || track->is_compressed; }
+
 /* A place in a stack: a frame, and the link that led to it. */
 typedef struct {
     const char *frame;
@@ -172,7 +241,7 @@ INLINE void walk_back(const Store *store, const Track *track, Walk *walk) {
         const char *links = record_at(store, walk->lane, walk->slot) + track->links;
         if (!(walk->link = read_link(links + NEXT_OBS_LINK))) walk->link = read_link(links + OBS_LINK);
     } else if (walk->link >= FIRST_ENTRY) {
-        walk->link = read_link(walk->frame + track->frame_bytes + OLDER_LINK);
+        walk->link = read_link(walk->frame + track->stored_bytes + OLDER_LINK);
     }
     if (walk->link == ZEROS) walk->frame = store->zeros;
     else if (walk->link != REPEATS) *walk = walk_from(store, track, walk->lane, walk->slot, walk->link);
@@ -182,6 +251,8 @@ typedef union {
     uint32_t bits;
     float mass;
 } Mass;
+
+INLINE bool is_mass_or_none(uint32_t bits) { return !bits || ((Mass){bits}.mass >= FLT_MIN && (Mass){bits}.mass <= FLT_MAX); }
 
 /* A step's mass is its weight in prioritized draws. It shares a word with the low half of the step's
    number, so that an update cannot land on the step that took its slot. */
@@ -201,7 +272,22 @@ INLINE double random_fraction(unsigned long long *state) { return (double)(int64
 /* The results of `add`, mirrored in _replay/advice.py. Negative ones changed nothing. */
 enum { REFUSED = -2, NEEDS_MEMORY = -1, ADDED = 0, KEEPS_BREAKING = 1, KEEPS_JUMPING = 2, LOOKS_NEXT_STEP = 4, LOOKS_SAME_STEP = 8 };
 
+/* add.c, for the pending rows in this order. `write_stacks` takes frames that lie one after another. */
+int begin_step(Store *store);
+int write_stacks(Store *store, Pending *pending, const Track *track, const char *obs, const char *next);
+void publish_in_turn(Store *store, const Pending *pending, bool first);
+
+/* segments.c. A step has `begin_frames`, then `compress_frame` for each new one, or else a single
+   `append_encoded`; and `end_frames` once it is published. Both give false if there is no room. */
+void begin_frames(Store *store, const Pending *pending, const Track *track);
+bool compress_frame(Store *store, ptrdiff_t lane, const Track *track, char *handle, const char *frame);
+bool append_encoded(Store *store, const Pending *pending, const Track *track, const char *in, ptrdiff_t bytes, bool is_patch);
+void end_frames(Store *store, const Pending *pending, const Track *track);
+char *recent_frame(const Store *store, ptrdiff_t lane, const Track *track, ptrdiff_t age);
+ptrdiff_t compressed_bytes(const Store *store, ptrdiff_t lane, const Track *track);
+
 /* overflow.c. `take_entry` drafts an entry, and gives IN_RING if there is no room. */
+bool make_room(Store *store, const char *start, ptrdiff_t bytes);
 Link take_entry(Store *store, ptrdiff_t lane, ptrdiff_t leaf);
 void free_entries(Store *store, ptrdiff_t lane, const char *record);
 void find_free_entries(Store *store, ptrdiff_t lane);
@@ -218,6 +304,8 @@ void free_episodes(Store *store);
 
 PyObject *store_add(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
 PyObject *store_extend(PyObject *self, PyObject *args);
+PyObject *store_export(PyObject *self, PyObject *args);
+PyObject *store_import(PyObject *self, PyObject *args);
 PyObject *store_draw(PyObject *self, PyObject *args);
 PyObject *store_find(PyObject *self, PyObject *args);
 PyObject *store_gather(PyObject *self, PyObject *args);

@@ -51,7 +51,7 @@ class ShardedReplayBuffer(AddCall, SampleCalls):
 
     Args:
         capacity, obs, action, reward, extras, num_envs, n_step, gamma, sampler, autoreset_mode,
-            seed: As for `ReplayBuffer`, over all shards.
+            seed, compress: As for `ReplayBuffer`, over all shards. Compressed steps travel so too.
         shards: How many actors, at most `num_envs`.
         device: Where batches arrive, in whichever process samples.
         samples_per_insert: Makes learners wait once they have drawn this many rows for each step.
@@ -83,6 +83,7 @@ class ShardedReplayBuffer(AddCall, SampleCalls):
         max_lead: int = _USUAL_LEAD,
         timeout: float = 300.0,
         actor_options: Mapping[str, Any] | None = None,
+        compress: bool = False,
     ) -> None:
         envs = whole_number("num_envs", num_envs, least=1)
         if (shards := whole_number("shards", shards, least=1)) > envs:
@@ -92,7 +93,7 @@ class ShardedReplayBuffer(AddCall, SampleCalls):
             )
         options = {"obs": obs, "action": action, "reward": reward, "extras": extras}
         options |= {"n_step": n_step, "gamma": gamma, "autoreset_mode": autoreset_mode}
-        limit = None
+        options["compress"], limit = compress, None
         if samples_per_insert is not None:
             lead = whole_number("max_lead", max_lead, least=1)
             limit = Limit(_positive("samples_per_insert", samples_per_insert), lead)
@@ -215,7 +216,8 @@ class ShardedReplayBuffer(AddCall, SampleCalls):
         state, files = saving.read(Path(path).absolute())
         with saved.opened(files[0]) as file:
             header = file.header
-            options = file.schemas | {k: header[k] for k in ("n_step", "gamma", "autoreset_mode")}
+            names = "n_step", "gamma", "autoreset_mode", "compress"
+            options = file.schemas | {name: header[name] for name in names}
             given = header["sampler"]
             sampler = given and Prioritized(**given | {"beta": state["beta"]})
         state |= {} if device is _AS_SAVED else {"device": device}

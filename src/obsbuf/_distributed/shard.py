@@ -7,10 +7,11 @@ import numpy as np
 import ray
 
 from obsbuf._device.outgoing import allocator
-from obsbuf._distributed.chunks import Chunk, ChunkReader
+from obsbuf._distributed.chunks import Chunk, layout_of
 from obsbuf._memory.packing import Array, Packing, Spec
 from obsbuf._replay.buffer import ReplayBuffer
 from obsbuf._replay.host import HostStorage
+from obsbuf._replay.pieces import IMPORT_RUN
 from obsbuf._steps.errors import NothingToDraw
 from obsbuf._steps.plans import ReadPlan
 from obsbuf._steps.reads import TRANSITIONS, Read
@@ -60,6 +61,7 @@ class Shard:
         storage = buffer._open()
         assert isinstance(storage, HostStorage)
         self._buffer, self._storage, self._settings = buffer, storage, buffer._settings
+        self._layout = layout_of(buffer._settings)
 
     def _restore(self, path: str, options: dict[str, Any]) -> None:
         expected = self._settings
@@ -83,7 +85,7 @@ class Shard:
         if number <= self._numbers.get(writer, 0):
             return False
         self._numbers[writer] = number
-        reader, row, contested = ChunkReader(chunk, self._settings), 0, False
+        row, contested = 0, False
         for lane in chunk.early_cuts:
             self._storage.set_lane(lane, 0, False, True)
         for lane, start, stop in chunk.spans:
@@ -95,13 +97,14 @@ class Shard:
             try:
                 # A new writer cannot know whether its first row only resets the env. `add` does.
                 if ended and not start and self._settings.drops_reset_rows:
-                    self._storage.add(next(reader.pieces(low, low := low + 1))[0], [lane])
+                    columns = self._layout.decode(chunk.piece, low, low := low + 1)
+                    self._storage.add(self._settings.step_of(columns), [lane])
                     is_added = self._storage.lane(lane).count - count
-                for steps, firsts in reader.pieces(low, row) if low < row else ():
-                    self._storage.extend(steps, firsts, lane)
+                run = np.array([(lane, low, row, False)], IMPORT_RUN)
+                self._storage.import_(self._layout, chunk.piece, run)
             finally:
-                if "mass" in chunk.columns:
-                    masses = chunk.columns["mass"][low - is_added : row]
+                if chunk.masses is not None:
+                    masses = chunk.masses[low - is_added : row]
                     self._give_masses(lane, count, masses[: self._storage.lane(lane).count - count])
             self._tails[lane] = writer, stop
         for lane in chunk.cuts:

@@ -4,7 +4,7 @@ import secrets
 import threading
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -116,7 +116,8 @@ class ShardWriter(AddCall):
         groups = {int(shard): np.flatnonzero(shards == shard) for shard in np.unique(shards)}
         # Each shard's chunk has the same size however many there are, so a step costs the same.
         adds = max(_LEAST_ADDS, _CHUNK_STEPS * len(groups) // len(envs))
-        most = _OUTBOX_BYTES // (len(envs) * sum(stored_bytes(settings).values())) + 1
+        step_bytes = sum(stored_bytes(replace(settings, compress=False)).values())
+        most = _OUTBOX_BYTES // (len(envs) * step_bytes) + 1
         self._outbox = Outbox(settings, len(envs), min(adds, most, settings.capacity))
         self._routes = [
             _Route(shard, rows, envs[rows] - firsts[shard], np.zeros(len(rows), np.int64))
@@ -212,9 +213,8 @@ class ShardWriter(AddCall):
         """It cannot flush, since waiting for Ray inside the garbage collector may deadlock."""
         counts = np.zeros(0) if self._outbox is None else self._outbox.spans()[:, 1]
         steps = sum(int((counts[route.rows] - route.sent).sum()) for route in self._routes)
-        steps += sum(
-            len(r.chunk.columns["first"]) for r in self._routes if r.chunk and r.call is None
-        )
+        unsent = [route.chunk for route in self._routes if route.chunk and route.call is None]
+        steps += sum(stop - start for chunk in unsent for _, start, stop in chunk.spans)
         if steps:
             warnings.warn(
                 f"obsbuf: {steps:,} steps are lost, as their writer was dropped before it sent "

@@ -1,4 +1,4 @@
-"""Opens an HDF5 file to read, and tells what stands in the way from damage to the file."""
+"""Opens an HDF5 file and moves its rows, and tells what stands in the way from damage to it."""
 
 import errno
 import os
@@ -30,6 +30,14 @@ def open_to_read(path: str | os.PathLike[str], **options: Any) -> Any:
             ):
                 raise
     return file
+
+
+def transfer(dataset: Any, start: int, rows: Any, *, writes: bool) -> None:
+    """Read or write a run of rows, which is not empty, in a fraction of the time of slicing."""
+    from h5py import h5s
+
+    (place := dataset.id.get_space()).select_hyperslab((start, *[0] * (rows.ndim - 1)), rows.shape)
+    (dataset.id.write if writes else dataset.id.read)(h5s.create_simple(rows.shape), place, rows)
 
 
 def obstacle(error: Exception) -> str | None:

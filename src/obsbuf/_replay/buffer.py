@@ -5,6 +5,7 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -38,7 +39,9 @@ from obsbuf._steps.reads import PadArgument, Read, ReadArgument, parse_read
 if TYPE_CHECKING:
     from torch.utils.data import IterableDataset
 
-_SAVED_OPTIONS = ("capacity", "num_envs", "n_step", "gamma", "autoreset_mode")
+_SAVED_OPTIONS = ("capacity", "num_envs", "n_step", "gamma", "autoreset_mode", "compress", "shared")
+_CHECKS: dict[str, Any] = {"gamma": fraction, "compress": flag, "shared": flag}
+_CHECKS |= dict.fromkeys(("capacity", "num_envs", "n_step"), partial(whole_number, least=1))
 _AS_SAVED: Any = type("AsSaved", (), {"__repr__": lambda _: "<as saved>"})()
 
 
@@ -63,9 +66,11 @@ class ReplayBuffer(AddCall, ReadCalls):
         shared: Lets other processes add and sample. The buffer then pickles as a handle.
         autoreset_mode: The vector env's. With `"NextStep"`, the row after an end is dropped.
         seed: Makes sampling repeatable.
+        compress: Stores the frames of `obs` compressed, without loss. No result changes.
 
     Raises:
-        MemoryError: The buffer, once full, would not fit in the memory available now.
+        MemoryError: The buffer, once full, would not fit in the memory available now. What
+            compressed frames will take is not known yet, and is checked as they come.
     """
 
     def __init__(
@@ -85,6 +90,7 @@ class ReplayBuffer(AddCall, ReadCalls):
         shared: bool = False,
         autoreset_mode: Any = "SameStep",
         seed: int | None = None,
+        compress: bool = False,
     ) -> None:
         if not isinstance(sampler, Prioritized | None):
             raise TypeError(f"sampler: expected Prioritized(...) or None, found {brief(sampler)}.")
@@ -102,6 +108,7 @@ class ReplayBuffer(AddCall, ReadCalls):
             drops_reset_rows=autoreset_name(autoreset_mode) == "NextStep",
             alpha_and_eps=None if sampler is None else (sampler.alpha, sampler.eps),
             device=None if device is None else resolve_device(device),
+            compress=flag("compress", compress),
         )
         _require_summable(settings)
         state, shared = random_state(seed), flag("shared", shared)
@@ -270,6 +277,7 @@ class ReplayBuffer(AddCall, ReadCalls):
             "device": settings.device,
             "storage": storage._device if isinstance(storage, DeviceStorage) else "cpu",
             "shared": self._shared,
+            "compress": settings.compress,
         }
 
     @classmethod
@@ -280,29 +288,39 @@ class ReplayBuffer(AddCall, ReadCalls):
         device: Any = _AS_SAVED,
         storage: Any = _AS_SAVED,
         shared: bool = _AS_SAVED,
+        capacity: int = _AS_SAVED,
+        num_envs: int = _AS_SAVED,
+        n_step: int = _AS_SAVED,
+        gamma: float = _AS_SAVED,
+        compress: bool = _AS_SAVED,
     ) -> Self:
         """A buffer that goes on as the saved one would have.
 
         The options are as they were saved, but a buffer that was in a file is loaded into memory,
-        and one that was on a GPU follows `device`.
+        and one that was on a GPU follows `device`. A smaller `capacity` keeps the newest steps.
+        With another `num_envs`, the episodes are shared out among the envs, and get new indices.
 
         Raises:
             ValueError: The file is damaged, or is not a saved buffer.
             DeviceError: A device does not exist here. Pass another.
         """
-        shared = shared if shared is _AS_SAVED else flag("shared", shared)  # or it reads as damage
+        given = {"capacity": capacity, "num_envs": num_envs, "n_step": n_step, "gamma": gamma}
+        given |= {"compress": compress, "shared": shared}
+        # Checked first, or they would read as damage.
+        changes = {n: _CHECKS[n](n, value) for n, value in given.items() if value is not _AS_SAVED}
         with using_h5py(), saved.opened(path) as file:
             header = file.header
             if storage is _AS_SAVED:
                 follows = header["storage"] != "cpu" and device is not _AS_SAVED
                 storage = (device or "cpu") if follows else header["storage"]
             options: dict[str, Any] = {name: header[name] for name in _SAVED_OPTIONS}
+            if not isinstance(storage, os.PathLike) and str(storage).partition(":")[0] != "cpu":
+                options["compress"] = False
             buffer = cls(
-                **(options | file.schemas),
+                **(options | file.schemas | changes),
                 sampler=header["sampler"] and Prioritized(**header["sampler"]),
                 device=header["device"] if device is _AS_SAVED else device,
                 storage=storage,
-                shared=header["shared"] if shared is _AS_SAVED else shared,
             )
             try:
                 saving.restore(file, buffer._open())
@@ -390,7 +408,7 @@ class ReplayBuffer(AddCall, ReadCalls):
 
     @property
     def nbytes(self) -> int:
-        """The memory of every slot, filled or not, and of the observations stored separately."""
+        """The memory of every slot, filled or not, and of compressed or unshared frames so far."""
         return 0 if self._storage is None else self._storage.nbytes
 
     def close(self) -> None:
@@ -424,6 +442,9 @@ def _storage(settings: Settings, storage: Any, shared: bool) -> Storage:
         if shared:
             fix = f'Use storage="cpu" with device="{home}".'
             raise DeviceError("storage", "cpu or a Path, as the buffer is shared", home, fix)
+        if settings.compress:
+            fix = f'Use storage="cpu" with device="{home}", or leave compress out.'
+            raise DeviceError("storage", "cpu or a Path, as the buffer is compressed", home, fix)
         return DeviceStorage(settings, home)
     # A forked child shares a file whether that was asked for or not, so its lanes need claims too.
     kind = SharedStorage if shared or path else HostStorage

@@ -3,7 +3,7 @@
 import functools
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from obsbuf._memory.packing import Array
 from obsbuf._memory.private import DROPPED, lose_when_dropped
 from obsbuf._replay.adding import host_marks
 from obsbuf._replay.advice import Adviser
+from obsbuf._replay.pieces import Layout, Piece
 from obsbuf._replay.records import Records
 from obsbuf._replay.settings import Settings
 from obsbuf._replay.storage import ColumnReader, LaneState, Storage
@@ -99,6 +100,25 @@ class HostStorage(Storage):
                 else:
                     done = reached
                     self._records.grow_overflow(f"Only the first {done:,} rows were added.")
+
+    def export(
+        self, runs: Array, rows: int, bases: dict[str, int], *, at_once: bool = False
+    ) -> Iterator[Piece]:
+        """As `Layout.export`."""
+        return self.settings.layout.export(self._store, runs, rows, bases, at_once)
+
+    def import_(self, layout: Layout, piece: Piece, runs: Array) -> None:
+        if layout.encoded.keys() != self.settings.layout.encoded.keys():
+            return super().import_(layout, piece, runs)
+        tables = tuple(piece[name] for name in layout.tables)
+        with self._adding:
+            self._await_gathers()
+            if extended := (runs["stop"] - runs["row"])[runs["lane"] == self.settings.envs].sum():
+                self._records.make_room_to_extend(int(extended))
+            while result := self._store.import_(layout.places, tables, runs):
+                if result != _NEEDS_MEMORY:
+                    raise ValueError("a step lacks its frames, or its priority")
+                self._records.grow_overflow("Only some of the steps were added.")
 
     def update(self, indices: Any, plan: Plan, values: object) -> None:
         indices, leaves = host_indices(indices), _leaves(self.settings)
@@ -186,7 +206,7 @@ class HostStorage(Storage):
         return np.frombuffer(self._store.spans(), np.int64).reshape(-1, 2)
 
     def lane(self, lane: int) -> LaneState:
-        return LaneState(*self._store.lane(lane)[:3])
+        return LaneState(*self._store.lane(lane))
 
     def set_lane(self, lane: int, start: int, ended: bool, cut: bool) -> None:
         self._store.set_lane(lane, start, ended, cut)
@@ -262,14 +282,12 @@ def _leaves(settings: Settings) -> dict[str, int]:
 
 
 def _compile(store: native.Store, settings: Settings, plan: ReadPlan) -> native.Reading:
-    """Beside a step's columns, a plan may name `new_frame/obs/...` and `whole/obs/...`."""
     leaves, outputs = _leaves(settings), list(plan.outputs.values())
 
     def described(number: int) -> tuple[str, int, int]:
         if (column := outputs[number].column) in leaves:
             return "field", leaves[column], number
-        kind, _, of = column.partition("/")
-        return kind, leaves[of] if of else 0, number
+        return column, 0, number
 
     windows = tuple(
         (

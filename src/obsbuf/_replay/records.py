@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from typing import cast
 
+import numpy as np
+
 from obsbuf._core import native
 from obsbuf._memory.blocks import FileBlock, UnsizedBlock
 from obsbuf._memory.limits import (
@@ -20,9 +22,8 @@ from obsbuf._memory.limits import (
 from obsbuf._memory.packing import Spec
 from obsbuf._memory.private import private_block
 from obsbuf._replay.settings import Settings
-from obsbuf._steps.columns import part_of
 from obsbuf._steps.declarations import adapter_capacity
-from obsbuf._steps.frames import frame_shape, stack_of
+from obsbuf._steps.frames import frame_spec, pixel_bytes, stack_of
 
 _USUAL_EPISODE = 100  # steps; shorter episodes take memory that construction has not checked
 _HEADROOM = 1 << 26  # left to the rest of the program: at the very limit, the system would kill it
@@ -31,6 +32,7 @@ _UNSHARED = (
     "Each episode's first obs takes room of its own, as do frames that match no earlier ones: "
     "lower the capacity."
 )
+_INCOMPRESSIBLE = "Compressed frames take as much room as they have detail: lower the capacity."
 _LENT = "The steps from `extend` took the memory that was set aside for the envs."
 
 
@@ -43,7 +45,10 @@ class Records:
         if (shared or path) and sys.platform != "linux":
             raise NotImplementedError("Shared and file-backed buffers need Linux.")
         self._settings, self._shared, self.path, self.block = settings, shared, path, block
-        self._stacks = tuple(map(stack_of, settings.fields("obs").values()))
+        self._stacks = tuple(
+            (*stack_of(field), pixel_bytes(field) if settings.compresses(field) else 0)
+            for field in settings.fields("obs").values()
+        )
         self._spare_slots = settings.spare_slots
         self._first_allowance = 0
         self.store = native.Store(
@@ -86,6 +91,9 @@ class Records:
         frames = sum(sizes[column] for column in settings.fields("obs"))
         starts = settings.envs + settings.envs * settings.capacity // _USUAL_EPISODE
         self._first_allowance = by_field["first observations of episodes"] = starts * frames
+        if newest := [f for f in settings.fields("obs").values() if settings.compresses(f)]:
+            each = sum(frame_spec(field).nbytes * (stack_of(field)[1] + 1) for field in newest)
+            by_field["each env's newest frames"] = settings.envs * each
         what = f"A buffer of {settings.envs * settings.capacity:,} steps"
         fix = "Lower the capacity, declare smaller fields, or use a disk with storage=Path(...)."
         fix = f"Lower {name}." if (name := adapter_capacity(plan.fields.values())) else fix
@@ -98,11 +106,11 @@ class Records:
     @property
     def nbytes(self) -> int:
         """Extended steps count against the envs' slots for as long as those are empty."""
-        lanes = [self.store.lane(lane) for lane in range(self._settings.envs + 1)]
+        counts = np.frombuffer(self.store.spans(), np.int64)[1:-2:2]
         slots = self._settings.capacity + self._spare_slots
-        empty = sum(max(0, slots - count) for count, *_ in lanes[:-1]) * self._record_bytes
+        empty = int((slots - counts).clip(0).sum()) * self._record_bytes
         extended = max(0, self._last_ring_bytes(0) - (0 if self.path else empty))
-        return self._last_ring + extended + sum(lane[3] for lane in lanes)
+        return self._last_ring + extended + self.store.grown_bytes()
 
     def _last_ring_bytes(self, further_steps: int) -> int:
         settings = self._settings
@@ -127,11 +135,12 @@ class Records:
         self._extendable = size + _GRANT_BYTES
 
     def grow_overflow(self, outcome: str) -> None:
+        reason = _INCOMPRESSIBLE if self._settings.compress else _UNSHARED
         if self.path:
-            raise OSError(errno.ENOSPC, f"The buffer's disk is full. {outcome} {_UNSHARED}")
+            raise OSError(errno.ENOSPC, f"The buffer's disk is full. {outcome} {reason}")
         grant = max(_GRANT_BYTES, 2 * self.store.allowance)
         if grant + _HEADROOM > (available := self._available()):
-            fix = f"{outcome} {_LENT if self.store.lend(False) else _UNSHARED}"
+            fix = f"{outcome} {_LENT if self.store.lend(False) else reason}"
             raise shortage("The buffer", {"further steps": grant + _HEADROOM}, available, fix)
         self.store.allowance = grant
 
@@ -145,13 +154,14 @@ class Records:
 
 
 def stored_bytes(settings: Settings) -> dict[str, int]:
-    """What a step adds to each column, if it shares all the frames that it can."""
-    frames = settings.fields("obs")
-    return {
-        column: Spec(frame_shape(field) if column in frames else field.shape, field.dtype).nbytes
-        for column, field in settings.plan.fields.items()
-        if part_of(column) != "next_obs"
-    }
+    """What a step is sure to add to each column: one frame, or the handle of a compressed one."""
+    sizes = {c: Spec(f.shape, f.dtype).nbytes for c, f in settings.plan.fields.items()}
+    for column, field in settings.fields("obs").items():
+        sizes[column] = (
+            native.HANDLE_BYTES if settings.compresses(field) else frame_spec(field).nbytes
+        )
+        del sizes[f"next_{column}"]
+    return sizes
 
 
 def _folder(path: Path) -> Path:

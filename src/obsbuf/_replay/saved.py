@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import os
-import zlib
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,39 +13,17 @@ import numpy as np
 
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.serial import MAX_CHARACTERS
-from obsbuf._contract.tree import Branch, Node, fields_of
-from obsbuf._errors import DeviceError, brief, printable
-from obsbuf._files.hdf5 import obstacle, open_to_read
-from obsbuf._files.names import dataset_names
-from obsbuf._memory.packing import Array, Shape, Spec
+from obsbuf._core import native
+from obsbuf._errors import DeviceError, DTypeError, brief, printable
+from obsbuf._files.deflate import crc32
+from obsbuf._files.hdf5 import obstacle, open_to_read, transfer
+from obsbuf._memory.packing import Array, Shape
+from obsbuf._replay.pieces import PIECE_BYTES, Layout, Piece, Rows
 from obsbuf._replay.settings import parts_of
-from obsbuf._steps import frames
-from obsbuf._steps.columns import part_of
 
-FORMAT, VERSION = "obsbuf-replay", 1
+FORMAT, VERSION = "obsbuf-replay", 2
 _MAX_HEADER = 8 * MAX_CHARACTERS
 _MAX_CHUNK_ROWS = 1 << 17
-
-
-Datasets = dict[str, tuple[str, Spec]]
-
-
-def datasets_of(parts: dict[str, Node], prioritized: bool) -> tuple[Datasets, Datasets]:
-    """By column, the name and the row of each dataset: those of steps, and those of frames."""
-    fields = fields_of(Branch(parts))
-    names = (name for part, node in parts.items() for name in dataset_names(node, part))
-    rows, logs = {}, {}
-    for (column, field), name in zip(fields.items(), names, strict=True):
-        is_start = part_of(column) in frames.SIDES
-        rows[column] = (
-            name,
-            Spec((), np.dtype(np.int64)) if is_start else Spec(field.shape, field.dtype),
-        )
-        if part_of(column) == "obs":
-            log = Spec(frames.frame_shape(field), field.dtype)
-            logs[column] = f"frames{name.removeprefix('obs')}", log
-    notes = {"mass": np.float32, "first": bool} if prioritized else {"first": bool}
-    return rows | {name: (name, Spec((), np.dtype(each))) for name, each in notes.items()}, logs
 
 
 class SavedSteps:
@@ -55,12 +33,11 @@ class SavedSteps:
         self._file = file
         _expect(_attribute(file, "format") == FORMAT.encode(), "it is not a saved replay buffer")
         version = _attribute(file, "version")
-        _expect(
-            version == VERSION, f"its version is {brief(version)}, not {VERSION}: upgrade obsbuf"
-        )
-        text = self._dataset("header", (), None)
+        upgrade = f"its version is {brief(version)}, not {VERSION}: upgrade obsbuf"
+        _expect(version in (1, VERSION), upgrade)
+        text = self._dataset("header", (), None, has_checksums=True)
         _expect(text.dtype.kind == "S" and text.nbytes <= _MAX_HEADER, "its header is not text")
-        self.header = header = json.loads(text[0])
+        self.header = header = {"compress": False} | json.loads(text[0])
         self.schemas: dict[str, Any] = {
             name: header[name] and Schema.from_json(json.dumps(header[name]))
             for name in ("obs", "action", "reward", "extras")
@@ -70,57 +47,90 @@ class SavedSteps:
         _expect(all(type(n) is int and n >= 0 for n in self.lane_steps), "a lane has no length")
         self.steps = sum(self.lane_steps)
 
-        self._fields = fields_of(Branch(self.parts))
-        self._columns, self._logs = datasets_of(self.parts, bool(header["sampler"]))
-        self._datasets = {name: self._dataset(name, *row) for name, row in self._columns.values()}
-        _expect({len(d) for d in self._datasets.values()} == {self.steps}, "its lengths disagree")
-        self._datasets |= {name: self._dataset(name, *row) for name, row in self._logs.values()}
+        options = {"prioritized": bool(header["sampler"]), "compress": bool(header["compress"])}
+        self.layout = layout = Layout(self.parts, **options, may_join=version > 1)
+        self._datasets = {
+            name: self._dataset(name, *row, has_checksums=version == 1)
+            for name, row in layout.tables.items()
+        }
+        self._lengths = {name: len(dataset) for name, dataset in self._datasets.items()}
+        lengths = {self._lengths[name] for name in layout.step_tables}
+        _expect(lengths == {self.steps}, "its lengths disagree")
+        size = sum(self._lengths[name] * row.nbytes for name, row in layout.tables.items())
+        _expect(size <= file.id.get_filesize(), "it is shorter than its contents")
+        self._rows_per_piece = PIECE_BYTES * self.steps // (size or 1) + 1
         self._checked = dict.fromkeys(self._datasets, (0, 0))  # rows, and their CRC
 
-    def read(self, start: int, stop: int) -> dict[str, Array]:
-        """One or more rows of each column."""
-        piece = {c: self._rows(name, start, stop) for c, (name, _) in self._columns.items()}
-        for column in self._logs:
-            starts = np.stack([piece[column], piece[f"next_{column}"]])
-            piece[column], piece[f"next_{column}"] = self.values(column, starts)
-        return piece
+    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int, Piece]]:
+        """Those rows, each piece with the rows at which it starts and stops."""
+        rows = self._rows_per_piece
+        while start < stop:
+            end = min(start + rows, stop)
+            piece = {name: self._rows(name, start, end) for name in self.layout.step_tables}
+            if not self._add_frames(piece, end - start):
+                rows = (end - start) // 2
+                continue
+            yield start, end, piece
+            start, rows = end, min(2 * rows, self._rows_per_piece)
 
-    def values(self, column: str, starts: Array) -> list[Array]:
-        """For each row of `starts`, the observations that start at those nearby frames."""
-        (name, _), field = self._logs[column], self._fields[column]
-        depth = frames.stack_of(field)[1]
-        low, high = int(starts.min()), int(starts.max()) + depth
-        is_sound = low >= 0 and high <= min(len(self._datasets[name]), low + depth * starts.size)
-        _expect(is_sound, f"{printable(name)} lacks frames")
-        log = self._rows(name, low, high)
-        return [frames.decode(field, log, each - low) for each in starts]
+    def step_at(self, starts: list[int]) -> dict[str, Array]:
+        """A step of zeros, but for the observations, which both start at these rows of frames."""
+        layout = self.layout
+        piece = {
+            n: Rows(np.zeros((1, layout.tables[n].nbytes), np.uint8)) for n in layout.step_tables
+        }
+        for column, start in zip(layout.frames, starts, strict=True):
+            layout.column(piece, column)[0] = layout.column(piece, f"next_{column}")[0] = start
+        self._add_frames(piece, 1)
+        return layout.decode(piece, 0, 1)
+
+    def first_rows(self) -> Array:
+        """The steps that start an episode."""
+        place = self.layout.columns["first"]
+        found = [
+            rows.base + np.flatnonzero(place.view(rows.data)) for rows in self._rest(place.table, 0)
+        ]
+        return np.concatenate([np.zeros(0, np.int64), *found])
 
     def verify(self) -> None:
         """Check every byte. Rows that were read in order are not read again."""
-        for name, dataset in self._datasets.items():
-            for start in range(
-                self._checked[name][0], len(dataset), step := 16 * dataset.chunks[0]
-            ):
-                self._rows(name, start, min(start + step, len(dataset)))
+        for name in self._datasets:
+            deque(self._rest(name, self._checked[name][0]), 0)
             is_intact = self._checked[name][1] == self.header["crc32"][name]
             _expect(is_intact, f"the checksum of {printable(name)} does not match")
 
-    def _rows(self, name: str, start: int, stop: int) -> Array:
-        dataset, (checked, crc) = self._datasets[name], self._checked[name]
-        is_empty = 0 in dataset.shape[1:]
-        rows: Array = (
-            np.empty((stop - start, *dataset.shape[1:]), dataset.dtype)
-            if is_empty
-            else dataset[start:stop]
-        )
-        if start <= checked < stop:
-            self._checked[name] = (
-                stop,
-                zlib.crc32(rows[checked - start :].ravel().view(np.uint8).data, crc),
-            )
-        return rows
+    def _add_frames(self, piece: Piece, steps: int) -> bool:
+        """False if its steps have far more compressed bytes than most, and should be fewer."""
+        for table, log in self.layout.logs.items():
+            sides = [place.view(piece[place.table].data) for place in (log.obs, log.next_obs)]
+            low, high = int(min(s.min() for s in sides)), int(max(s.max() for s in sides))
+            _expect(high - low < 2 * log.depth * steps, f"{printable(table)} lacks frames")
+            piece[table] = self._rows(table, low, high + log.depth)
+            if log.encoded:
+                ranges = piece[table].data.view(np.int64)
+                low, high = int(ranges.min()), int(ranges.max())
+                if steps > 1 and high - low > 2 * self.layout.encoded[log.encoded]:
+                    return False
+                piece[log.encoded] = self._rows(log.encoded, low, high, native.SLACK_BYTES)
+        return True
 
-    def _dataset(self, name: str, shape: Shape, dtype: Any) -> Any:
+    def _rest(self, name: str, start: int) -> Iterator[Rows]:
+        step = PIECE_BYTES // (self.layout.tables[name].nbytes or 1) + 1
+        for low in range(start, self._lengths[name], step):
+            yield self._rows(name, low, min(low + step, self._lengths[name]))
+
+    def _rows(self, name: str, start: int, stop: int, slack: int = 0) -> Rows:
+        _expect(0 <= start <= stop <= self._lengths[name], f"{printable(name)} lacks frames")
+        row, (checked, crc) = self.layout.tables[name], self._checked[name]
+        data = np.empty((stop - start + slack, row.nbytes), np.uint8)
+        if (rows := data[: stop - start]).size:
+            values = rows.view(row.dtype).reshape(-1, *row.shape)
+            transfer(self._datasets[name], start, values, writes=False)
+        if start <= checked < stop:
+            self._checked[name] = stop, crc32(rows[checked - start :], crc)
+        return Rows(data, start)
+
+    def _dataset(self, name: str, shape: Shape, dtype: Any, *, has_checksums: bool) -> Any:
         """Only a chunked dataset in this very file: a link or a filter could lead anywhere."""
         import h5py
 
@@ -129,10 +139,10 @@ class SavedSteps:
             link = node.get(key, getlink=True) if isinstance(node, h5py.Group) else None
             _expect(isinstance(link, h5py.HardLink), f"it lacks {printable(name)}")
             node = node[key]
-        is_plain = isinstance(node, h5py.Dataset) and node.chunks and node.fletcher32
+        is_plain = isinstance(node, h5py.Dataset) and node.chunks
         _expect(
             is_plain
-            and node.id.get_create_plist().get_nfilters() == 1
+            and node.id.get_create_plist().get_nfilters() == node.fletcher32 == has_checksums
             and (node.shape[1:], node.dtype) == (shape, node.dtype if dtype is None else dtype)
             and math.prod(node.chunks) <= max(_MAX_CHUNK_ROWS, math.prod(filter(None, shape))),
             f"{printable(name)} is not stored as declared",
@@ -147,7 +157,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[SavedSteps]:
     try:
         with open_to_read(path) as file:
             yield SavedSteps(file)
-    except DeviceError:
+    except (DeviceError, DTypeError):  # which come from the options of `load`
         raise
     except (OSError, ValueError, LookupError, TypeError, ArithmeticError, RuntimeError) as error:
         reason = obstacle(error)

@@ -8,12 +8,11 @@ from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Branch, Node, fields_of
+from obsbuf._replay.pieces import PIECE_BYTES, Layout
 from obsbuf._steps.columns import PARTS, part_of
 from obsbuf._steps.declarations import FLAG, SCALAR
-from obsbuf._steps.frames import stack_of
+from obsbuf._steps.frames import is_compressible, stack_of
 from obsbuf._steps.plans import NOTES
-
-_PIECE_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,7 @@ class Settings:
     drops_reset_rows: bool
     alpha_and_eps: tuple[float, float] | None  # if it is prioritized
     device: str | None  # of batches
+    compress: bool = False
 
     @cached_property
     def plan(self) -> Plan:
@@ -44,6 +44,15 @@ class Settings:
         """Everything that is kept of a step."""
         masses = {"mass": NOTES["mass"]} if self.prioritized else {}
         return self.plan.fields | masses | {"first": FLAG}
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Of its steps in a file or on the wire."""
+        return Layout(self.parts, prioritized=self.prioritized, compress=self.compress)
+
+    def compresses(self, field: Field) -> bool:
+        """For a field of `obs`."""
+        return self.compress and is_compressible(field)
 
     def fields(self, *parts: str) -> dict[str, Field]:
         """The columns of some parts. That of `next_obs` for `obs/rgb` is `next_obs/rgb`."""
@@ -70,7 +79,7 @@ class Settings:
     @cached_property
     def rows_per_piece(self) -> int:
         """When steps are moved in bulk."""
-        return _PIECE_BYTES // sum(spec.nbytes for spec in self.plan.specs(())) + 1
+        return PIECE_BYTES // sum(spec.nbytes for spec in self.plan.specs(())) + 1
 
     def capacity_of(self, lane: int) -> int:
         return self.capacity * (self.envs if lane == self.envs else 1)

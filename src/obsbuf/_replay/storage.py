@@ -10,6 +10,7 @@ import numpy as np
 from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan
 from obsbuf._memory.packing import Array
+from obsbuf._replay.pieces import Layout, Piece
 from obsbuf._replay.settings import Settings
 from obsbuf._steps.errors import UnreadableStepError, bad_index
 from obsbuf._steps.source import Source, hand_out
@@ -88,6 +89,22 @@ class Storage(Source):
         """Take settings that differ in `n_step` or `gamma`, for all later draws."""
         self.settings, self.gamma = settings, settings.gamma
         self.n_step = settings.longest_return
+
+    def import_(self, layout: Layout, piece: Piece, runs: Array) -> None:
+        """Append rows of a piece to lanes, as `runs` of the dtype `IMPORT_RUN` say."""
+        for lane, row, stop, is_cut in runs.tolist():
+            if is_cut:
+                self.cut(lane)
+            for start in range(row, stop, rows := self.settings.rows_per_piece):
+                self.restore(layout.decode(piece, start, min(start + rows, stop)), lane)
+
+    def restore(self, columns: dict[str, Array], lane: int) -> None:
+        """`extend`, for the columns that a `reader` gives."""
+        firsts = np.ascontiguousarray(columns["first"])
+        self.extend(self.settings.step_of(columns), firsts, lane)
+        if "mass" in columns:
+            steps = self.lane(lane).count + np.arange(-len(firsts), 0)
+            self.prioritize(self.settings.indices(lane, steps), columns["mass"].copy(), 1.0, 0.0)
 
     def cut(self, lane: int) -> None:
         """The lane's next step starts an episode."""

@@ -13,12 +13,12 @@ import numpy as np
 from obsbuf._contract.tree import fields_of, join
 from obsbuf._datasets.collection import Collection, inferred
 from obsbuf._datasets.columns import Column, pieces
-from obsbuf._datasets.containers.hdf5.deflate import deflate
 from obsbuf._datasets.containers.hdf5.files import LOCK, bound_cache
 from obsbuf._datasets.containers.hdf5.tree import plain
 from obsbuf._datasets.pool import offer
 from obsbuf._datasets.roles import role_of
 from obsbuf._files.atomic import replacing_hdf5
+from obsbuf._files.deflate import deflate
 from obsbuf._files.names import dataset_names
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._threads import Task

@@ -14,11 +14,11 @@ import numpy as np
 
 from obsbuf._datasets.columns import PIECE_BYTES, ReadAhead
 from obsbuf._datasets.containers.base import MAX_ITEM_BYTES, Container, StoredColumn
-from obsbuf._datasets.containers.hdf5.deflate import inflate
 from obsbuf._datasets.containers.hdf5.files import LOCK, decoded, reading
 from obsbuf._datasets.errors import DemoError, shown
 from obsbuf._datasets.frames import assign
 from obsbuf._datasets.pool import run_in_parallel
+from obsbuf._files.deflate import inflate
 from obsbuf._memory.limits import in_units
 from obsbuf._memory.packing import Array, Shape, Spec
 

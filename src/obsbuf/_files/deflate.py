@@ -1,4 +1,4 @@
-"""HDF5's gzip chunks: by ISA-L where it is installed, which is several times as fast as zlib."""
+"""Gzip chunks and checksums: by ISA-L where it is installed, which is several times as fast."""
 
 import importlib
 import importlib.util
@@ -6,6 +6,11 @@ import zlib
 from typing import Any
 
 fast: Any = importlib.import_module("isal.isal_zlib") if importlib.util.find_spec("isal") else zlib
+
+
+def crc32(data: Any, previous: int) -> int:
+    """Of any contiguous array."""
+    return int(fast.crc32(data, previous)) if data.size else previous
 
 
 def deflate(data: Any, level: int) -> bytes:
