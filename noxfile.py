@@ -14,7 +14,7 @@ import nox
 PROJECT = nox.project.load_toml("pyproject.toml")
 ROOT = Path(__file__).parent.resolve()
 PINNED = ("-c", str(ROOT / "constraints.txt"))
-MAIN_JOB = ("collect", "ALE/Pong-v5", "--envs", "8", "--steps", "800")
+MAIN_JOB = ("collect", "ALE/Pong-v5", "--envs", "8", "--steps", "800", "--compress")
 MOSTLY_OTHER_CODE = (
     "demos",
     "integrations",

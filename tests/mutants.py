@@ -29,6 +29,10 @@ _CONTROLS = [
     ("add.c", "pending->shared = pending->", 'if (ON("publish before copying")) head->count++;'),
     ("add.c", "pending->record[store->first_offset] =", 'step -= ON("publish before copying");'),
     ("add.c", "Walk walk = walk_from(", 'if (ON("share unseen")) return true;'),
+    ("segments.c", "if (track->writers[lane].count == DRAFTED)",
+     'if (ON("give back early")) lifetime -= track->depth + 1;'),
+    ("store.h", "return (Bytes){segment_at(", 'if (ON("no clamp of handles")) end = handle.end, '
+     "start = MIN_OF(end, handle.start), segment = handle.segment;"),
     ("add.c", "find_free_entries(store, lane);", 'if (!ON("no repair"))'),
     ("priorities.c", "if (step < span->oldest) continue;",
      'while (ON("slot as index") && step < span->oldest) step += capacity_of(store, lane);'),
@@ -42,12 +46,17 @@ _CONTROLS = [
     ("module.c", "if (!condition) PyErr_SetString(", "if (ON(message)) return true;"),
 ]  # fmt: skip
 KILL_POINTS = {
-    "among the frames": ("add.c", "memcpy(pending->following + track->frame, next +"),
+    "among the frames": ("add.c", "if (!put_frame(store, lane, track, pending->following"),
     "before the fields": ("add.c", "for (ptrdiff_t leaf = terminated_leaf(store); leaf < step->c"),
     "after taking entries": ("add.c", "head->ended = ends_episode(store, pending->record);"),
     "before the count": ("add.c", "atomic_store_explicit(&head->count, step + 1"),
     "after the count": ("add.c", "free_entries(store, lane, record_at("),
     "while freeing": ("overflow.c", "entries->free = link;"),
+}
+SEGMENT_POINTS = {
+    "in a segment": ("segments.c", "*last = (Handle){last->segment, is_patch"),
+    "opening a segment": ("segments.c", "*last = (Handle){.segment = segment};"),
+    "giving one back": ("segments.c", "circle->oldest = notes[circle->oldest].next;"),
 }
 LOG_POINTS = {
     "before the log": ("priorities.c", "uint64_t ticket = atomic_fetch_add("),
@@ -59,7 +68,8 @@ def build(folder):
     if not (compiler := shutil.which("gcc") or shutil.which("clang")):
         pytest.skip("needs gcc or clang")
     sources = {path.name: path.read_text() for path in (ROOT / "src/obsbuf/_core").glob("*.[ch]")}
-    points = [(*place, f'DIE("{name}")') for name, place in (KILL_POINTS | LOG_POINTS).items()]
+    places = KILL_POINTS | SEGMENT_POINTS | LOG_POINTS
+    points = [(*place, f'DIE("{name}")') for name, place in places.items()]
     for name, place, code in _CONTROLS + points:
         assert sources[name].count(place) == 1, f"{name} no longer has {place!r}"
         sources[name] = sources[name].replace(place, f"{code} {place}")

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 from obsbuf import DTypeError, Field, Prioritized, ReplayBuffer
-from tests.mutants import KILL_POINTS, LOG_POINTS, SWITCH
+from tests.mutants import KILL_POINTS, LOG_POINTS, SEGMENT_POINTS, SWITCH
 from tests.support import wait_until
 
 WIDTH = 512
@@ -86,8 +86,8 @@ def running(target, *arguments, method="fork"):
         process.join()
 
 
-def lap_a_tiny_ring(prioritized=False, redraws=300):
-    buffer = new_buffer(8, num_envs=2, sampler=Prioritized() if prioritized else None)
+def lap_a_tiny_ring(prioritized=False, redraws=300, **options):
+    buffer = new_buffer(8, num_envs=2, sampler=Prioritized() if prioritized else None, **options)
     write(buffer.writer(), 0, steps=4)
     store, deadline = buffer._storage._store, time.monotonic() + 100
     with running(write, buffer.writer([0]), 1), running(write, buffer.writer([1]), 1):
@@ -168,11 +168,11 @@ def _write_until_killed(writer, run, progress, steps, point):
     write(writer, run, progress)
 
 
-def kill_at_each_point():
+def kill_at_each_point(compress=False):
     """In the build of mutants.py."""
-    buffer, run = new_buffer(3), 0
+    buffer, run = new_buffer(3, compress=compress), 0
     for steps in range(1, 16):
-        for point in KILL_POINTS:
+        for point in KILL_POINTS | SEGMENT_POINTS if compress else KILL_POINTS:
             run, progress = run + 1, counters()
             with running(
                 _write_until_killed, buffer.writer(), run, progress, steps, point
@@ -210,6 +210,14 @@ def follow_a_stream():
     buffer = new_buffer(20)
     write(buffer.writer(), 0, steps=20)
     verify(buffer.sample(200))
+
+
+def read_the_oldest_frames():
+    """Compressed, they lie in a segment that the writer has long left."""
+    buffer, lengths = new_buffer(4, compress=True), random.Random(0).choices((3, 4, 5), k=150)
+    for serial in (15 * run + t for run, length in enumerate(lengths) for t in range(length)):
+        buffer.add(*step([serial]))
+        verify(buffer.sample(30))
 
 
 def verify_windows(batch, offsets, origins):

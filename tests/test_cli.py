@@ -23,6 +23,13 @@ def test_collect_runs_pong_and_shows_progress_then_results():
     assert 100_800 < float(lines["bytes per step"].replace(",", "")) < 1.05 * 100_800
 
 
+def test_collect_compresses():
+    arguments = "ALE/Pong-v5", "--envs", "2", "--steps", "600", "--compress", "--json"
+    report = json.loads(obsbuf("collect", *arguments).stdout)
+    assert (report["compress"], report["steps"]) == (True, 600)
+    assert report["bytes_per_step"] < 100_800 / 40
+
+
 def test_collect_prints_only_json_on_stdout():
     result = obsbuf("collect", "Blackjack-v1", "--envs", "3", "--steps", "100", "--json")
     report = json.loads(result.stdout)

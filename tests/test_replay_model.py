@@ -4,6 +4,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from obsbuf._replay import buffer as replay
 from obsbuf._replay.device import DeviceStorage
+from obsbuf._steps import frames
 from tests.replay_model import ReplayMachine
 from tests.support import linux_only
 
@@ -31,6 +32,12 @@ def test_shared():
 @linux_only
 def test_in_a_file():
     run(25, lambda machine: {"storage": machine.folder})
+
+
+@pytest.mark.core
+def test_compressed(monkeypatch):
+    monkeypatch.setattr(frames, "_LEAST_COMPRESSED", 1)
+    run(25, lambda _: {"device": None, "compress": True})
 
 
 def test_in_tensors(monkeypatch):

@@ -234,8 +234,13 @@ def test_links_and_picks_that_hold_anything_lead_nowhere_outside_the_block():
 
 @pytest.mark.core
 @pytest.mark.parametrize("prioritized", [False, True])
-def test_no_reader_sees_part_of_a_step(prioritized):
-    races.lap_a_tiny_ring(prioritized)
+@pytest.mark.parametrize("compress", [False, True])
+def test_no_reader_sees_part_of_a_step(prioritized, compress):
+    races.lap_a_tiny_ring(prioritized, compress=compress)
+
+
+def test_compressed_frames_last_as_long_as_the_steps_that_look_back_on_them():
+    races.read_the_oldest_frames()
 
 
 def test_a_reader_that_is_stopped_while_the_ring_turns_gets_whole_rows():
@@ -246,9 +251,10 @@ def test_a_refused_step_overwrites_no_live_one():
     races.refuse_a_step()
 
 
-def test_saving_beside_writers_keeps_only_whole_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("obsbuf._replay.settings._PIECE_BYTES", 100_000)
-    buffer = new_buffer(200, num_envs=2, sampler=Prioritized())
+@pytest.mark.parametrize("compress", [False, True])
+def test_saving_beside_writers_keeps_only_whole_steps(compress, tmp_path, monkeypatch):
+    monkeypatch.setattr("obsbuf._replay.saving.PIECE_BYTES", 100_000 // (1 + 300 * compress))
+    buffer = new_buffer(200, num_envs=2, sampler=Prioritized(), compress=compress)
     with running(write, buffer.writer([0]), 1), running(write, buffer.writer([1]), 1):
         wait_until(lambda: len(buffer) == 200, "the buffer to fill")
         for _ in range(10):
@@ -259,9 +265,12 @@ def test_saving_beside_writers_keeps_only_whole_steps(tmp_path, monkeypatch):
                 verify(loaded.sample_sequences(100, 2))
 
 
-@pytest.mark.parametrize("scenario", ["kill_at_each_point", "kill_in_a_priority_update"])
+@pytest.mark.parametrize(
+    "scenario",
+    ["kill_at_each_point()", "kill_at_each_point(compress=True)", "kill_in_a_priority_update()"],
+)
 def test_a_kill_at_each_point_of_the_protocol(scenario, mutant):
-    mutants.run(mutant, f"tests.races.{scenario}()")
+    mutants.run(mutant, f"tests.races.{scenario}")
 
 
 @pytest.mark.parametrize(
@@ -274,6 +283,7 @@ def test_a_kill_at_each_point_of_the_protocol(scenario, mutant):
         ("no spare slot", "refuse_a_step()"),
         ("publish before copying", "kill_writers(500)"),
         ("share unseen", "follow_a_stream()"),
+        ("give back early", "read_the_oldest_frames()"),
         ("no repair", "kill_at_each_point()"),
     ],
 )

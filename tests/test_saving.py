@@ -14,7 +14,8 @@ from obsbuf._replay.saved import SavedSteps
 from tests.support import ROOT, assert_same, linux_only
 from tests.test_replay import NO, SERIAL, as_dict, counting
 
-KEPT = ROOT / "tests/data/replay-1.h5"
+KEPT = ROOT / "tests/data/replay-2.h5"
+VERSIONS = [ROOT / "tests/data/replay-1.h5", KEPT]
 
 
 def small_buffer():
@@ -52,8 +53,9 @@ def assert_equal_contents(found, expected):
     assert_same(tuple(found), tuple(expected))
 
 
-def test_the_kept_file_of_each_version_opens_and_goes_on():
-    assert_equal_contents(contents(ReplayBuffer.load(KEPT)), contents(small_buffer()))
+@pytest.mark.parametrize("path", VERSIONS, ids=lambda path: path.name)
+def test_the_kept_file_of_each_version_opens_and_goes_on(path):
+    assert_equal_contents(contents(ReplayBuffer.load(path)), contents(small_buffer()))
 
 
 def test_without_the_generators_state_the_samples_would_differ():
@@ -114,7 +116,7 @@ def link_elsewhere(file, _):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda file, _: file.attrs.update(version=2), "upgrade obsbuf"),
+        (lambda file, _: file.attrs.update(version=3), "upgrade obsbuf"),
         (lambda file, _: file.attrs.pop("format"), "not a saved replay buffer"),
         (lambda file, _: file["action"].resize(3, 0), "lengths disagree"),
         (lambda file, _: file["action"].__setitem__(..., 0), "checksum of action"),
@@ -128,16 +130,13 @@ def test_a_file_that_is_not_as_described_is_refused(change, message, tmp_path):
         ReplayBuffer.load(edited(tmp_path, change))
 
 
-def test_damage_is_reported_or_harmless(tmp_path):
-    data, expected, path, refused = (
-        KEPT.read_bytes(),
-        contents(small_buffer()),
-        tmp_path / "damaged.h5",
-        0,
-    )
+@pytest.mark.parametrize("name", ["1", "2", "compressed-2", "joined-2"])
+def test_damage_is_reported_or_harmless(name, tmp_path):
+    kept, path, refused = ROOT / f"tests/data/replay-{name}.h5", tmp_path / "damaged.h5", 0
+    data, expected = kept.read_bytes(), contents(ReplayBuffer.load(kept))
     flips = [
         data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]
-        for at in range(0, len(data), 41)
+        for at in range(0, len(data), len(data) // 400 | 1)
     ]
     holes = [data[:at] + bytes(64) + data[at + 64 :] for at in range(0, len(data) - 64, 397)]
     for damaged in [*flips, *holes, *(data[:at] for at in range(0, len(data), 997))]:
@@ -154,17 +153,12 @@ def test_damage_is_reported_or_harmless(tmp_path):
 
 
 def test_without_checksums_damage_is_read_as_data(tmp_path, monkeypatch):
-    def create_unchecked(*arguments, create=h5py.Group.create_dataset, **options):
-        return create(*arguments, **options | {"fletcher32": False, "shuffle": True})
-
-    monkeypatch.setattr(h5py.Group, "create_dataset", create_unchecked)
-    monkeypatch.setattr(h5py.Dataset, "fletcher32", True)
     small_buffer().save(path := tmp_path / "saved.h5")
     with h5py.File(path) as file:
         at = file["action"].id.get_chunk_info(0).byte_offset
     (data := bytearray(path.read_bytes()))[at] ^= 64
     path.write_bytes(data)
-    with pytest.raises(ValueError, match="checksum of action"):  # the header has a second one
+    with pytest.raises(ValueError, match="checksum of action"):
         ReplayBuffer.load(path)
     monkeypatch.setattr(SavedSteps, "verify", lambda _: None)
     assert 3 ^ 64 in ReplayBuffer.load(path).sample(500).action

@@ -101,12 +101,14 @@ def test_ray_listens_on_loopback_only():
     assert all(host.endswith("0100007F") for host in hosts), hosts
 
 
-def test_it_holds_what_one_buffer_would():
+@pytest.mark.parametrize("compress", [False, True])
+def test_it_holds_what_one_buffer_would(compress):
     obs = {"stack": Field("T=3 4200", "uint8", history="T"), "state": Field("2", "float32")}
     options = {"obs": obs, "action": COUNT, "extras": {"x": COUNT}, "num_envs": 5, "n_step": 3}
     options |= {"gamma": 0.5, "autoreset_mode": "NextStep", "device": None}
     one, rng = ReplayBuffer(100, **options), np.random.default_rng(0)
     now = {"stack": np.zeros((5, 3, 4200), np.uint8), "state": np.zeros((5, 2), np.float32)}
+    options["compress"] = compress
     with make(100, **options, shards=3) as buffer, warnings.catch_warnings(action="ignore"):
         for t in range(150):
             envs = rng.permutation(5)[: rng.integers(1, 9)]
@@ -136,6 +138,23 @@ def test_it_holds_what_one_buffer_would():
             ]
             tables.append(tuple(leaf[rows] for leaf in leaves))
         assert_same(*tables)
+
+
+def test_compressed_shards_stay_small_and_so_does_their_save(tmp_path):
+    frames = np.zeros((2, 904, 84, 84), np.uint8)
+    frames[:, np.arange(904), np.arange(904) % 84, 5] = 7
+    stack, no = Field("T=4 H=84 W=84", "uint8", history="T"), [False] * 2
+    with make(1800, obs=stack, compress=True) as buffer:
+        for t in range(900):
+            buffer.add(frames[:, t : t + 4], [t, t], [0, 0], frames[:, t + 1 : t + 5], no, no)
+        buffer.save(tmp_path)
+    with ShardedReplayBuffer.load(tmp_path) as loaded:
+        batch = loaded.sample(50)
+        assert_same(batch.next_obs[:, 3], frames[0, batch.action + 4])
+        nbytes = in_actor(loaded._connection.shards[0], lambda self: self._buffer.nbytes)
+    assert (
+        max(nbytes, *(path.stat().st_size for path in tmp_path.iterdir())) < frames[0].nbytes / 30
+    )
 
 
 def test_a_new_writer_drops_the_row_that_only_resets_the_env():

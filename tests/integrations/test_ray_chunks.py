@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from obsbuf import Field, ReplayBuffer
-from obsbuf._distributed.chunks import ChunkReader, Outbox
+from obsbuf._distributed.chunks import Outbox, layout_of
+from obsbuf._replay.pieces import IMPORT_RUN
 from obsbuf._steps.frames import stack_of
 from tests.support import assert_same, random_values
 
@@ -27,11 +28,14 @@ FIELDS = [
 
 def unpacked(chunk, layout):
     """The steps of each lane, one by one."""
-    reader, row = ChunkReader(pickle.loads(pickle.dumps(chunk)), layout), 0
+    chunk, row = pickle.loads(pickle.dumps(chunk)), 0
+    shard = Outbox(layout, 1, 20)
     for lane, start, stop in chunk.spans:
-        for steps, firsts in reader.pieces(row, row := row + stop - start):
-            leaves = layout.plan.conform(steps, firsts.shape)
-            yield from ((lane, [leaf[i] for leaf in leaves]) for i in range(len(firsts)))
+        run = np.array([(0, row, row := row + stop - start, True)], IMPORT_RUN)
+        shard.import_(layout_of(layout), chunk.piece, run)
+        indices = shard.settings.indices(0, shard.lane(0).count + np.arange(start - stop, 0))
+        leaves = shard.reader(layout.plan.fields)(indices).values()
+        yield from ((lane, [leaf[i] for leaf in leaves]) for i in range(len(indices)))
 
 
 def moved_on(rng, field, value):
@@ -49,7 +53,7 @@ def moved_on(rng, field, value):
 def test_chunks_hold_exactly_the_steps_that_were_added(fields, length, seed):
     rng, envs = np.random.default_rng(seed), 3
     action = FIELDS[-(seed % 2)]
-    layout = ReplayBuffer(1, obs=tuple(fields), action=action)._settings
+    layout = ReplayBuffer(1, obs=tuple(fields), action=action, compress=seed % 3 == 0)._settings
     outbox, sent = Outbox(layout, envs, length), np.zeros(envs, np.int64)
 
     def fresh(field):
@@ -87,3 +91,14 @@ def test_a_stack_travels_as_little_more_than_one_frame():
         outbox.add((obs, after, [False], [False], [1.0], [0], {}), None)
     chunk = outbox.chunk(*np.array([[0], [0], [0], [64]]))
     assert len(pickle.dumps(chunk)) < 1.1 * 64 * 84 * 84
+
+
+def test_compressed_steps_travel_compressed():
+    stack = Field("T=4 H=84 W=84", "uint8", history="T")
+    outbox = Outbox(ReplayBuffer(1, obs=stack, action=FIELDS[0], compress=True)._settings, 1, 64)
+    frames = np.zeros((1, 68, 84, 84), np.uint8) + np.arange(84, dtype=np.uint8) // 20
+    frames[0, np.arange(68), np.arange(68)] = 200
+    for t in range(64):
+        obs, after = frames[:, t : t + 4], frames[:, t + 1 : t + 5]
+        outbox.add((obs, after, [False], [False], [1.0], [0], {}), None)
+    assert len(pickle.dumps(outbox.chunk(*np.array([[0], [0], [0], [64]])))) < 64 * 84 * 84 / 10

@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 
 import gymnasium
@@ -74,7 +75,10 @@ OPTIONS = [
 
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_everything_read_is_what_tianshous_own_buffer_gives(options, nested):
+@pytest.mark.parametrize("compress", [False, True])
+def test_everything_read_is_what_tianshous_own_buffer_gives(options, nested, compress, monkeypatch):
+    monkeypatch.setattr("obsbuf._steps.frames._LEAST_COMPRESSED", 1)
+
     def run(kind):
         buffer = kind(14, ENVS, **options)
         for t, step in enumerate(steps(40, nested)):
@@ -88,8 +92,21 @@ def test_everything_read_is_what_tianshous_own_buffer_gives(options, nested):
                 yield buffer.sample(5), buffer.sample(0), buffer[slots.tolist()]
                 yield buffer.get(slots, "obs", stack_num=2), buffer[int(slots[0])].obs
 
-    for ours, theirs in zip(run(VectorReplayBuffer), run(data.VectorReplayBuffer), strict=True):
+    adapter = functools.partial(VectorReplayBuffer, compress=compress)
+    for ours, theirs in zip(run(adapter), run(data.VectorReplayBuffer), strict=True):
         assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("options", [{"obs": Field("T=4 84 84", "uint8", history="T")}, ATARI])
+def test_compressed_frames_take_little_memory(options):
+    buffer, no = VectorReplayBuffer(300, 1, compress=True, **options), np.zeros(1, bool)
+    frames = np.zeros((1, 304, 84, 84), np.uint8)
+    frames[0, np.arange(304), np.arange(304) % 84, 3] = 9
+    for t in range(300):
+        obs = {"obs": frames[:, t : t + 4], "obs_next": frames[:, t + 1 : t + 5]}
+        buffer.add(Batch(**obs, act=[t], rew=[0.0], terminated=no, truncated=no))
+    assert buffer._observations._buffer.nbytes < 300 * 84 * 84 / 10
+    assert_same(buffer[[200]].obs, frames[:, 200:204])
 
 
 def test_one_step_has_tianshous_types_and_an_envs_own_buffer_only_counts():
@@ -205,7 +222,7 @@ def _through_hdf5(buffer, path):
 
 
 @pytest.mark.parametrize("count", [0, 20])
-@pytest.mark.parametrize("options", [{"nested": True}, ATARI], ids=str)
+@pytest.mark.parametrize("options", [{"nested": True}, ATARI, ATARI | {"compress": True}], ids=str)
 @pytest.mark.parametrize(
     "clone",
     [lambda b, _: pickle.loads(pickle.dumps(b)), lambda b, _: copy.deepcopy(b), _through_hdf5],

@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import os
 import random
 import signal
 import sys
@@ -23,11 +24,11 @@ def interrupt(action, point):
 
     Returns how many were passed, and the error, which a notebook would keep.
     """
-    passed = 0
+    passed, pid = 0, os.getpid()  # a forked worker inherits the count
 
     def count(frame, event, _):
         nonlocal passed
-        if event in ("call", "c_return") and (passed := passed + 1) == point:
+        if event in ("call", "c_return") and (passed := passed + 1) == point and os.getpid() == pid:
             signal.raise_signal(signal.SIGINT)
 
     try:

@@ -26,18 +26,21 @@ def held():
     return leak_counts(), len(list(Path("/proc/self/fd").iterdir())), sorted(Path().iterdir())
 
 
-def kill_writers(kills, seed, in_a_file):
+def kill_writers(kills, seed, in_a_file, compress):
     options = {"storage": Path("steps"), "sampler": Prioritized()} if in_a_file else {}
     before = held()
-    counts = races.kill_writers(kills, seed, **options)
+    counts = races.kill_writers(kills, seed, compress=compress, **options)
     assert held() == before, "a leak"
     return counts
 
 
+@pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize("in_a_file", [False, True])
-def test_killed_writers_lose_only_the_step_in_progress_and_block_no_one(campaign, in_a_file):
+def test_killed_writers_lose_only_the_step_in_progress_and_block_no_one(
+    campaign, in_a_file, compress
+):
     least = campaign.size(50, 1000)
-    kills, inside = campaign.run(kill_writers, least, campaign.seed, in_a_file)
+    kills, inside = campaign.run(kill_writers, least, campaign.seed, in_a_file, compress)
     assert inside >= least / 20
     campaign.counts.update({"writers killed": kills, "... inside add": inside})
 

@@ -19,7 +19,7 @@ from obsbuf import Field
 from obsbuf._checked.tracing import Kind
 from obsbuf._contract.values import quick_array
 from obsbuf._core import native
-from obsbuf._steps.frames import frame_shape, stack_of
+from obsbuf._steps.frames import frame_spec, pixel_bytes, stack_of
 from tests import mutants
 from tests.stress.arguments import MAPPINGS, fenced, fenced_bytes, spoiled, strided
 from tests.support import DTYPES, assert_same, in_fork, random_values
@@ -144,10 +144,14 @@ class Stores:
         )
         self.fields = [*self.obs, *self.obs, flag, flag, reward, rng.field(99)]
         self.n_step, self.prioritized = rng.choice((1, 1, 2, 99)), rng.random() < 0.5
+        self.pixels = [
+            pixel_bytes(f) if f.shape and all(f.shape) and rng.random() < 0.5 else 0
+            for f in self.obs
+        ]
         self.store = store = rng.call(
             native.Store,
             plan=native.Plan(*plan_arguments(self.fields)),
-            stacks=tuple(map(stack_of, self.obs)),
+            stacks=tuple((*stack_of(f), p) for f, p in zip(self.obs, self.pixels, strict=True)),
             reward_leaves=1,
             envs=self.envs,
             capacity=self.capacity,
@@ -167,7 +171,7 @@ class Stores:
         for lane in rng.sample(range(self.envs + 1), 2):
             rng.call(store.set_lane, lane, rng.choice((0, 2**31 - 2, 2**32 - 2)), False, True)
         calls = [self.add] * 4 + [self.extend, self.sample, self.gather, self.find, self.others]
-        calls += [self.update]
+        calls += [self.update, self.move]
         for _ in range(rng.randrange(30)):
             with contextlib.suppress(*refusals):
                 rng.choice(calls)()
@@ -179,12 +183,17 @@ class Stores:
             raise MemoryError
         block = fenced_bytes(self.rng, -(-size // 64) * 64)
         self.records = block[last_ring - self.envs * (self.capacity + 2) * record :]
+        self.segments = block[overflow:]
         return block, -1
 
     def row(self, lane):
         """Its obs mostly goes on from the last, and its stacks mostly move on by a frame."""
         rng, n = self.rng, len(self.obs)
         row = [rng.values(field.shape, field.dtype.name) for field in self.fields]
+        if rng.random() < 0.7:  # which compresses
+            row[: 2 * n] = (
+                np.asarray(v * (rng.numpy.random(v.shape) < 0.02)) for v in row[: 2 * n]
+            )
         for i, field in enumerate(self.obs):
             if lane in self.last and rng.random() < 0.8:
                 row[i] = self.last[lane][n + i] * np.array(rng.random() < 0.9)
@@ -233,11 +242,6 @@ class Stores:
             columns = [("index", 0, (), "i8")]
             columns += [(kind, 0, (), dtype) for kind, dtype in notes.items()]
             columns += [("field", n, f.shape, f.dtype) for n, f in enumerate(self.fields)]
-            for n, field in enumerate(self.obs):
-                columns += [
-                    ("new_frame", n, frame_shape(field), field.dtype),
-                    ("whole", n, (2,), "?"),
-                ]
             columns[1:] = rng.sample(columns[1:], rng.randrange(len(columns)))
             described = tuple((kind, n, index + i) for i, (kind, n, *_) in enumerate(columns))
             windows.append((np.array(offsets, np.int64).tobytes(), is_return, described))
@@ -289,7 +293,8 @@ class Stores:
             if picks := rng.call(self.store.find, reading, indices, rng.random() < 0.5):
                 is_stored = rng.sound and self.store.find(reading, indices, False) is not None
                 arguments = reading, picks, self.n_step, 0.5
-                self.fill(self.store.gather, targets, 3, *arguments, is_sound=is_stored)
+                with contextlib.suppress(() if rng.sound else ValueError):  # for other indices
+                    self.fill(self.store.gather, targets, 3, *arguments, is_sound=is_stored)
             before, after = (fenced(rng, np.zeros(3, np.int64)) for _ in range(2))
             if rng.call(self.store.extent, indices, before, after) and rng.sound:
                 assert ((before >= 0) & (after >= 0) & (before + after < 3 * self.capacity)).all()
@@ -310,11 +315,50 @@ class Stores:
             for index, value in zip(indices[mask], values[mask], strict=True) if done else ():
                 self.steps[index] = [*self.steps[index][:leaf], value]
 
+    def move(self):
+        """The steps of one lane, through tables, to the end of another."""
+        rng, n, room = self.rng, len(self.obs), self.rng.choice((1, 3, 20))
+        columns = [(room, 8)] * 2 * n + [
+            (room, f.dtype.itemsize * math.prod(f.shape)) for f in self.fields[2 * n :]
+        ]
+        columns += [(room, 1), (room, 4)]
+        for field, pixel in zip(self.obs, self.pixels, strict=True):
+            columns.append(
+                (room * stack_of(field)[1] + 1, 16 if pixel else frame_spec(field).nbytes)
+            )
+        columns += [(rng.choice((700, 99_999)), 1)] * n
+        places = np.array([(number, 0) for number in range(len(columns))])
+        places[len(self.fields) + 1, 0] *= 1 if self.prioritized else -1
+        places, base = fenced(rng, places), rng.choice((0, 77))
+        tables = tuple((fenced(rng, np.zeros(shape, np.uint8)), base) for shape in columns)
+        source, lane = (rng.randint(0, self.envs) for _ in range(2))
+        oldest, count = np.frombuffer(self.store.spans(), np.int64).reshape(-1, 2)[source].tolist()
+        run = fenced(rng, np.array([source, oldest, count - oldest, 0, 0]))
+        rooms = tuple(
+            (t[: -native.SLACK_BYTES] if i >= len(tables) - n else t, base)
+            for i, (t, _) in enumerate(tables)
+        )
+        rng.call(self.store.export, places, rooms, run)
+        is_sound, rows, before = rng.sound, int(run[3]), self.counts()
+        if is_sound and self.is_sound and rng.random() < 0.3:
+            is_sound, table = False, rng.choice(tables)[0]
+            table[rng.numpy.random(table.shape) < 0.1] = rng.choice((0, 1, 255))
+        result = rng.call(
+            self.store.import_, places, tables, fenced(rng, np.array([lane, 0, rows, 1]))
+        )
+        self.is_sound &= (is_sound and rng.sound) or before == self.counts()
+        for row in range(self.counts()[lane] - before[lane]) if self.is_sound else ():
+            step = self.steps[(oldest + row) * (self.envs + 1) + source]
+            self.steps[(before[lane] + row) * (self.envs + 1) + lane] = step
+        if self.is_sound and is_sound and rng.sound:
+            assert result in (0, -1)  # which asks for memory
+
     def others(self):
         rng, store = self.rng, self.store
         rng.call(store.lane, rng.randint(0, self.envs))
         rng.call(store.lend, False)
         rng.call(store.enlist)
+        rng.call(store.grown_bytes)
         rng.call(store.mass, self.reading()[0])
         if rng.random() < 0.3:
             rng.call(store.clear)
@@ -325,10 +369,29 @@ class Stores:
         rng, (reading, targets) = self.rng, self.reading()
         if drawn := self.store.draw(reading, 5):
             links = np.array(rng.choices((0, 1, 2, 3, 4, 9, 40, 2**31, 2**32 - 1), k=61), np.uint32)
-            self.records[:] = np.resize(links.view(np.uint8), len(self.records))
+            garbage = self.segments if rng.random() < 0.3 else self.records
+            garbage[:] = np.resize(links.view(np.uint8), len(garbage))
             rng.call(
                 self.store.gather, self.arrays(targets, 5), reading, drawn[0], self.n_step, 0.5
             )
+
+
+def frames(rng):
+    """Any bytes decode to something, within their slack."""
+    size, pixel, count = (
+        rng.choice((1, 7, 511, 512, 513, 5000)),
+        rng.randint(1, 8),
+        rng.randrange(9999),
+    )
+    kinds = np.array(rng.choice(([0, 1, 255], [255], [0, 0, 0, 1, 128], range(256))), np.uint8)
+    encoded = fenced(rng, rng.numpy.choice(kinds, count + native.SLACK_BYTES))
+    ends = np.sort(rng.numpy.integers(0, count + 1, (5, 2)))
+    ends[1:, 0] *= rng.random() < 0.5
+    ends[-1, 1] = count
+    out = fenced(rng, np.zeros((5, size), np.uint8))
+    arguments = encoded, 3, size, pixel
+    assert rng.call(native.decode_frames, out, fenced(rng, ends + 3), *arguments) or not rng.sound
+    assert not native.decode_frames(out, ends + 4, *arguments)
 
 
 def rollouts(rng):
@@ -427,7 +490,8 @@ def tracers(rng):
 
 
 FUZZERS = {
-    each.__name__: each for each in (copies, plans, layouts, Stores, rollouts, system, tracers)
+    each.__name__: each
+    for each in (copies, plans, layouts, Stores, frames, rollouts, system, tracers)
 }
 
 
@@ -475,6 +539,9 @@ CONTROLS = {
     "the picks are not those of this batch": "Stores",
     "the targets do not hold one batch": "Stores",
     "no clamp": "Stores",
+    "no clamp of handles": "Stores",
+    "a column does not fit its table": "Stores",
+    "expected room for each frame": "frames",
     "the arrays do not hold one rollout": "rollouts",
     "a row lies outside its column": "rollouts",
     "a counter takes 8 aligned bytes": "system",
@@ -488,7 +555,9 @@ def fuzz_without_each_check():
         os.environ[mutants.SWITCH] = check
         signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # in place of a sanitizer's report
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        fuzz(CONTROLS[check], 0, 2000)
+        for seed in range(2000):
+            with contextlib.suppress(Exception):  # the check may have left one set
+                FUZZERS[CONTROLS[check]](Fuzzer(seed))
 
     for check in CONTROLS:
         # malloc aborts if the overrun reaches its records before a forbidden page.

@@ -120,6 +120,33 @@ def test_memory_descriptors_mappings_and_threads_stay_flat(campaign, shared):
     campaign.counts.update({f"... growth in {name}": max(0, n) for name, n in growth.items()})
 
 
+def turn_noisy_and_back(steps, shared, envs=64, length=64):
+    """Returns the growth of the memory when the frames are flat, and when they are noise."""
+    stack, zeros = Field("T=2 1024", "uint8", history="T"), np.zeros(envs, int)
+    options = {"num_envs": envs, "device": None, "shared": shared, "compress": True}
+    buffer = ReplayBuffer(4 * length * envs, obs=stack, action=Field((), "int64"), **options)
+    noise = np.random.default_rng(0).integers(0, 256, (envs, length + 2, 1024), np.uint8)
+    laps, readings = max(6, steps // (2 * ROUNDS * length * envs) + 1), []
+    for frames in (noise * (np.arange(1024) < 9).astype(np.uint8), noise) * ROUNDS:
+        for t in [*range(length)] * laps:
+            obs, next_obs = frames[:, t : t + 2], frames[:, t + 1 : t + 3]
+            buffer.add(obs, zeros + t, zeros, next_obs, zeros + (t == length - 1), zeros)
+        batch = buffer.sample(64)
+        assert (batch.next_obs[:, 1] == frames[batch.index % (envs + 1), batch.action + 2]).all()
+        readings.append(held_by(os.getpid())[0])
+    rounds = np.reshape(readings, (ROUNDS, 2))
+    assert (rounds[:, 1] - rounds[:, 0] > 0.7 * 4 * length * envs * 1024).all(), "none came back"
+    return (rounds[-3:].min(0) - rounds[3:6].max(0)).tolist()
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_compressed_memory_stays_flat_when_the_data_turns_noisy_and_back(campaign, shared):
+    steps = campaign.size(600_000, 10_000_000)
+    growth = campaign.run(turn_noisy_and_back, steps, shared, env=NO_QUARANTINE)
+    assert max(growth) <= ALLOWED_GROWTH["bytes"]
+    campaign.counts.update({"compressed steps": steps, "... their growth": max(0, *growth)})
+
+
 def soak_and_leak():
     def leak():
         threading.Thread(target=threading.Event().wait, daemon=True).start()

@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -34,6 +34,7 @@ def collect(
     device: Annotated[str, typer.Option(help="Where batches arrive.")] = "auto",
     out: Annotated[Path | None, typer.Option(help="Save the buffer in this new file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+    compress: Annotated[bool, typer.Option("--compress", help="Compress the frames.")] = False,
 ) -> None:
     """Run envs with random actions, store every step, and sample batches as a learner would."""
     with reported(ImportError, ValueError):
@@ -42,8 +43,8 @@ def collect(
         vector = VectorEnv([functools.partial(make_env, env_id)] * envs)
     with vector, reported(), _advice_for_this_command():
         device = resolve_device(device)
-        action = vector.single_action_space
-        buffer = ReplayBuffer(steps, obs=vector.schema, action=action, num_envs=envs, device=device)
+        declared: dict[str, Any] = {"obs": vector.schema, "action": vector.single_action_space}
+        buffer = ReplayBuffer(steps, **declared, num_envs=envs, device=device, compress=compress)
         seconds, batches = _fill(buffer, vector)
     if out is not None:
         with reported(OSError):
@@ -58,6 +59,7 @@ def collect(
         "bytes_per_step": buffer.nbytes / len(buffer),
         "batches": batches,
         "device": device,
+        "compress": compress,
         "kernel": native.KERNEL,
     }
     if as_json:

@@ -53,6 +53,7 @@ static bool read_track(Track *track, const Leaf *leaf, PyObject *stack) {
 static bool lay_out_record(Store *store, PyObject *stacks) {
     const Leaf *leaves = store->plan->leaves;
     ptrdiff_t depth = 1, alignment = 4;
+    store->stack_bytes = sizeof(Handle); /* `zeros` serves as one too */
     for (Py_ssize_t i = 0; i < store->obs_leaves; i++) {
         Track *track = &store->tracks[i];
         if (!read_track(track, &leaves[i], PyTuple_GetItem(stacks, i))) return false;

@@ -78,14 +78,15 @@ def replacing_hdf5(path: str | os.PathLike[str]) -> Iterator[tuple[Any, Callable
         give_up_if_hurried()
         sink.check()
 
-    with using_h5py() as h5py, replacing(path) as file:
+    # Held over the renaming too, in which an interrupt could leave the draft's lock behind.
+    with using_h5py() as h5py, HeldSignals() as signals, replacing(path) as file:
         sink = _Sink(file, os.fspath(path))
-        with HeldSignals() as signals:
-            try:
-                with h5py.File(sink, "w", libver=("v110", "v110")) as opened:
-                    yield opened, check
-            finally:
-                sink.check()  # also in place of whatever the lost writes led to
+        try:
+            with h5py.File(sink, "w", libver=("v110", "v110")) as opened:
+                yield opened, check
+        finally:
+            sink.check()  # also in place of whatever the lost writes led to
+        signals.handle()
 
 
 class _Sink:

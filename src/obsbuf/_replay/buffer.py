@@ -402,6 +402,10 @@ class ReplayBuffer(AddCall, ReadCalls):
                 self._settings = settings
 
     @property
+    def compress(self) -> bool:
+        return self._settings.compress
+
+    @property
     def sampler(self) -> Prioritized | None:
         """Set its `beta` to anneal the weights."""
         return self._sampler

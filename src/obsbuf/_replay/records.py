@@ -32,7 +32,7 @@ _UNSHARED = (
     "Each episode's first obs takes room of its own, as do frames that match no earlier ones: "
     "lower the capacity."
 )
-_INCOMPRESSIBLE = "Compressed frames take as much room as they have detail: lower the capacity."
+_INCOMPRESSIBLE = "Frames take more room the more they change. Lower the capacity."
 _LENT = "The steps from `extend` took the memory that was set aside for the envs."
 
 

@@ -212,7 +212,7 @@ class Mixture(ReadCalls):
             }
             for batch in batches.values()
         ]
-        tasks = [each.pop("task") for each in given]
+        tasks: list[Any] = [each.pop("task") for each in given]
         joined = Batch(**map_leaves(join, *given))
         if None not in tasks:
             joined.task = [

@@ -21,9 +21,14 @@ _READ_ONLY = "Stored observations share their memory, and cannot be changed in p
 
 
 class Observations:
-    """The leaves of `obs`, then those of `next_obs`, for `size` slots that `envs` share equally."""
+    """The leaves of `obs`, then those of `next_obs`, for `size` slots that `envs` share equally.
 
-    def __init__(self, schema: Schema, size: int, envs: int) -> None:
+    Without `has_next`, each step is an episode that has its one observation on both sides.
+    """
+
+    def __init__(
+        self, schema: Schema, size: int, envs: int, compress: bool, has_next: bool
+    ) -> None:
         nothing = Schema(Branch({}))
         self.indices = np.full(size, -1)  # the buffer's, for each slot that is filled
         self._counts = [0] * envs
@@ -35,18 +40,22 @@ class Observations:
                 reward=offering(Field((), "bool"), capacity="total_size"),
                 num_envs=envs,
                 device=None,
-            )
+                compress=compress,
+            ),
+            has_next,
         )
 
-    def _open(self, buffer: ReplayBuffer) -> None:
+    def _open(self, buffer: ReplayBuffer, has_next: bool) -> None:
         self._buffer, self._settings = buffer, (settings := buffer._settings)
-        columns = settings.fields("obs", "next_obs")
+        columns = settings.fields("obs", "next_obs") if has_next else settings.fields("obs")
         self._read = buffer._open().reader(columns, is_batch=True)
         self._rewards = np.ones(settings.envs, bool)  # no row is to be taken for a next-step reset
         self.fields = list(columns.values())
 
     def add(self, obs: Any, next_obs: Any, done: Array, envs: list[int], slots: list[int]) -> None:
-        step = Step(obs, next_obs, done, done, self._rewards[: len(envs)], {}, {})
+        ones = self._rewards[: len(envs)]
+        next_obs, done = (obs, ones) if next_obs is None else (next_obs, done)
+        step = Step(obs, next_obs, done, done, ones, {}, {})
         self._buffer._open().add(step, envs)
         for env, slot in zip(envs, slots, strict=True):
             self.indices[slot] = self._settings.indices(env, self._counts[env])
@@ -71,11 +80,11 @@ class Observations:
             self._buffer.save(path := Path(folder, "observations.h5"))
             return self.indices, self._counts, path.read_bytes()
 
-    def __setstate__(self, state: tuple[Array, list[int], bytes]) -> None:
+    def __setstate__(self, state: tuple[Array, list[int], bytes], has_next: bool = True) -> None:
         self.indices, self._counts, saved = state
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "observations.h5")).write_bytes(saved)
-            self._open(ReplayBuffer.load(path))
+            self._open(ReplayBuffer.load(path), has_next)
 
 
 class Column(NDArrayOperatorsMixin):

@@ -27,7 +27,7 @@ class ReplayBufferSamples(NamedTuple):
 
 
 class ReplayBuffer(Transitions):
-    """In place of `cleanrl_utils.buffers.ReplayBuffer`, with the same arguments."""
+    """In place of `cleanrl_utils.buffers.ReplayBuffer`, with its arguments and `compress`."""
 
     _warnings = Transitions._warnings | {LOOKS_NEXT_STEP: _RESET_ROWS}
 

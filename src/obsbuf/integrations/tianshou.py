@@ -49,6 +49,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
     Args:
         obs, action: One env's value as it is stored: a schema, a field or a space. By default,
             shapes and dtypes are those of the first step.
+        compress: Store observations compressed, without loss.
 
     The other arguments are Tianshou's.
     """
@@ -67,6 +68,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         random_seed: int = 42,
         obs: Any = None,
         action: Any = None,
+        compress: bool = False,
     ) -> None:
         super().__init__(
             whole_number("total_size", total_size, least=1),
@@ -79,6 +81,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         )
         self._random_state = np.random.RandomState(random_seed)  # Tianshou's is always 42
         self._declared = [_declared("obs", obs, not ignore_obs_next), _declared("action", action)]
+        self._compress = flag("compress", compress)
         self._plan: Plan | None = None  # of the parts that have fixed fields and plain columns
         self._observations: Observations | None = None
         self._unchecked = np.zeros(self.maxsize, bool)  # by `hasnull`
@@ -98,7 +101,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         places = [env * size + children[env]._insertion_idx for env in envs]
         slots = np.array(places, np.int64)
         if observations is not None:
-            observations.add(step["obs"], step["obs_next"], done, envs, places)
+            observations.add(step["obs"], step.get("obs_next"), done, envs, places)
 
         # Nothing is refused from here on.
         for parent, key, column, rows in writes:
@@ -148,6 +151,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             batch.__dict__[key] = _take(column, stacks if key in _STACKED else slots, leaves)
         if not self._save_obs_next:
             after = self._stacks(self._moved(self.next, slots), self.stack_num)
+            leaves = self._observations.read(after) if self._observations else []
             batch.__dict__["obs_next"] = _take(self._meta.obs, after, leaves)
         if not slots.ndim:  # a Batch's constructor turns its own scalars into arrays
             scalars = {key: part for key, part in batch.items() if isinstance(part, np.generic)}
@@ -215,12 +219,12 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_declared" not in state:
             raise ValueError("Tianshou's own buffer saved this: load it with that class.")
-        super().__setstate__(state := read_state("Tianshou buffer", state))
+        super().__setstate__(state := {"_compress": False} | read_state("Tianshou buffer", state))
         self._declared = [schema and schema._tree for schema in state["_declared"]]
         self._plan = state["_plan"] and state["_plan"]._plan
         if saved := state["_observations"]:
             shared = self._observations = Observations.__new__(Observations)
-            shared.__setstate__(saved)
+            shared.__setstate__(saved, self._save_obs_next)
             self._meta = _mapped(self._meta, lambda _, c: c if c.ndim else Column(shared, int(c)))
         if self._plan:
             self._set_batch_for_children()
@@ -254,13 +258,16 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             for key, declared in zip(("obs", "act"), self._declared, strict=True)
         }
         trees |= {"rew": _REWARD, "terminated": FLAG, "truncated": FLAG}
-        obs = trees.pop("obs") if self._save_obs_next else None
+        obs = trees.pop("obs") if self._save_obs_next or self._compress else None
         plan, observations, meta = Plan(Branch(trees)), None, Batch()
         sizes = {path: spec.nbytes for path, spec in plan.specs_by_path((self.maxsize,)).items()}
         require_memory(f"A buffer of {self.maxsize:,} steps", sizes, "Lower total_size.")
         if obs is not None:
-            shared = observations = Observations(Schema(obs), self.maxsize, self.buffer_num)
-            pair = nester(Branch({"obs": obs, "obs_next": obs}))
+            options = self.maxsize, self.buffer_num, self._compress, self._save_obs_next
+            shared = observations = Observations(Schema(obs), *options)
+            pair = nester(
+                Branch(dict.fromkeys(("obs", "obs_next")[: 1 + self._save_obs_next], obs))
+            )
             meta = _mapped(pair(range(len(shared.fields))), lambda _, leaf: Column(shared, leaf))
         return plan, observations, meta
 

@@ -64,6 +64,7 @@ class Transitions:
     buffer_size: Any = Fixed()
     n_envs: Any = Fixed()
     n_steps: Any = Fixed()
+    compress: Any = Fixed()
     observations: Any = _Absent()
     next_observations: Any = _Absent()
     actions: Any = _Absent()
@@ -81,6 +82,8 @@ class Transitions:
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
+        *,
+        compress: bool = False,
     ) -> None:
         import torch
 
@@ -94,6 +97,7 @@ class Transitions:
         self.handle_timeout_termination = flag(
             "handle_timeout_termination", handle_timeout_termination
         )
+        self.compress = flag("compress", compress)
         self._unsaid = dict(self._warnings)
         self._declare()
         self.reset()
@@ -117,7 +121,7 @@ class Transitions:
 
     @property
     def nbytes(self) -> int:
-        """The memory set aside so far: none before the first step, and all after the first few."""
+        """None before the first step. After a few it is all, but for compressed frames to come."""
         return self._store.storage.nbytes if self._store else 0
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
@@ -155,7 +159,7 @@ class Transitions:
 
     def _new_store(self) -> Store:
         sizes = self.buffer_size, self.n_envs
-        return Store(*sizes, self._obs, self._action, self.n_steps, self._unsaid)
+        return Store(*sizes, self._obs, self._action, self.n_steps, self.compress, self._unsaid)
 
     def _filled(self) -> Store:
         if not (self._store and self._store.count):
@@ -191,7 +195,7 @@ class Transitions:
         """The saved device is left alone: it may not exist here, and SB3 sets another."""
         if (version := state.pop("_version")) != _VERSION:
             raise ValueError(f"The buffer's version is {version}, not {_VERSION}: upgrade obsbuf.")
-        vars(self).update(state)
+        vars(self).update({"compress": False} | state)
         self._declare()
         if state["_store"]:
             self._store = self._new_store()

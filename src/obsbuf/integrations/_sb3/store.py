@@ -38,11 +38,18 @@ class Store:
     """
 
     def __init__(
-        self, rows: int, envs: int, obs: Node, action: Field, n_step: int, unsaid: dict[int, str]
+        self,
+        rows: int,
+        envs: int,
+        obs: Node,
+        action: Field,
+        n_step: int,
+        compress: bool,
+        unsaid: dict[int, str],
     ) -> None:
         self.count = 0
         self._rows, self._envs, self._action, self._n_step = rows, envs, action, n_step
-        self._unsaid, self._spaces = unsaid, fields_of(obs)
+        self._compress, self._unsaid, self._spaces = compress, unsaid, fields_of(obs)
         self._plans: dict[tuple[str, ...], ReadPlan] = {}
         self._use(self._new(min(rows, _FIRST_ROWS), Schema(obs)))
 
@@ -74,7 +81,7 @@ class Store:
 
     def _new(self, rows: int, obs: Schema) -> ReplayBuffer:
         options: dict[str, Any] = {"action": self._action, "extras": SCALAR, "num_envs": self._envs}
-        options |= {"device": None, "n_step": self._n_step, "gamma": 1}
+        options |= {"device": None, "n_step": self._n_step, "gamma": 1, "compress": self._compress}
         options["reward"] = offering(SCALAR, capacity="buffer_size")
         return ReplayBuffer(rows * self._envs, obs=obs, **options)
 

@@ -43,6 +43,7 @@ class HerReplayBuffer(Transitions, her.HerReplayBuffer):  # type: ignore[misc,un
         goal_selection_strategy: Which step of the same episode gives the goal that it achieved:
             `"future"` (this one or a later one), `"final"` or `"episode"` (any).
         copy_info_dict: Keep each step's info, and pass a copy to `compute_reward`.
+        compress: Store frames compressed, without loss.
     """
 
     env: Any
@@ -60,6 +61,8 @@ class HerReplayBuffer(Transitions, her.HerReplayBuffer):  # type: ignore[misc,un
         n_sampled_goal: int = 4,
         goal_selection_strategy: Any = "future",
         copy_info_dict: bool = False,
+        *,
+        compress: bool = False,
     ) -> None:
         for name in _UNCALLED:
             if getattr(type(self), name, None) is not getattr(her.HerReplayBuffer, name, None):
@@ -77,7 +80,8 @@ class HerReplayBuffer(Transitions, her.HerReplayBuffer):  # type: ignore[misc,un
         self.goal_selection_strategy = goal_selection_strategy
         self.copy_info_dict = flag("copy_info_dict", copy_info_dict)
         shared = observation_space, action_space, get_device(device), n_envs
-        Transitions.__init__(self, buffer_size, *shared, False, handle_timeout_termination)
+        options = False, handle_timeout_termination
+        Transitions.__init__(self, buffer_size, *shared, *options, compress=compress)
         # Not the constructor of SB3's HerReplayBuffer, which allocates its arrays.
         BaseBuffer.__init__(self, self.buffer_size, *shared[:2], self.device, self.n_envs)
 

@@ -27,7 +27,8 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
     """For `replay_buffer_class=`, with any observation space that SB3 takes.
 
     The arguments are those of SB3's `ReplayBuffer` and `NStepReplayBuffer`. With a `gamma`, samples
-    have `discounts`, and SB3 uses those in place of the model's.
+    have `discounts`, and SB3 uses those in place of the model's. `compress=True` stores frames
+    compressed, without loss.
     """
 
     dones: Any = property(lambda self: _Dones(self))
@@ -44,6 +45,7 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
         *,
         n_steps: int = 1,
         gamma: float | None = None,
+        compress: bool = False,
         **unsupported: Any,
     ) -> None:
         if unsupported or isinstance(self, HerReplayBuffer):
@@ -59,7 +61,9 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
         self.gamma = gamma
         spaces, device = (observation_space, action_space), get_device(device)
         options = optimize_memory_usage, handle_timeout_termination
-        Transitions.__init__(self, buffer_size, *spaces, device, n_envs, *options)
+        Transitions.__init__(
+            self, buffer_size, *spaces, device, n_envs, *options, compress=compress
+        )
         # Not the constructor of SB3's ReplayBuffer, which allocates its arrays.
         buffers.BaseBuffer.__init__(self, self.buffer_size, *spaces, self.device, self.n_envs)
 
@@ -75,7 +79,7 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
         vars(self)["gamma"] = None if value is None else fraction("gamma", value)
 
     @classmethod
-    def from_sb3(cls, source: Any) -> Self:
+    def from_sb3(cls, source: Any, *, compress: bool = False) -> Self:
         """A buffer with the settings and the steps of one of SB3's own, which is left as it is."""
         kind = type(source)
         if kind.__module__ != buffers.__name__ or kind.__name__ not in _IMPORTABLE:
@@ -85,7 +89,7 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
         spaces = source.observation_space, source.action_space
         options = {name: vars(source)[name] for name in vars(source).keys() & {"n_steps", "gamma"}}
         options |= {"handle_timeout_termination": source.handle_timeout_termination}
-        buffer = cls(rows * envs, *spaces, "cpu", envs, overlaps, **options)
+        buffer = cls(rows * envs, *spaces, "cpu", envs, overlaps, **options, compress=compress)
         buffer.device = source.device
         # Where observations overlap, the newest next_obs has replaced the oldest obs.
         oldest = source.pos + overlaps - rows if source.full else 0
