@@ -27,7 +27,7 @@ _CONTROLS = [
      'if (ON("only the drawn step")) return pick->step + capacity_of(store, pick->lane) >= count;'),
     ("gather.c", "if (store->updates != updates)", 'if (!ON("no second copy"))'),
     ("add.c", "pending->shared = pending->", 'if (ON("publish before copying")) head->count++;'),
-    ("add.c", "pending->record[store->first_offset] =", 'step -= ON("publish before copying");'),
+    ("add.c", "pending->record[store->first_offset] = first", 'step -= ON("publish before copying");'),
     ("add.c", "Walk walk = walk_from(", 'if (ON("share unseen")) return true;'),
     ("segments.c", "if (track->writers[lane].count == DRAFTED)",
      'if (ON("give back early")) lifetime -= track->depth + 1;'),

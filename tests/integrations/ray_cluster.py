@@ -106,7 +106,7 @@ def test_it_holds_what_one_buffer_would(compress):
     obs = {"stack": Field("T=3 4200", "uint8", history="T"), "state": Field("2", "float32")}
     options = {"obs": obs, "action": COUNT, "extras": {"x": COUNT}, "num_envs": 5, "n_step": 3}
     options |= {"gamma": 0.5, "autoreset_mode": "NextStep", "device": None}
-    one, rng = ReplayBuffer(100, **options), np.random.default_rng(0)
+    one, rng = ReplayBuffer(100, **options, seed=0), np.random.default_rng(0)
     now = {"stack": np.zeros((5, 3, 4200), np.uint8), "state": np.zeros((5, 2), np.float32)}
     options["compress"] = compress
     with make(100, **options, shards=3) as buffer, warnings.catch_warnings(action="ignore"):
@@ -124,7 +124,7 @@ def test_it_holds_what_one_buffer_would(compress):
         assert len(buffer) == len(one) == 100
         tables = []
         for each in (one, buffer):
-            batch = each.sample(1000)
+            batch = each.sample(2000)
             rows = np.unique(batch.action, return_index=True)[1]
             assert len(rows) == len(set(batch.index)) == 100
             parts = batch.obs, batch.next_obs, batch.extras

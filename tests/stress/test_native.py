@@ -346,11 +346,12 @@ class Stores:
         result = rng.call(
             self.store.import_, places, tables, fenced(rng, np.array([lane, 0, rows, 1]))
         )
-        self.is_sound &= (is_sound and rng.sound) or before == self.counts()
+        is_sound &= rng.sound
+        self.is_sound &= is_sound or before == self.counts()
         for row in range(self.counts()[lane] - before[lane]) if self.is_sound else ():
             step = self.steps[(oldest + row) * (self.envs + 1) + source]
             self.steps[(before[lane] + row) * (self.envs + 1) + lane] = step
-        if self.is_sound and is_sound and rng.sound:
+        if self.is_sound and is_sound:
             assert result in (0, -1)  # which asks for memory
 
     def others(self):

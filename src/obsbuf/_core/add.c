@@ -192,15 +192,16 @@ static int weigh_step(const Store *store, Lane *head, const Pending *pending) {
     return head->breaks == MANY_BREAKS ? KEEPS_BREAKING : head->jumps == MANY_BREAKS ? KEEPS_JUMPING : ADDED;
 }
 
-static void publish(Store *store, const Pending *pending, bool first) {
+INLINE void give_mass(Store *store, ptrdiff_t lane, ptrdiff_t slot, uint64_t step, uint32_t mass) {
+    if (mass) raise_max_mass(store, mass);
+    atomic_store_explicit(&store->masses[place_of(store, lane, slot)], mass_word(step, mass ? mass : store->common->max_mass), memory_order_relaxed);
+}
+
+static void publish(Store *store, const Pending *pending, uint64_t step, bool first) {
     ptrdiff_t lane = pending->lane;
     Lane *head = lane_of(store, lane);
-    uint64_t step = count_of(store, lane);
     pending->record[store->first_offset] = first;
-    if (pending->mass) raise_max_mass(store, pending->mass);
-    if (store->prioritized)
-        atomic_store_explicit(&store->masses[place_of(store, lane, pending->slot)],
-                              mass_word(step, pending->mass ? pending->mass : store->common->max_mass), memory_order_relaxed);
+    if (store->prioritized) give_mass(store, lane, pending->slot, step, pending->mass);
 
     /* A kill comes between two instructions, so only the compiler's order matters to `publishing`. */
     head->publishing = true;
@@ -218,10 +219,20 @@ static void publish(Store *store, const Pending *pending, bool first) {
 
 static bool is_empty(const Lane *head) { return head->count == head->floor; }
 
-/* For steps that come in bulk, which drop no reset row. */
-void publish_in_turn(Store *store, const Pending *pending, bool first) {
+/* The count moves once, as if the last step alone were new. Any before it are in slots that were never used. */
+void publish_block(Store *store, Pending *pending, ptrdiff_t count, const uint32_t *masses) {
     const Lane *head = lane_of(store, pending->lane);
-    publish(store, pending, first || (!is_empty(head) && (head->cut || head->ended || !pending->shared)));
+    bool breaks = !is_empty(head) && (head->cut || head->ended || !pending->shared);
+    uint64_t step = count_of(store, pending->lane);
+    for (ptrdiff_t i = 0; i < count - 1; i++) {
+        char *record = pending->record + i * store->record_bytes;
+        record[store->first_offset] = breaks || record[store->first_offset];
+        breaks = ends_episode(store, record);
+        if (store->prioritized) give_mass(store, pending->lane, pending->slot + i, step + (uint64_t)i, masses ? masses[i] : 0);
+    }
+    pending->slot += count - 1, pending->mass = masses ? masses[count - 1] : 0;
+    pending->record += (count - 1) * store->record_bytes, pending->following += (count - 1) * store->record_bytes;
+    publish(store, pending, step + (uint64_t)count - 1, breaks || pending->record[store->first_offset]);
 }
 
 static bool all_fit(const Binding *steps, ptrdiff_t rows) {
@@ -257,7 +268,7 @@ static int add_step(Store *store, const Binding *step, ptrdiff_t all_rows) {
             continue;
         }
         if (!cut) result |= head->ended ? weigh_reset(store, head, pending) : weigh_step(store, head, pending);
-        publish(store, pending, cut || head->ended || !pending->shared);
+        publish(store, pending, count_of(store, pending->lane), cut || head->ended || !pending->shared);
     }
     return result;
 }
@@ -316,7 +327,8 @@ static ptrdiff_t add_rows(Store *store, const Binding *steps, ptrdiff_t lane, pt
     store->rows = 1;
     for (*pending = (Pending){.row = start, .lane = lane}; pending->row < firsts->len; pending->row++) {
         if (write_step(store, steps) != ADDED) break;
-        publish_in_turn(store, pending, ((const char *)firsts->buf)[pending->row]);
+        pending->record[store->first_offset] = ((const char *)firsts->buf)[pending->row];
+        publish_block(store, pending, 1, NULL);
     }
     return pending->row;
 }

@@ -64,8 +64,8 @@ static void copy_field(char *out, const char *const *rows, ptrdiff_t count, ptrd
     }
 }
 
-static void spread(char *out, ptrdiff_t stride, const char *in, ptrdiff_t count, ptrdiff_t bytes, bool streamed) {
-#define PIECES(statement) for (ptrdiff_t i = 0; i < count; i++, out += stride, in += bytes) { statement; }
+void copy_strided(char *out, ptrdiff_t out_stride, const char *in, ptrdiff_t in_stride, ptrdiff_t count, ptrdiff_t bytes, bool streamed) {
+#define PIECES(statement) for (ptrdiff_t i = 0; i < count; i++, out += out_stride, in += in_stride) { statement; }
     COPY_EACH(PIECES)
 }
 
@@ -131,7 +131,7 @@ static void copy_stacks(const Gather *gather, const Track *track, char *outs[2],
                     copy_twice(out, outs[1] + (start + i - 1) * piece, frames[0][i], piece);
                     frames[1][i - 1] = NULL;
                 } else if (frames[side][i]) {
-                    spread(out, track->depth * piece, frames[side][i], track->outer, piece, gather->streamed);
+                    copy_strided(out, track->depth * piece, frames[side][i], piece, track->outer, piece, gather->streamed);
                 }
             }
         }

@@ -2,7 +2,7 @@
    once, and compressed frames as they are. Files and shards are made of those. */
 #include "store.h"
 
-enum { MOST_FAILURES = 1000 };
+enum { MOST_FAILURES = 1000, BLOCK_BYTES = 1 << 14, LEAST_BLOCK = 16, MOST_BLOCK = 256 };
 
 typedef struct {
     Py_buffer view;
@@ -35,13 +35,6 @@ typedef struct {
 
 INLINE char *cell(const Piece *piece, Place place, ptrdiff_t row) {
     return piece->tables[place.table].data + row * piece->tables[place.table].width + place.offset;
-}
-
-/* Most columns are a few bytes wide, which a call to memcpy would take longer over. */
-INLINE void copy_cell(char *out, const char *in, ptrdiff_t bytes) {
-    if (bytes == 1) *out = *in;
-    else if (bytes >= 4 && bytes <= 8) memcpy(out, in, 4), memcpy(out + bytes - 4, in + bytes - 4, 4);
-    else if (bytes) memcpy(out, in, (size_t)bytes);
 }
 
 static bool fits(const Piece *piece, Place place, ptrdiff_t bytes) {
@@ -95,56 +88,90 @@ static bool open_piece(Piece *piece, const Py_buffer *places, PyObject *tables, 
     return require(places_fit(piece), "a column does not fit its table");
 }
 
-/* Turns a handle into a range of the table. A chain that goes on adds only its new bytes. */
-static bool export_chain(const Store *store, ptrdiff_t lane, const Track *track, Table *table, char *frame) {
-    Bytes chain = chain_at(store, lane, track, frame);
-    ptrdiff_t held = chain.start == table->chain.start && chain.count >= table->chain.count ? table->chain.count : 0;
-    if (chain.count - held > table->rows - table->drafted) return false;
-    copy_cell(table->data + table->drafted, chain.start + held, chain.count - held);
-    table->drafted += chain.count - held, table->chain = chain;
-    memcpy(frame, &(Range){table->base + table->drafted - chain.count, table->base + table->drafted}, sizeof(Range));
+/* The usual steps each follow the one before, and add one frame. Those move a column at a time, in
+   blocks that stay in the cache. Returns how many at most, from a slot on. */
+static ptrdiff_t block_at(const Store *store, ptrdiff_t lane, ptrdiff_t slot) {
+    ptrdiff_t most = MIN_OF(BLOCK_BYTES / store->record_bytes + LEAST_BLOCK, MOST_BLOCK);
+    return MIN_OF(most, slots_of(store, lane) - 1 - slot);
+}
+
+/* Whether an earlier track has the same table of frames, and so the same starts. */
+INLINE bool is_joined(const Piece *piece, ptrdiff_t leaf) { return leaf && piece->frames[leaf].table == piece->frames[leaf - 1].table; }
+
+static void put_column(const Piece *piece, Place place, ptrdiff_t row, const char *in, ptrdiff_t count, ptrdiff_t bytes) {
+    copy_strided(cell(piece, place, row), piece->tables[place.table].width, in, piece->store->record_bytes, count, bytes, false);
+}
+
+static void take_column(const Piece *piece, Place place, ptrdiff_t row, char *out, ptrdiff_t count, ptrdiff_t bytes) {
+    copy_strided(out, piece->store->record_bytes, cell(piece, place, row), piece->tables[place.table].width, count, bytes, false);
+}
+
+/* Turns handles into ranges of the table of bytes. A chain that goes on adds only its new ones. */
+static bool export_chains(const Piece *piece, const Track *track, ptrdiff_t lane, ptrdiff_t row, ptrdiff_t end) {
+    ptrdiff_t leaf = track - piece->store->tracks;
+    for (Table *table = &piece->tables[piece->chains[leaf].table]; row < end; row++) {
+        char *frame = cell(piece, piece->frames[leaf], row);
+        Bytes chain = chain_at(piece->store, lane, track, frame);
+        ptrdiff_t held = chain.start == table->chain.start && chain.count >= table->chain.count ? table->chain.count : 0;
+        if (chain.count - held > table->rows - table->drafted) return false;
+        if (chain.count) memcpy(table->data + table->drafted, chain.start + held, (size_t)(chain.count - held));
+        table->drafted += chain.count - held, table->chain = chain;
+        memcpy(frame, &(Range){table->base + table->drafted - chain.count, table->base + table->drafted}, sizeof(Range));
+    }
     return true;
 }
 
-static bool export_frames(const Piece *piece, const Track *track, ptrdiff_t lane, const ptrdiff_t slots[2]) {
+/* Of one step, or of several usual ones. */
+static bool export_frames(const Piece *piece, const Track *track, ptrdiff_t lane, ptrdiff_t slot, ptrdiff_t count) {
     const Store *store = piece->store;
-    ptrdiff_t leaf = track - store->tracks;
+    ptrdiff_t leaf = track - store->tracks, slots[] = {slot, slot_after(store, lane, slot, 1)};
     Table *table = &piece->tables[piece->frames[leaf].table];
     ptrdiff_t end = table->used;
     for (int side = 0; side < 2; side++) {
-        ptrdiff_t count = table->is_whole[side] ? track->depth : side;
-        if ((end += count) > table->rows) return false;
-        Walk walk = walk_from(store, track, lane, slots[side], side || !count ? IN_RING : read_link(record_at(store, lane, slots[0]) + track->links + OBS_LINK));
-        for (ptrdiff_t age = 0; age < count; age++) {
+        ptrdiff_t added = table->is_whole[side] ? track->depth : side;
+        if ((end += added) + side * (count - 1) > table->rows) return false;
+        Walk walk = walk_from(store, track, lane, slots[side], side ? IN_RING : read_link(record_at(store, lane, slot) + track->links + OBS_LINK));
+        for (ptrdiff_t age = 0; table->is_whole[side] && age < added; age++) {
             if (age) walk_back(store, track, &walk);
-            copy_cell(cell(piece, piece->frames[leaf], end - 1 - age), walk.frame, track->stored_bytes);
+            put_column(piece, piece->frames[leaf], end - 1 - age, walk.frame, 1, track->stored_bytes);
         }
-        memcpy(cell(piece, piece->leaves[side * store->obs_leaves + leaf], piece->rows_done), &(int64_t){table->base + end - track->depth}, 8);
+        if (side && !table->is_whole[side]) put_column(piece, piece->frames[leaf], end - 1, walk.frame, count, track->stored_bytes);
+        char *start = cell(piece, piece->leaves[side * store->obs_leaves + leaf], piece->rows_done);
+        ptrdiff_t width = piece->tables[piece->leaves[side * store->obs_leaves + leaf].table].width;
+        for (int64_t i = 0, first = table->base + end - track->depth, all = is_joined(piece, leaf) ? 0 : count; i < all; i++)
+            memcpy(start + i * width, &(int64_t){first + i}, 8);
     }
-    for (ptrdiff_t row = table->used; track->is_compressed && row < end; row++)
-        if (!export_chain(store, lane, track, &piece->tables[piece->chains[leaf].table], cell(piece, piece->frames[leaf], row))) return false;
-    table->drafted = end;
-    return true;
+    table->drafted = end += count - 1;
+    return !track->is_compressed || export_chains(piece, track, lane, table->used, end);
 }
 
-/* False if there is no room. `follows` says that the last row was the step before. */
-static bool export_step(const Piece *piece, ptrdiff_t lane, ptrdiff_t slot, bool follows, bool after_a_gap) {
+static bool has_link(const Store *store, const Track *track, const char *record, int side) {
+    return (!side || track->depth > 1) && read_link(record + track->links + (side ? NEXT_OBS_LINK : OBS_LINK)) != IN_RING;
+}
+
+static ptrdiff_t usual_records(const Store *store, const char *records, ptrdiff_t count) {
+    EACH_TRACK
+        for (ptrdiff_t i = 0; i < count; i++)
+            if (has_link(store, track, records + i * store->record_bytes, 0) || has_link(store, track, records + i * store->record_bytes, 1)) count = i;
+    return count;
+}
+
+/* One step, or up to `most` usual ones. Returns how many, or 0 if there is no room. */
+static ptrdiff_t export_steps(const Piece *piece, ptrdiff_t lane, ptrdiff_t slot, ptrdiff_t most, bool follows) {
     const Store *store = piece->store;
     const char *record = record_at(store, lane, slot);
-    ptrdiff_t row = piece->rows_done;
-    if (row == piece->rows) return false;
+    ptrdiff_t row = piece->rows_done, usual = follows ? usual_records(store, record, MIN_OF(most, piece->rows - row)) : 0, count = usual ? usual : 1;
+    if (row == piece->rows) return 0;
     EACH_TRACK memcpy(piece->tables[piece->frames[track - store->tracks].table].is_whole, (bool[]){!follows, false}, 2);
-    EACH_TRACK {
-        bool *is_whole = piece->tables[piece->frames[track - store->tracks].table].is_whole;
-        is_whole[0] |= read_link(record + track->links + OBS_LINK) != IN_RING;
-        is_whole[1] |= track->depth > 1 && read_link(record + track->links + NEXT_OBS_LINK) != IN_RING;
-    }
-    EACH_TRACK if (!export_frames(piece, track, lane, (ptrdiff_t[]){slot, slot_after(store, lane, slot, 1)})) return false;
+    for (int side = 0; !usual && side < 2; side++)
+        EACH_TRACK piece->tables[piece->frames[track - store->tracks].table].is_whole[side] |= has_link(store, track, record, side);
+    EACH_TRACK if (!export_frames(piece, track, lane, slot, count)) return 0;
     for (ptrdiff_t leaf = terminated_leaf(store); leaf < store->plan->leaf_count; leaf++)
-        copy_cell(cell(piece, piece->leaves[leaf], row), record + store->offsets[leaf], store->plan->leaves[leaf].bytes);
-    *cell(piece, *piece->first, row) = record[store->first_offset] || after_a_gap;
-    if (piece->mass->table >= 0) memcpy(cell(piece, *piece->mass, row), &(float){mass_at(store, place_of(store, lane, slot))}, 4);
-    return true;
+        put_column(piece, piece->leaves[leaf], row, record + store->offsets[leaf], count, store->plan->leaves[leaf].bytes);
+    put_column(piece, *piece->first, row, record + store->first_offset, count, 1);
+    for (ptrdiff_t i = 0; piece->mass->table >= 0 && i < count; i++)
+        memcpy(cell(piece, *piece->mass, row + i), &(float){mass_at(store, place_of(store, lane, slot + i))}, 4);
+    return count;
 }
 
 /* A row of `runs` for `export`. */
@@ -157,22 +184,26 @@ typedef struct {
    Newer steps make up for those that another process evicts before they are read. */
 static int export_run(Piece *piece, Export *run) {
     const Store *store = piece->store;
-    ptrdiff_t lane = (ptrdiff_t)run->lane, slot = slot_of(store, lane, (uint64_t)run->step);
-    for (int64_t failures = 0, capacity = capacity_of(store, lane); run->left && (uint64_t)run->step < count_of(store, lane);) {
+    ptrdiff_t lane = (ptrdiff_t)run->lane, capacity = capacity_of(store, lane);
+    bool is_tight = false; /* for time or for room, so that steps go one by one */
+    for (int64_t failures = 0, left; (left = MIN_OF(run->left, (int64_t)count_of(store, lane) - run->step)) > 0;) {
+        ptrdiff_t slot = slot_of(store, lane, (uint64_t)run->step), most = is_tight ? 1 : MIN_OF(block_at(store, lane, slot), left);
         bool follows = run->done && run->step == run->follower;
-        if (!export_step(piece, lane, slot, follows, run->done && !follows)) return 0;
+        ptrdiff_t count = export_steps(piece, lane, slot, most, follows);
         atomic_thread_fence(memory_order_acquire); /* pairs with the release fence in add.c */
         int64_t oldest = (int64_t)count_of(store, lane) - capacity;
-        if (run->step >= oldest) {
+        if (count && run->step >= oldest) {
+            *cell(piece, *piece->first, piece->rows_done) |= run->done && !follows; /* after a gap, as after a break */
             EACH_TABLE table->used = table->drafted;
-            piece->rows_done++, run->done++, run->left--, run->follower = ++run->step;
-            slot = slot_after(store, lane, slot, 1), failures = 0;
+            piece->rows_done += count, run->done += count, run->left -= count, run->follower = run->step += count;
+            failures = 0;
             continue;
         }
+        if (!count && (is_tight || piece->rows_done)) return 0;
         if (++failures > MOST_FAILURES) return -1;
         EACH_TABLE table->drafted = table->used, table->chain = (Bytes){0};
-        run->step = oldest + MIN_OF(failures * failures - 1, capacity - 1); /* a head start */
-        slot = slot_of(store, lane, (uint64_t)run->step);
+        if (count) run->step = oldest + MIN_OF(failures * failures - 1, capacity - 1); /* a head start */
+        is_tight = true;
     }
     return run->left = 0, 1;
 }
@@ -237,45 +268,87 @@ static const char *stack_at(const Piece *piece, const Track *track, ptrdiff_t st
             if (!chain.start) return NULL;
             frame = decode(track->codec, decoder, chain.start, chain.count);
         }
-        copy_cell(room + i * track->frame_bytes, frame, track->frame_bytes);
+        if (track->frame_bytes) memcpy(room + i * track->frame_bytes, frame, (size_t)track->frame_bytes);
     }
     return room;
 }
 
-/* The usual step adds one frame, which is copied as it is. False if that cannot be done. */
-static bool import_frame(const Piece *piece, const Pending *pending, const Track *track, ptrdiff_t newest) {
-    ptrdiff_t leaf = track - piece->store->tracks;
-    const char *frame = cell(piece, piece->frames[leaf], newest);
-    if (!track->is_compressed) return copy_cell(pending->following + track->frame, frame, track->frame_bytes), true;
-    const Table *table = &piece->tables[piece->chains[leaf].table];
-    Bytes chain = chain_in(table, frame), previous = chain_in(table, cell(piece, piece->frames[leaf], newest - 1));
-    ptrdiff_t held = chain.start == previous.start && chain.count >= previous.count ? previous.count : 0;
-    return chain.start && append_encoded(piece->store, pending, track, chain.start + held, chain.count - held, held);
+/* How many rows from `row` on are usual, and have their frames. */
+static ptrdiff_t usual_rows(const Piece *piece, ptrdiff_t row, ptrdiff_t count) {
+    const Store *store = piece->store;
+    EACH_TRACK {
+        ptrdiff_t leaf = track - store->tracks, first = start_of(piece, track, 1, row - 1);
+        const Table *table = &piece->tables[piece->frames[leaf].table];
+        count = first < 0 ? 0 : MIN_OF(count, table->rows - track->depth - first);
+        for (int side = 0; !is_joined(piece, leaf) && side < 2; side++) {
+            Place place = piece->leaves[side * store->obs_leaves + leaf];
+            const char *starts = cell(piece, place, row);
+            for (ptrdiff_t i = 0, width = piece->tables[place.table].width; i < count; i++)
+                if (memcmp(starts + i * width, &(int64_t){table->base + first + side + i}, 8)) count = i;
+        }
+    }
+    return count;
 }
 
-static int import_step(const Piece *piece, Pending *pending, bool follows) {
+/* Copies the new frames of usual rows as they are, to the records from `following` on. Returns how many it could. */
+static ptrdiff_t import_frames(const Piece *piece, const Pending *pending, const Track *track, ptrdiff_t count) {
     Store *store = piece->store;
-    ptrdiff_t row = pending->row;
-    if (begin_step(store) != ADDED) return NEEDS_MEMORY;
-    EACH_TRACK {
-        ptrdiff_t obs = start_of(piece, track, 0, row), next = start_of(piece, track, 1, row);
-        if (obs < 0 || next < 0) return REFUSED;
-        if (follows && next == obs + 1 && obs == start_of(piece, track, 1, row - 1) && import_frame(piece, pending, track, obs + track->depth)) {
-            write_links(pending, track, IN_RING, IN_RING);
-            continue;
-        }
-        Decoder decoder = {.frame = track->scratch};
-        const char *stacks[] = {stack_at(piece, track, obs, store->stacks, &decoder), NULL};
-        if (!stacks[0] || !(stacks[1] = stack_at(piece, track, next, store->stacks + store->stack_bytes, &decoder))) return REFUSED;
-        if (write_stacks(store, pending, track, stacks[0], stacks[1]) != ADDED) return NEEDS_MEMORY;
+    ptrdiff_t leaf = track - store->tracks, newest = start_of(piece, track, 1, pending->row - 1) + track->depth;
+    copy_strided(pending->record + track->links, store->record_bytes, store->zeros, 0, count, (track->depth > 1 ? 2 : 1) * sizeof(Link), false);
+    if (!track->is_compressed) return take_column(piece, piece->frames[leaf], newest, pending->following + track->frame, count, track->frame_bytes), count;
+    const Table *table = &piece->tables[piece->chains[leaf].table];
+    Handle last;
+    memcpy(&last, pending->record + track->frame, sizeof last);
+    Bytes previous = chain_in(table, cell(piece, piece->frames[leaf], newest - 1));
+    for (ptrdiff_t i = 0; i < count; i++) {
+        Bytes chain = chain_in(table, cell(piece, piece->frames[leaf], newest + i));
+        ptrdiff_t held = chain.start == previous.start && chain.count >= previous.count ? previous.count : 0;
+        uint64_t step = count_of(store, pending->lane) + (uint64_t)i;
+        if (!chain.start || !append_encoded(store, pending->lane, track, &last, chain.start + held, chain.count - held, held, step)) return i;
+        memcpy(pending->following + i * store->record_bytes + track->frame, &last, sizeof last);
+        previous = chain;
     }
+    return count;
+}
+
+/* As `add` does, which compares the frames, and encodes them anew. */
+static int import_stacks(const Piece *piece, Pending *pending, const Track *track) {
+    Store *store = piece->store;
+    Decoder decoder = {.frame = track->scratch};
+    const char *stacks[2];
+    for (int side = 0; side < 2; side++) {
+        ptrdiff_t start = start_of(piece, track, side, pending->row);
+        if (start < 0 || !(stacks[side] = stack_at(piece, track, start, store->stacks + side * store->stack_bytes, &decoder))) return REFUSED;
+    }
+    return write_stacks(store, pending, track, stacks[0], stacks[1]);
+}
+
+/* One step, or up to `most` usual ones. Returns how many, or a result of `add` that is below 0. */
+static ptrdiff_t import_steps(const Piece *piece, Pending *pending, ptrdiff_t most) {
+    Store *store = piece->store;
+    ptrdiff_t row = pending->row, lane = pending->lane;
+    if (begin_step(store) != ADDED) return NEEDS_MEMORY;
+    const Lane *head = lane_of(store, lane);
+    /* Only slots that were never used can be filled far ahead of the count. */
+    ptrdiff_t unused = store->common->lent ? 0 : capacity_of(store, lane) - (ptrdiff_t)(head->count - head->origin);
+    ptrdiff_t ahead = MIN_OF(unused, block_at(store, lane, pending->slot));
+    ptrdiff_t count = most ? usual_rows(piece, row, MIN_OF(most, ahead > 1 ? ahead : 1)) : 0, usual = count;
+    EACH_TRACK {
+        ptrdiff_t copied = usual ? import_frames(piece, pending, track, count) : 0;
+        int result = copied ? ADDED : import_stacks(piece, pending, track);
+        if (result != ADDED) return result;
+        count = copied ? copied : 1;
+    }
+    count += !count;
     for (ptrdiff_t leaf = terminated_leaf(store); leaf < store->plan->leaf_count; leaf++)
-        copy_cell(pending->record + store->offsets[leaf], cell(piece, piece->leaves[leaf], row), store->plan->leaves[leaf].bytes);
-    if (piece->mass->table >= 0) memcpy(&pending->mass, cell(piece, *piece->mass, row), 4);
-    if (!is_mass_or_none(pending->mass)) return REFUSED;
+        take_column(piece, piece->leaves[leaf], row, pending->record + store->offsets[leaf], count, store->plan->leaves[leaf].bytes);
+    uint32_t masses[MOST_BLOCK];
+    for (ptrdiff_t i = 0; piece->mass->table >= 0 && i < count; i++)
+        if (!is_mass_or_none(*(uint32_t *)memcpy(&masses[i], cell(piece, *piece->mass, row + i), 4))) return REFUSED;
     store->allowance -= store->drafted;
-    publish_in_turn(store, pending, *cell(piece, *piece->first, row));
-    return ADDED;
+    take_column(piece, *piece->first, row, pending->record + store->first_offset, count, 1);
+    publish_block(store, pending, count, piece->mass->table >= 0 ? masses : NULL);
+    return count;
 }
 
 /* A row of `runs` for `import_`. */
@@ -289,10 +362,9 @@ static int import_run(const Piece *piece, Import *run) {
     if (run->lane < 0 || run->lane > store->envs || run->row < 0 || run->stop > piece->rows) return REFUSED;
     store->rows = 1;
     if (run->is_cut) lane_of(store, (ptrdiff_t)run->lane)->cut = true, run->is_cut = false;
-    for (bool follows = false; run->row < run->stop; run->row++, follows = true) {
+    for (ptrdiff_t count = 0; run->row < run->stop; run->row += count) {
         *store->pending = (Pending){.row = (ptrdiff_t)run->row, .lane = (ptrdiff_t)run->lane};
-        int result = import_step(piece, store->pending, follows);
-        if (result != ADDED) return result;
+        if ((count = import_steps(piece, store->pending, count ? (ptrdiff_t)(run->stop - run->row) : 0)) < 0) return (int)count;
     }
     return ADDED;
 }

@@ -30,7 +30,7 @@ INLINE Handle handle_in(const char *record, const Track *track) {
     return handle;
 }
 
-static bool open_segment(Store *store, ptrdiff_t lane, const Track *track, Handle *last) {
+static bool open_segment(Store *store, ptrdiff_t lane, const Track *track, Handle *last, uint64_t step) {
     Segment *notes = notes_of(store, lane, track);
     Circle *circle = circle_of(store, lane, track);
     bool grows = last->end && notes[last->segment].next == circle->oldest;
@@ -43,7 +43,7 @@ static bool open_segment(Store *store, ptrdiff_t lane, const Track *track, Handl
         atomic_signal_fence(memory_order_seq_cst);
         notes[last->segment].next = segment;
     }
-    notes[last->segment].left_at = count_of(store, lane);
+    notes[last->segment].left_at = step;
     *last = (Handle){.segment = segment};
     return true;
 }
@@ -51,21 +51,18 @@ static bool open_segment(Store *store, ptrdiff_t lane, const Track *track, Handl
 INLINE ptrdiff_t room_after(const Track *track, Handle last) { return last.end ? track->segment_bytes - SLACK_BYTES - last.end : 0; }
 
 /* A patch must fit. */
-static bool append(Store *store, ptrdiff_t lane, const Track *track, Handle *last, const char *in, ptrdiff_t bytes, bool is_patch) {
-    if (bytes > room_after(track, *last) && !open_segment(store, lane, track, last)) return false;
+static bool append(Store *store, ptrdiff_t lane, const Track *track, Handle *last, const char *in, ptrdiff_t bytes, bool is_patch, uint64_t step) {
+    if (bytes > room_after(track, *last) && !open_segment(store, lane, track, last, step)) return false;
     memcpy(segment_at(store, lane, track, last->segment) + last->end, in, (size_t)bytes);
     *last = (Handle){last->segment, is_patch ? last->start : last->end, last->end + (uint32_t)bytes};
     return true;
 }
 
-bool append_encoded(Store *store, const Pending *pending, const Track *track, const char *in, ptrdiff_t bytes, bool is_patch) {
-    Handle last = handle_in(pending->record, track);
-    track->writers[pending->lane].count = 0;
-    if (bytes > largest_key(track->codec) || (is_patch ? !last.end || bytes > room_after(track, last) : !bytes) ||
-        !append(store, pending->lane, track, &last, in, bytes, is_patch))
-        return false;
-    memcpy(pending->following + track->frame, &last, sizeof last);
-    return true;
+bool append_encoded(Store *store, ptrdiff_t lane, const Track *track, Handle *last, const char *in, ptrdiff_t bytes, bool is_patch,
+                    uint64_t step) {
+    track->writers[lane].count = 0;
+    return bytes <= largest_key(track->codec) && (is_patch ? last->end && bytes <= room_after(track, *last) : bytes > 0) &&
+           append(store, lane, track, last, in, bytes, is_patch, step);
 }
 
 char *recent_frame(const Store *store, ptrdiff_t lane, const Track *track, ptrdiff_t age) {
@@ -97,7 +94,7 @@ bool compress_frame(Store *store, ptrdiff_t lane, const Track *track, char *hand
     const char *frame = memcpy(recent_frame(store, lane, track, 0), given, (size_t)track->frame_bytes);
     ptrdiff_t patch = encode_patch(track->codec, track->scratch, frame, previous, writer->chain, room_after(track, writer->last));
     ptrdiff_t key = patch ? 0 : encode_key(track->codec, track->scratch, frame);
-    if (!append(store, lane, track, &writer->last, track->scratch, patch + key, patch)) return false;
+    if (!append(store, lane, track, &writer->last, track->scratch, patch + key, patch, count_of(store, lane))) return false;
     if (patch) writer->chain.bytes += patch, writer->chain.patches++;
     else writer->chain = (Chain){key, key, 0};
     memcpy(handle, &writer->last, sizeof(Handle));

@@ -218,7 +218,7 @@ static PyObject *store_set_lane(PyObject *self, PyObject *args) {
         !require(lane >= 0 && lane <= store->envs && start >= 0 && start < INT64_MAX / 2 / (store->envs + 1), "no such lane or step"))
         return NULL;
     Lane *head = lane_of(store, lane);
-    if (!head->count) head->count = head->floor = (uint64_t)start;
+    if (!head->count) head->count = head->floor = head->origin = (uint64_t)start;
     head->ended = ended;
     head->cut = cut;
     Py_RETURN_NONE;

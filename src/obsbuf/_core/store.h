@@ -53,6 +53,7 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t count, floor; /* steps below `floor` were cleared */
     /* The rest belongs to the writer. */
+    uint64_t origin;            /* the number of its very first step */
     bool publishing;            /* if the next writer finds this set, the last one was killed */
     bool ended, cut;            /* the last row ended an episode; the next starts one in any case */
     uint8_t breaks, jumps, odd_resets; /* evidence for the warnings */
@@ -275,13 +276,15 @@ enum { REFUSED = -2, NEEDS_MEMORY = -1, ADDED = 0, KEEPS_BREAKING = 1, KEEPS_JUM
 /* add.c, for the pending rows in this order. `write_stacks` takes frames that lie one after another. */
 int begin_step(Store *store);
 int write_stacks(Store *store, Pending *pending, const Track *track, const char *obs, const char *next);
-void publish_in_turn(Store *store, const Pending *pending, bool first);
+/* For steps in bulk, whose `first` flags are set where they are known. Only the earliest may have links. */
+void publish_block(Store *store, Pending *pending, ptrdiff_t count, const uint32_t *masses);
 
 /* segments.c. A step has `begin_frames`, then `compress_frame` for each new one, or else a single
-   `append_encoded`; and `end_frames` once it is published. Both give false if there is no room. */
+   `append_encoded` after the handle `last`; and `end_frames` once it is published. False: no room. */
 void begin_frames(Store *store, const Pending *pending, const Track *track);
 bool compress_frame(Store *store, ptrdiff_t lane, const Track *track, char *handle, const char *frame);
-bool append_encoded(Store *store, const Pending *pending, const Track *track, const char *in, ptrdiff_t bytes, bool is_patch);
+bool append_encoded(Store *store, ptrdiff_t lane, const Track *track, Handle *last, const char *in, ptrdiff_t bytes, bool is_patch,
+                    uint64_t step);
 void end_frames(Store *store, const Pending *pending, const Track *track);
 char *recent_frame(const Store *store, ptrdiff_t lane, const Track *track, ptrdiff_t age);
 ptrdiff_t compressed_bytes(const Store *store, ptrdiff_t lane, const Track *track);
@@ -291,6 +294,9 @@ bool make_room(Store *store, const char *start, ptrdiff_t bytes);
 Link take_entry(Store *store, ptrdiff_t lane, ptrdiff_t leaf);
 void free_entries(Store *store, ptrdiff_t lane, const char *record);
 void find_free_entries(Store *store, ptrdiff_t lane);
+
+/* cells.c */
+void copy_strided(char *out, ptrdiff_t out_stride, const char *in, ptrdiff_t in_stride, ptrdiff_t count, ptrdiff_t bytes, bool streamed);
 
 /* draw.c. `look_at_lanes` fills `spans` for windows of `length` steps and returns their number. */
 uint64_t look_at_lanes(Store *store, uint64_t length);

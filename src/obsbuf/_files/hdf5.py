@@ -5,6 +5,8 @@ import os
 import re
 from typing import Any
 
+from obsbuf._memory.packing import Shape, Spec
+
 _BUSY = (
     "is open for writing, or was never closed. Let its recorder finish; if that has crashed, run"
     " `h5clear -s` on a copy"
@@ -32,12 +34,30 @@ def open_to_read(path: str | os.PathLike[str], **options: Any) -> Any:
     return file
 
 
+def growing_dataset(file: Any, name: str, row: Spec, chunks: Shape) -> Any:
+    """The id of one with no rows. h5py's own would fill and copy each chunk before writing it."""
+    from h5py import h5d, h5p, h5s, h5t
+
+    layout, link, access = map(
+        h5p.create, (h5p.DATASET_CREATE, h5p.LINK_CREATE, h5p.DATASET_ACCESS)
+    )
+    layout.set_chunk(chunks)
+    layout.set_fill_time(h5d.FILL_TIME_NEVER)
+    layout.set_obj_track_times(False)
+    link.set_create_intermediate_group(True)
+    link.set_char_encoding(h5t.CSET_UTF8)
+    access.set_chunk_cache(1, 0, 1.0)
+    space = h5s.create_simple((0, *row.shape), tuple(n or h5s.UNLIMITED for n in (0, *row.shape)))
+    kind = h5t.py_create(row.dtype, logical=True)
+    return h5d.create(file.id, name.encode(), kind, space, dcpl=layout, lcpl=link, dapl=access)
+
+
 def transfer(dataset: Any, start: int, rows: Any, *, writes: bool) -> None:
-    """Read or write a run of rows, which is not empty, in a fraction of the time of slicing."""
+    """Read or write one or more rows by a dataset's id, which is far quicker than slicing."""
     from h5py import h5s
 
-    (place := dataset.id.get_space()).select_hyperslab((start, *[0] * (rows.ndim - 1)), rows.shape)
-    (dataset.id.write if writes else dataset.id.read)(h5s.create_simple(rows.shape), place, rows)
+    (place := dataset.get_space()).select_hyperslab((start, *[0] * (rows.ndim - 1)), rows.shape)
+    (dataset.write if writes else dataset.read)(h5s.create_simple(rows.shape), place, rows)
 
 
 def obstacle(error: Exception) -> str | None:

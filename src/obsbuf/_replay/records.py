@@ -27,7 +27,7 @@ from obsbuf._steps.frames import frame_spec, pixel_bytes, stack_of
 
 _USUAL_EPISODE = 100  # steps; shorter episodes take memory that construction has not checked
 _HEADROOM = 1 << 26  # left to the rest of the program: at the very limit, the system would kill it
-_GRANT_BYTES = 1 << 22  # how much the overflow grows between looks at the memory left
+_GRANT_BYTES = 1 << 22  # the least that the overflow grows between looks at the memory left
 _UNSHARED = (
     "Each episode's first obs takes room of its own, as do frames that match no earlier ones: "
     "lower the capacity."
@@ -50,7 +50,7 @@ class Records:
             for field in settings.fields("obs").values()
         )
         self._spare_slots = settings.spare_slots
-        self._first_allowance = 0
+        self._first_allowance = self._granted = 0
         self.store = native.Store(
             plan=settings.plan.native,
             stacks=self._stacks,
@@ -142,6 +142,9 @@ class Records:
         if grant + _HEADROOM > (available := self._available()):
             fix = f"{outcome} {_LENT if self.store.lend(False) else reason}"
             raise shortage("The buffer", {"further steps": grant + _HEADROOM}, available, fix)
+        self._granted += (
+            grant := max(grant, int(min(self._granted // 4, _HEADROOM, available / 4)))
+        )
         self.store.allowance = grant
 
     @property

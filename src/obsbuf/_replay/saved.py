@@ -23,7 +23,7 @@ from obsbuf._replay.settings import parts_of
 
 FORMAT, VERSION = "obsbuf-replay", 2
 _MAX_HEADER = 8 * MAX_CHARACTERS
-_MAX_CHUNK_ROWS = 1 << 17
+CHUNK_BYTES = 1 << 20
 
 
 class SavedSteps:
@@ -125,7 +125,7 @@ class SavedSteps:
         data = np.empty((stop - start + slack, row.nbytes), np.uint8)
         if (rows := data[: stop - start]).size:
             values = rows.view(row.dtype).reshape(-1, *row.shape)
-            transfer(self._datasets[name], start, values, writes=False)
+            transfer(self._datasets[name].id, start, values, writes=False)
         if start <= checked < stop:
             self._checked[name] = stop, crc32(rows[checked - start :], crc)
         return Rows(data, start)
@@ -144,7 +144,7 @@ class SavedSteps:
             is_plain
             and node.id.get_create_plist().get_nfilters() == node.fletcher32 == has_checksums
             and (node.shape[1:], node.dtype) == (shape, node.dtype if dtype is None else dtype)
-            and math.prod(node.chunks) <= max(_MAX_CHUNK_ROWS, math.prod(filter(None, shape))),
+            and math.prod(node.chunks) <= max(CHUNK_BYTES, math.prod(filter(None, shape))),
             f"{printable(name)} is not stored as declared",
         )
         return node
@@ -155,7 +155,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[SavedSteps]:
     """Whatever goes wrong with the file's contents, in the block too, is one `ValueError`."""
     Path(path).open("rb").close()  # a file that is absent or forbidden gets its usual error
     try:
-        with open_to_read(path) as file:
+        with open_to_read(path, rdcc_nbytes=0) as file:
             yield SavedSteps(file)
     except (DeviceError, DTypeError):  # which come from the options of `load`
         raise

@@ -9,17 +9,15 @@ import numpy as np
 
 from obsbuf._core import native
 from obsbuf._files.deflate import crc32
-from obsbuf._files.hdf5 import transfer
+from obsbuf._files.hdf5 import growing_dataset, transfer
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._replay.bulk import read_lane
 from obsbuf._replay.host import HostStorage
 from obsbuf._replay.pieces import PIECE_BYTES, Piece, runs_to_export
 from obsbuf._replay.records import Records
 from obsbuf._replay.resuming import runs_to_load
-from obsbuf._replay.saved import FORMAT, VERSION, SavedSteps
+from obsbuf._replay.saved import CHUNK_BYTES, FORMAT, VERSION, SavedSteps
 from obsbuf._replay.storage import Storage
-
-_CHUNK_BYTES = 1 << 17
 
 
 def write(file: Any, storage: Storage, header: dict[str, Any], check: Callable[[], None]) -> None:
@@ -125,19 +123,12 @@ class _Table:
     def __init__(self, file: Any, name: str, row: Spec, expected: int) -> None:
         self.crc, self._row, self._rows = 0, row, 0
         item = tuple(size or 1 for size in row.shape)
-        chunk = min(_CHUNK_BYTES // Spec(item, row.dtype).nbytes, expected // 8) or 1
-        self._dataset = file.create_dataset(
-            name,
-            (0, *row.shape),
-            row.dtype,
-            maxshape=(None, *(size or None for size in row.shape)),
-            chunks=(chunk, *item),
-            rdcc_nbytes=0,
-        )
+        chunk = min(CHUNK_BYTES // Spec(item, row.dtype).nbytes, expected // 16) or 1
+        self._dataset = growing_dataset(file, name, row, (chunk, *item))
 
     def append(self, data: Array) -> None:
         start, self._rows = self._rows, self._rows + len(data)
-        self._dataset.id.set_extent((self._rows, *self._row.shape))
+        self._dataset.set_extent((self._rows, *self._row.shape))
         if data.size:
             self.crc = crc32(data, self.crc)
             values = data.view(self._row.dtype).reshape(-1, *self._row.shape)
