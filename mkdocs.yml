@@ -63,6 +63,7 @@ nav:
   - Collect and store:
       - vector-env.md
       - replay-buffer.md
+      - compression.md
       - reading.md
       - recipes.md
       - rollout-buffer.md

@@ -11,9 +11,11 @@ import torch
 
 from benchmarks.contenders import Contender, race_call, with_obsbuf, with_sb3
 from benchmarks.results import ROOT, CannotRun, Figure, Row, aim, faster, within
-from benchmarks.timing import bytes_per_step, sized
+from benchmarks.timing import bytes_per_step, race, sized
 from benchmarks.workloads import ACTION, ATARI, Workload
 from obsbuf import Field, ReplayBuffer
+from obsbuf._replay.pieces import runs_to_export
+from obsbuf._steps.frames import decompress
 
 GAMES = "Pong Breakout SpaceInvaders MsPacman Seaquest Qbert BeamRider Enduro".split()  # noqa: SIM905
 FRAME, UNCOMPRESSED = "one frame", "without `compress`"
@@ -146,3 +148,38 @@ def compressed_speed():
             figures = race_call(call, contenders)
             yield Row(f"`{call}`, compressed, {label}", figures, goals, references=[UNCOMPRESSED])
         del contenders
+
+
+def codecs():
+    """Libraries on the same scheme: a key frame, then the XOR of each frame with the one before."""
+    import lz4.block
+    import zstandard
+
+    frames = np.array([row[1][-1] for g in GAMES for row in played(g, 5 * _TIMED_STEPS)])
+    frame, zeros = Field((84, 84), "uint8"), np.zeros(len(frames) - 1, np.int64)
+    buffer = ReplayBuffer(len(frames), obs=frame, action=Field((), "int64"), compress=True)
+    buffer.extend(frames[:-1], zeros, zeros, frames[1:], zeros, zeros)
+    runs, layout = runs_to_export([1], [0], [len(zeros)]), buffer._settings.layout
+    bases = dict.fromkeys(layout.tables, 0)
+    (piece,) = buffer._open().export(runs, len(zeros), bases, at_once=True)
+    ranges, encoded = piece["frames"].data.view(np.int64), piece["compressed"].data
+    sizes = {"obsbuf": len(encoded)}
+    decoders = {"obsbuf": functools.partial(decompress, frame, ranges, encoded, 0)}
+
+    is_key = np.arange(len(frames)) % 16 == 0
+    changes = frames ^ np.roll(frames, 1, 0) * ~is_key[:, None, None]
+
+    def decode(expand, blocks, out=np.empty_like(frames)):  # noqa: B008
+        for t, block in enumerate(blocks):
+            change = np.ndarray((84, 84), np.uint8, expand(block))
+            np.bitwise_xor(change, out[t - 1] if t % 16 else 0, out[t])
+
+    for name, (squeeze, expand) in {
+        "LZ4": (lz4.block.compress, lz4.block.decompress),
+        "zstd 1": (zstandard.ZstdCompressor(1).compress, zstandard.ZstdDecompressor().decompress),
+    }.items():
+        blocks = list(map(squeeze, changes))
+        sizes[name], decoders[name] = sum(map(len, blocks)), functools.partial(decode, expand, blocks)
+    sizes = {name: Figure(size / len(frames)) for name, size in sizes.items()}
+    yield Row("the codec alone: bytes per frame, eight games", sizes, unit="B")
+    yield Row("the codec alone: decoding a frame", race(decoders, per=len(frames)))

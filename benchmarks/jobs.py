@@ -37,6 +37,7 @@ SECTIONS = {
         "compression.compressed_memory",
         "compression.compressed_cameras",
         "compression.compressed_speed",
+        "compression.codecs",
         "checkpoints.checkpoints",
     ],
     "A busy machine": ["busy.busy"],

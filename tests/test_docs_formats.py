@@ -63,13 +63,13 @@ def test_schema_json():
 
 @pytest.mark.parametrize("is_new", [False, True])
 def test_saved_replay_buffer(is_new, tmp_path):
-    path, section = DATA / "replay-1.h5", "Saved replay buffer"
+    path, section = DATA / "replay-2.h5", "Saved replay buffer"
     if is_new:
         ReplayBuffer.load(path).save(path := tmp_path / "new.h5")
     assert stamp(path) in SAMPLES.values()
     with h5py.File(path) as file:
         header = json.loads(file["header"][0])
-        assert set(file) == listed(section, "Dataset")
+        assert set(file) == listed(section, "Dataset") - {"compressed", "joined"}
         assert set(header) == listed(section, "Key")
         assert {*header["sampler"], *header["lanes"][0]} <= named(SECTIONS[section])
         assert len(header["lanes"]) == header["num_envs"] + 1

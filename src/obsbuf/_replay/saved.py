@@ -60,9 +60,10 @@ class SavedSteps:
         _expect(size <= file.id.get_filesize(), "it is shorter than its contents")
         self._rows_per_piece = PIECE_BYTES * self.steps // (size or 1) + 1
         self._checked = dict.fromkeys(self._datasets, (0, 0))  # rows, and their CRC
+        self._rooms: dict[str, Array] = {}  # which stay in the cache
 
     def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int, Piece]]:
-        """Those rows, each piece with the rows at which it starts and stops."""
+        """Those rows, each piece with the rows at which it starts and stops, until the next."""
         rows = self._rows_per_piece
         while start < stop:
             end = min(start + rows, stop)
@@ -122,7 +123,9 @@ class SavedSteps:
     def _rows(self, name: str, start: int, stop: int, slack: int = 0) -> Rows:
         _expect(0 <= start <= stop <= self._lengths[name], f"{printable(name)} lacks frames")
         row, (checked, crc) = self.layout.tables[name], self._checked[name]
-        data = np.empty((stop - start + slack, row.nbytes), np.uint8)
+        if name not in self._rooms or len(self._rooms[name]) < stop - start + slack:
+            self._rooms[name] = np.empty(((stop - start) * 9 // 8 + slack, row.nbytes), np.uint8)
+        data = self._rooms[name][: stop - start + slack]
         if (rows := data[: stop - start]).size:
             values = rows.view(row.dtype).reshape(-1, *row.shape)
             transfer(self._datasets[name].id, start, values, writes=False)
