@@ -179,7 +179,10 @@ def codecs():
         "zstd 1": (zstandard.ZstdCompressor(1).compress, zstandard.ZstdDecompressor().decompress),
     }.items():
         blocks = list(map(squeeze, changes))
-        sizes[name], decoders[name] = sum(map(len, blocks)), functools.partial(decode, expand, blocks)
+        sizes[name], decoders[name] = (
+            sum(map(len, blocks)),
+            functools.partial(decode, expand, blocks),
+        )
     sizes = {name: Figure(size / len(frames)) for name, size in sizes.items()}
     yield Row("the codec alone: bytes per frame, eight games", sizes, unit="B")
     yield Row("the codec alone: decoding a frame", race(decoders, per=len(frames)))

@@ -98,7 +98,7 @@ class SavedSteps:
         for name in self._datasets:
             deque(self._rest(name, self._checked[name][0]), 0)
             is_intact = self._checked[name][1] == self.header["crc32"][name]
-            _expect(is_intact, f"the checksum of {printable(name)} does not match")
+            _expect(is_intact, f"it is damaged (the checksum of {printable(name)} does not match)")
 
     def _add_frames(self, piece: Piece, steps: int) -> bool:
         """False if its steps have far more compressed bytes than most, and should be fewer."""
