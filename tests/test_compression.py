@@ -238,6 +238,30 @@ def test_pong_takes_a_small_part_of_a_frame_and_its_file_no_more(tmp_path):
     assert_same(batch.next_obs, np.array(seen)[batch.action + 1])
 
 
+def test_stacks_that_are_padded_with_zeros_do_not_swell_the_file(tmp_path):
+    buffer, rng = new_buffer(600), np.random.default_rng(0)
+    frames = np.zeros((1, 7, 84, 84), np.uint8)
+    frames[0, 3:] = rng.integers(256, size=(84, 84))
+    for t in range(600):
+        frames[0, 3:, 0, 0] = frames[0, 3:, 0, 0] if t % 3 else rng.integers(256, size=4)
+        obs, next_obs = (frames[:, t % 3 + k :][:, :4] for k in (0, 1))
+        buffer.add((obs,), [t], [0], (next_obs,), [t % 3 == 2], [False])
+    buffer.save(tmp_path / "saved.h5")
+    assert (tmp_path / "saved.h5").stat().st_size < 1.5 * buffer.nbytes
+
+
+@pytest.mark.parametrize("size", [256, 400, 1024])
+def test_small_frames_of_noise_take_little_more_than_without_it(size):
+    frames, zeros = (
+        random_values(np.random.default_rng(0), (9001, size), "uint8"),
+        np.zeros(9000, int),
+    )
+    buffers = [new_buffer(9000, [Field((size,), "uint8")], compress=each) for each in (False, True)]
+    for buffer in buffers:
+        buffer.extend((frames[:-1],), zeros, zeros, (frames[1:],), zeros, zeros)
+    assert buffers[1].nbytes < 1.1 * buffers[0].nbytes
+
+
 def test_only_what_is_certain_is_checked_at_first_and_the_rest_as_it_comes(monkeypatch):
     monkeypatch.setattr("obsbuf._memory.limits.available_memory", lambda: 2e8)
     with pytest.raises(MemoryError):

@@ -111,6 +111,13 @@ def test_with_other_envs_the_oldest_steps_still_go_first_and_episodes_stay_whole
     )
 
 
+def test_no_episode_is_split_while_there_is_room(tmp_path):
+    filled([28], gamma=1).save(tmp_path / "saved.h5")
+    buffer = ReplayBuffer.load(tmp_path / "saved.h5", num_envs=16, capacity=1000)
+    starts = buffer.sample(99, read={"action": range(7)}, from_start=True).action[:, 0]
+    assert set(starts) == {0, 7, 14, 21}
+
+
 def test_with_the_same_envs_indices_stay_and_running_episodes_go_on(tmp_path):
     (old := filled([10, 10], gamma=1)).save(tmp_path / "saved.h5")
     for capacity in (6, 1000):
@@ -139,6 +146,7 @@ def test_tensors_save_and_load_what_the_host_does(tmp_path, monkeypatch):
     ("options", "error"),
     [
         ({"capacity": 0}, ValueError),
+        ({"capacity": 10**30}, MemoryError),
         ({"num_envs": 1.5}, TypeError),
         ({"gamma": 2}, ValueError),
         ({"compress": "yes"}, TypeError),
@@ -148,7 +156,7 @@ def test_tensors_save_and_load_what_the_host_does(tmp_path, monkeypatch):
 def test_a_bad_option_is_named_and_the_file_is_not_blamed(options, error, tmp_path):
     counting(reward=SERIAL).save(tmp_path / "saved.h5")
     name = "reward" if "n_step" in options else next(iter(options))
-    with pytest.raises(error, match=f"^{name}: "):
+    with pytest.raises(error, match=f"^{name}: |lower the {name}"):
         ReplayBuffer.load(tmp_path / "saved.h5", **options)
 
 

@@ -114,8 +114,10 @@ static bool export_chains(const Piece *piece, const Track *track, ptrdiff_t lane
         Bytes chain = chain_at(piece->store, lane, track, frame);
         ptrdiff_t held = chain.start == table->chain.start && chain.count >= table->chain.count ? table->chain.count : 0;
         if (chain.count - held > table->rows - table->drafted) return false;
-        if (chain.count) memcpy(table->data + table->drafted, chain.start + held, (size_t)(chain.count - held));
-        table->drafted += chain.count - held, table->chain = chain;
+        if (chain.count) { /* padding of zeros ends no chain */
+            memcpy(table->data + table->drafted, chain.start + held, (size_t)(chain.count - held));
+            table->drafted += chain.count - held, table->chain = chain;
+        }
         memcpy(frame, &(Range){table->base + table->drafted - chain.count, table->base + table->drafted}, sizeof(Range));
     }
     return true;

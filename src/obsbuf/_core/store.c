@@ -4,6 +4,8 @@
 #include <structmember.h>
 
 enum { LINE = 64, PAGE = 1 << 16, SMALL_PAGE = 1 << 12, LARGE_FIELD = 4096, LOG_SIZE = 1 << 16 };
+/* So that little is lost at the end of each. */
+enum { LEAST_SEGMENT_FRAMES = 8, LEAST_SEGMENT_BYTES = 32768 - SLACK_BYTES };
 
 PyTypeObject *store_type;
 
@@ -45,7 +47,9 @@ static bool read_track(Track *track, const Leaf *leaf, PyObject *stack) {
     track->stored_bytes = track->is_compressed ? (ptrdiff_t)sizeof(Handle) : track->frame_bytes;
     if (!track->is_compressed) return true;
     if (!require(leaf->ndim && is_a_codec(track->codec), "these frames cannot be compressed")) return false;
-    append(&track->segment_bytes, FRAMES_PER_SEGMENT * largest_key(track->codec) + SLACK_BYTES, 1);
+    track->segment_frames = LEAST_SEGMENT_BYTES / largest_key(track->codec);
+    if (track->segment_frames < LEAST_SEGMENT_FRAMES) track->segment_frames = LEAST_SEGMENT_FRAMES;
+    append(&track->segment_bytes, track->segment_frames * largest_key(track->codec) + SLACK_BYTES, 1);
     append(&track->segment_bytes, 0, SMALL_PAGE);
     return true;
 }

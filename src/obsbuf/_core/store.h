@@ -87,7 +87,8 @@ typedef struct {
 
     bool is_compressed;
     Codec codec;
-    ptrdiff_t segment_bytes, segments, notes; /* the last two are offsets in the block, for the first lane */
+    ptrdiff_t segment_bytes, segment_frames;  /* it holds at least that many */
+    ptrdiff_t segments, notes;                /* offsets in the block, for the first lane */
     FrameWriter *writers;                     /* this process's own, as are the next two */
     char *recent, *scratch;                   /* `depth + 1` frames for each lane; room to encode or decode one */
 } Track;
@@ -193,9 +194,8 @@ INLINE char *entry_at(const Store *store, ptrdiff_t lane, const Track *track, Li
 }
 
 /* Enough for steps that share nothing, and whose frames do not shrink. */
-enum { FRAMES_PER_SEGMENT = 8 };
 INLINE ptrdiff_t segments_of(const Store *store, ptrdiff_t lane, const Track *track) {
-    return times(slots_of(store, lane) + 2, 2 * track->depth) / FRAMES_PER_SEGMENT + 4;
+    return times(slots_of(store, lane) + 2, 2 * track->depth) / track->segment_frames + 4;
 }
 
 INLINE char *segment_at(const Store *store, ptrdiff_t lane, const Track *track, ptrdiff_t segment) {

@@ -31,7 +31,9 @@ def private_block(size: int, dense: int) -> mmap.mmap:
         else:
             mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
-        raise MemoryError(f"The system refused to map {size:,} bytes: {error}") from None
+        raise MemoryError(
+            f"The system refused to map {size:,} bytes ({error}). Store fewer steps."
+        ) from None
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # a kernel built without huge pages
             mapping.madvise(mmap.MADV_NOHUGEPAGE)

@@ -27,7 +27,7 @@ class DeviceLanes:
         self.generation = 0  # changes when steps are evicted other than by `add`
         with memory.in_order():
             self.numbers.copy_(self.upload(np.arange(count)))
-            self.slots.copy_(self.upload(_limits(settings, 0) + 1))
+            self.slots.copy_(self.upload(settings.limits(0) + 1))
             self.cut.fill_(True)
             self.share_capacity()
 
@@ -76,7 +76,7 @@ class DeviceLanes:
 
     def share_capacity(self) -> None:
         """After the last lane has changed."""
-        self.known_limits = _limits(self._settings, int(self.adds[-1] - self._known_floors[-1]))
+        self.known_limits = self._settings.limits(int(self.adds[-1] - self._known_floors[-1]))
         self._limits.copy_(self.upload(self.known_limits))
         self.generation += 1
 
@@ -91,13 +91,6 @@ def last_writers(places: Any, counted: Any, size: int) -> Any:
     turns = (counting(places) + 1) * counted
     last = turns.new_zeros(size).scatter_reduce_(0, places, turns, "amax")
     return last.index_select(0, places) - 1
-
-
-def _limits(settings: Settings, extended: int) -> Array:
-    """The most steps that each lane may hold, when the last was given `extended`."""
-    envs, room = settings.envs, settings.envs * settings.capacity
-    each, larger = divmod(room - min(extended, room // (envs + 1)), envs)
-    return np.append(each + (np.arange(envs) < larger), room)
 
 
 def _live(held: Any, limits: Any) -> Any:

@@ -16,6 +16,7 @@ from obsbuf._memory.limits import (
     available_cores,
     available_memory,
     count_as_used,
+    in_units,
     require_memory,
     shortage,
 )
@@ -44,6 +45,8 @@ class Records:
     ) -> None:
         if (shared or path) and sys.platform != "linux":
             raise NotImplementedError("Shared and file-backed buffers need Linux.")
+        if settings.envs * settings.capacity >= 1 << 56:
+            raise MemoryError("No machine holds this buffer: lower the capacity.")
         self._settings, self._shared, self.path, self.block = settings, shared, path, block
         self._stacks = tuple(
             (*stack_of(field), pixel_bytes(field) if settings.compresses(field) else 0)
@@ -73,7 +76,7 @@ class Records:
         if self.block is None:
             self._require_room()
             if self.path:
-                self.block = FileBlock.on_disk(self.path, size, last_ring)
+                self.block = _sparse_file(self.path, size, last_ring)
             elif self._shared:
                 self.block = cast(FileBlock, UnsizedBlock().create(size))
         self.mapping = self.block.mapping if self.block else private_block(size, sparse)
@@ -165,6 +168,17 @@ def stored_bytes(settings: Settings) -> dict[str, int]:
         )
         del sizes[f"next_{column}"]
     return sizes
+
+
+def _sparse_file(path: Path, size: int, reserved: int) -> FileBlock:
+    try:
+        return FileBlock.on_disk(path, size, reserved)
+    except OSError as error:
+        if error.errno != errno.EFBIG:
+            raise
+        cause = f"The buffer's file would span {in_units(size)}, most of it never written"
+        fix = "Lower the capacity, or choose a file system that allows that."
+        raise OSError(errno.EFBIG, f"{cause}. {fix}") from None
 
 
 def _folder(path: Path) -> Path:

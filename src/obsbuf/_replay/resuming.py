@@ -32,8 +32,8 @@ def runs_to_load(file: SavedSteps, settings: Settings) -> tuple[Array, list[int]
     runs["lane"], runs["row"], runs["stop"] = np.arange(len(steps)), stops - kept, stops
     if len(steps) != settings.envs + 1:
         runs["lane"], starts = settings.envs, [0] * settings.envs + starts[-1:]
-        newest = _newest(steps[:-1], settings.envs * settings.capacity)
-        dealt = _deal(_episodes(file, stops[:-1], newest), settings.envs, int(newest.sum()))
+        limits = settings.limits(int(kept[-1]))[:-1]
+        dealt = _deal(_episodes(file, stops[:-1], _newest(steps[:-1], limits.sum())), limits)
         runs = np.array([*dealt, runs[-1].item()], IMPORT_RUN)
     return runs[runs["row"] < runs["stop"]], starts
 
@@ -58,9 +58,9 @@ def _episodes(file: SavedSteps, stops: Array, kept: Array) -> list[_Run]:
     return sorted(runs, key=lambda run: -run.newer)
 
 
-def _deal(runs: list[_Run], envs: int, steps: int) -> Iterator[tuple[int, int, int, bool]]:
-    """Each goes to the emptiest lane. It is split only where that has had its equal share."""
-    rooms = [(-(steps // envs + (lane < steps % envs)), lane) for lane in range(envs)]
+def _deal(runs: list[_Run], limits: Array) -> Iterator[tuple[int, int, int, bool]]:
+    """Each goes to the emptiest lane. It is split only where that is full."""
+    rooms = [(-limit, lane) for lane, limit in enumerate(limits.tolist())]
     for _, row, stop in runs:
         while row < stop:
             room, lane = rooms[0]

@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Branch, Node, fields_of
+from obsbuf._memory.packing import Array
 from obsbuf._replay.pieces import PIECE_BYTES, Layout
 from obsbuf._steps.columns import PARTS, part_of
 from obsbuf._steps.declarations import FLAG, SCALAR
@@ -83,6 +86,12 @@ class Settings:
 
     def capacity_of(self, lane: int) -> int:
         return self.capacity * (self.envs if lane == self.envs else 1)
+
+    def limits(self, extended: int) -> Array:
+        """The most steps that each lane may hold, when the last was given `extended`."""
+        envs, room = self.envs, self.envs * self.capacity
+        each, larger = divmod(room - min(extended, room // (envs + 1)), envs)
+        return np.append(each + (np.arange(envs) < larger), room)
 
     def indices(self, lanes: Any, steps: Any) -> Any:
         return steps * (self.envs + 1) + lanes
