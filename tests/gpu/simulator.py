@@ -44,6 +44,7 @@ class Machine:
             stream.free.clear()
         self.schedule, self.random = schedule, random.Random(0)
         self.touched, self.syncs, self.uploads = set(), [], []
+        self.operations = []  # the name of each kernel and copy that was queued
         self.refuses_pinning, self.pins = False, 0
 
     def run_ahead(self):
@@ -287,10 +288,11 @@ def _meta(tensor):
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _enqueue(queue, tensors, work):
+def _enqueue(name, queue, tensors, work):
     if error := machine.last_error:
         machine.last_error = None
         raise RuntimeError(error)
+    machine.operations.append(name)
     is_mapped = all(tensor.block.is_mapped for tensor in tensors if isinstance(tensor, Sim))
     queue.enqueue(work if is_mapped else lambda: setattr(machine, "fault", _ILLEGAL_ACCESS))
 
@@ -304,17 +306,20 @@ def _launch(op, args, kwargs):
     kwargs = {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs
     inputs, options = pytree.tree_map_only(Sim, lambda tensor: tensor.contents, (args, kwargs))
     if op in _NEED_VALUES:
+        machine.operations.append(str(op))
         current_stream(index).block_host(str(op))
         return op(*inputs, **options)
     if op._schema.is_mutable:
-        _enqueue(current_stream(index), tensors, lambda: op(*inputs, **options))
+        _enqueue(str(op), current_stream(index), tensors, lambda: op(*inputs, **options))
         return args[0]
     shapes, keywords = pytree.tree_map_only(Sim, _meta, (args, kwargs))
     keywords = {**keywords, "device": "meta"} if "device" in keywords else keywords
     result = _allocate(op(*shapes, **keywords), index)
     output = result.contents
     if "empty" not in str(op):
-        _enqueue(current_stream(index), tensors, lambda: output.copy_(op(*inputs, **options)))
+        _enqueue(
+            str(op), current_stream(index), tensors, lambda: output.copy_(op(*inputs, **options))
+        )
     return result
 
 
@@ -343,7 +348,7 @@ def _copy(target, source, non_blocking=False):
             machine.fault = _ILLEGAL_ACCESS
         to.copy_(values)
 
-    _enqueue(streams[0], (target, source), work)
+    _enqueue("copy", streams[0], (target, source), work)
     if len(set(streams)) == 2:
         streams[1].wait_event(Event(streams[0]))
     if host is not None and not (non_blocking and was_pinned):
@@ -376,6 +381,7 @@ def install():
         Stream=Stream,
         stream=stream,
         current_stream=current_stream,
+        is_current_stream_capturing=lambda: False,
         synchronize=synchronize,
         cudart=lambda: runtime,
         _sleep=lambda cycles: None,  # a late schedule stands for a long kernel

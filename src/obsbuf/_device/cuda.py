@@ -39,6 +39,21 @@ class Gpu:
     def _selected(self) -> Any:
         return self._cuda.device(self._index)
 
+    def stream(self) -> Any:
+        """This thread's current stream on the device. Compare them with `==`."""
+        return self._cuda.current_stream(self._index)  # which selects no device
+
+    def refuse_capture(self, what: str) -> None:
+        """Raise if this thread's current stream records a CUDA graph. `what` names the call."""
+        with self._selected():
+            if not self._cuda.is_current_stream_capturing():
+                return
+        raise RuntimeError(
+            f"{what} cannot be captured in a CUDA graph on {self.name}: a replay would skip the "
+            "part that runs on the host. Call it outside the capture, and pass data to and from "
+            "the graph through fixed tensors, as in `static_obs.copy_(batch.obs)`."
+        )
+
     def upload(self, host: Array) -> tuple[Any, Any]:
         """Start copying bytes on the side stream. Returns their tensor, and the event after it."""
         import torch
