@@ -17,6 +17,7 @@ from obsbuf._memory.packing import Array, Packing, Spec
 # Called by the consumer, in its own thread, for the tensors of a copy that may still be running.
 Delivery = Callable[[], list[Any]]
 Fill = Callable[[list[Array]], object]
+OnSent = Callable[[Any], object] | None  # is given the packed bytes on the device, if there are any
 
 RING_SLOTS = 2  # one is filled while the other is copied
 _LARGEST_UPLOAD = 1 << 28  # a larger one is too rare to keep that much memory pinned for
@@ -30,24 +31,28 @@ class Ring:
     3. Device memory is reused only after the consumer is done (`Gpu.adopt`).
     """
 
-    def __init__(self, gpu: Gpu, memory: Array) -> None:
+    def __init__(self, gpu: Gpu, memory: Array, slots: int = RING_SLOTS) -> None:
         self._gpu = gpu
-        self.slots = np.split(memory, RING_SLOTS)
-        self._copied: list[Any] = [None] * RING_SLOTS
+        self.slots = np.split(memory, slots)
+        self._copied: list[Any] = [None] * slots
         self._slot = 0
         gpu.pin(self, memory, self._copied)
 
     def next_slot(self) -> int:
-        self._slot = (self._slot + 1) % RING_SLOTS
+        self._slot = (self._slot + 1) % len(self.slots)
         if (event := self._copied[self._slot]) is not None:
             self._gpu.has_passed(event, wait=True)
         return self._slot
 
-    def send(self, slot: int, paths: Sequence[str], packing: Packing) -> Delivery:
+    def send(
+        self, slot: int, paths: Sequence[str], packing: Packing, on_sent: OnSent = None
+    ) -> Delivery:
         if is_synchronous():
             tensors = copy_each(paths, packing.views(self.slots[slot]), self._gpu.name)
             return lambda: tensors
         flat, self._copied[slot] = self._gpu.upload(self.slots[slot][: packing.nbytes])
+        if on_sent:
+            on_sent(flat)
         return functools.partial(_unpack, self._gpu, packing, flat, self._copied[slot])
 
 
@@ -72,7 +77,9 @@ class Staging:
         self._size = 0
         self._filling, self._process = threading.Lock(), os.getpid()
 
-    def send(self, paths: Sequence[str], packing: Packing, fill: Fill) -> Delivery:
+    def send(
+        self, paths: Sequence[str], packing: Packing, fill: Fill, on_sent: OnSent = None
+    ) -> Delivery:
         # A child shares the pinned slots with its parent, and may have inherited the lock held.
         if os.getpid() != self._process:
             raise RuntimeError(
@@ -85,7 +92,7 @@ class Staging:
                 self._ring = Ring(self._gpu, _pinnable(RING_SLOTS * size))
                 self._size = size
             fill(packing.views(self._ring.slots[slot := self._ring.next_slot()]))
-            return self._ring.send(slot, paths, packing)
+            return self._ring.send(slot, paths, packing, on_sent)
 
 
 def staging_for(device: str | None) -> Staging | None:
@@ -100,11 +107,11 @@ def copying(arrays: Iterable[Array]) -> Fill:
     return fill
 
 
-def upload(arrays: dict[str, Array], device: str) -> list[Any]:
+def upload(arrays: dict[str, Array], device: str, on_sent: OnSent = None) -> list[Any]:
     """Tensors for arrays given by path. On the CPU they share the arrays' memory."""
     packing = Packing(Spec(array.shape, array.dtype) for array in arrays.values())
     if (staging := _common_staging(device)) and 0 < packing.nbytes <= _LARGEST_UPLOAD:
-        return staging.send(list(arrays), packing, copying(arrays.values()))()
+        return staging.send(list(arrays), packing, copying(arrays.values()), on_sent)()
     return copy_each(list(arrays), list(arrays.values()), device)
 
 
