@@ -23,6 +23,10 @@ MOSTLY_OTHER_CODE = (
     "test_simulated_gpus.py",
 )
 KERNEL_TESTS = ("tests/test_kernels.py", "tests/test_stacks.py", "tests/stress/test_native.py")
+OLDER_PEERS = {  # versions, the name of their adapter, and its tests on GPUs
+    "rsl-rl-lib": (("5.0.1", "5.4.1", "5.5.1"), "rsl_rl", "test_robots.py"),
+    "stable-baselines3": (("2.7.0", "2.8.0"), "sb3", "test_sb3.py"),
+}
 CAN_SANITIZE = sys.platform == "linux" and shutil.which("gcc")
 WARNINGS = "-Wall -Wextra -Wno-unused-parameter -Werror" if sys.platform == "linux" else None
 SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
@@ -114,7 +118,7 @@ def tests(session):
 @nox.session(default=False)
 def full(session):
     """The linters and every test, and then the sessions that need other installs."""
-    for name in ("package", "docs", "platforms"):
+    for name in ("package", "docs", "platforms", "adapters"):
         session.notify(name, posargs=[])
     install(session, "test", "peers", "lint", "docs", cflags=WARNINGS, sanitized=True)
     with linting(session):
@@ -185,6 +189,20 @@ def oldest(session):
     floors = [line.replace(">=", "==") for line in PROJECT["project"]["dependencies"]]
     install(session, "test", versions=floors)
     pytest(session, *session.posargs)
+
+
+@nox.session(default=False)
+def adapters(session):
+    """The rsl_rl and SB3 adapters, on the versions that Isaac Lab pins and the oldest SB3."""
+    install(session, "test", "peers")
+    uv = "uv", "pip", "install", "--quiet"
+    session.run_install(*uv, *PINNED, "matplotlib", "pandas")  # SB3 imports them before 2.9
+    for package, (versions, name, on_gpus) in OLDER_PEERS.items():
+        files = sorted(map(str, Path("tests/integrations").glob(f"test_{name}*.py")))
+        for version in versions:
+            session.run(*uv, "--no-deps", f"{package}=={version}")
+            pytest(session, *files, *session.posargs)
+            session.run("pytest", f"tests/gpu/{on_gpus}", "--simulate")
 
 
 @nox.session(default=False)

@@ -5,6 +5,7 @@ import gc
 import pickle
 import types
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -124,6 +125,40 @@ class OnlyDLPack:
         return self.array.__dlpack_device__()
 
 
+class ProxyArray:
+    """As Isaac Lab's: its `device` and `dtype` are Warp's, and it has no DLPack."""
+
+    device = dtype = object()
+
+    def __init__(self, tensor):
+        self.torch = tensor
+
+    @property
+    def __cuda_array_interface__(self):
+        return self.torch.__cuda_array_interface__
+
+
+def cuda_array(**changes):
+    interface = {"version": 3, "shape": (2,), "typestr": "<f4", "data": (256, False)}
+    return SimpleNamespace(__cuda_array_interface__=interface | changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "message"),
+    [
+        ({"typestr": "<c8"}, DTypeError, "found complex64"),
+        ({"typestr": ">f4"}, DTypeError, "found >f4"),
+        ({"mask": cuda_array(typestr="|b1")}, DTypeError, "a masked array"),
+        ({"strides": (-4,)}, ShapeError, "contiguous copy"),
+        ({"strides": (6,)}, ShapeError, "contiguous copy"),
+        ({"shape": (0,), "data": (0, False)}, ShapeError, r"found \(0,\)"),
+    ],
+)
+def test_a_cuda_array_that_torch_cannot_view_is_refused_before_any_gpu(changes, kind, message):
+    with pytest.raises(kind, match=f"x: .*{message}"):
+        Schema({"x": Field("2", "float32")}).conform({"x": cuda_array(**changes)})
+
+
 @pytest.mark.parametrize(
     "value",
     [
@@ -134,6 +169,8 @@ class OnlyDLPack:
         torch.tensor([1, 2], dtype=torch.bfloat16),
         torch.tensor([-1j, -2j]).conj().imag,
         OnlyDLPack(np.array([1, 2])),
+        ProxyArray(torch.tensor([1, 2])),
+        [ProxyArray(torch.tensor(1)), 2],
         [1, 2],
         [True, 2.0],
         [torch.tensor(1.0), np.float16(2)],

@@ -6,6 +6,7 @@ import torch
 
 from obsbuf import DTypeError, ShapeError
 from obsbuf.integrations.isaac import batch_cameras
+from tests.test_values import ProxyArray
 
 
 def image(*shape, dtype=torch.uint8):
@@ -38,6 +39,13 @@ def test_isaac_labs_tensors_lose_alpha_only_in_colour(ids):
     batch = batch_cameras(rgb=rgb, depth=depth, segmentation=ids, device=None)
     for found, given in zip(batch.values(), (rgb, depth, ids), strict=True):
         np.testing.assert_array_equal(found, given.permute(0, 3, 1, 2).numpy(), strict=True)
+
+
+def test_isaac_labs_proxy_arrays_are_taken_whole_or_in_lists():
+    rgb, depth = image(2, 6, 5, 4), torch.rand(2, 6, 5, 1)
+    batch = batch_cameras(rgb=ProxyArray(rgb), depth=list(map(ProxyArray, depth)), device="cpu")
+    assert torch.equal(batch["rgb"], rgb[..., :3].permute(0, 3, 1, 2))
+    assert torch.equal(batch["depth"], depth.permute(0, 3, 1, 2))
 
 
 @pytest.mark.parametrize(

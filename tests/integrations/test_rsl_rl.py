@@ -1,4 +1,5 @@
 import copy
+import importlib.metadata
 import runpy
 import sys
 
@@ -7,14 +8,27 @@ import torch
 
 pytest.importorskip("rsl_rl")
 
+from rsl_rl import algorithms
 from rsl_rl.storage import RolloutStorage as Theirs
 from tensordict import TensorDict
 
 from obsbuf import DTypeError, Field, ShapeError, StructureError
 from obsbuf.integrations.rsl_rl import CheckedEnv, RolloutStorage
 from tests.integrations.robots import OURS, Reach, runner
+from tests.test_values import ProxyArray
 
 ENVS, STEPS = 5, 4
+FITS_NO_COLUMN = torch.full((ENVS, 3, 4, 4), 2**24 + 1)  # neither uint8 nor 5.0.1's float32
+VERSION = importlib.metadata.version("rsl-rl-lib")
+
+
+class Mended(algorithms.PPO):
+    """Takes the last value from a copy of the critic, whose state rsl_rl 5.0.1 would advance."""
+
+    def compute_returns(self, obs):
+        critic, self.critic = self.critic, copy.deepcopy(self.critic)
+        super().compute_returns(obs)
+        self.critic = critic
 
 
 def trained(env, algorithm, **options):
@@ -37,7 +51,8 @@ def trained(env, algorithm, **options):
 )
 @pytest.mark.slow
 def test_one_seed_reaches_the_same_weights(algorithm, options):
-    theirs = trained(Reach(), algorithm, **options)
+    differs = VERSION == "5.0.1" and algorithm == "PPO" and "rnn" in options
+    theirs = trained(Reach(), f"{__name__}:Mended" if differs else algorithm, **options)
     assert torch.equal(trained(CheckedEnv(Reach()), OURS + algorithm, **options), theirs)
 
 
@@ -57,6 +72,10 @@ def test_ppo_learns():
     assert torch.cosine_similarity(moves, -obs["policy"][:, :2]).mean() > 0.7
 
 
+def state_of(model):
+    return model.get_hidden_state() if model.is_recurrent else ()
+
+
 @pytest.mark.parametrize("rnn", [None, "lstm"])
 def test_a_timeout_bootstraps_from_the_final_observation(rnn):
     env = Reach(keeps_final=True)
@@ -69,10 +88,26 @@ def test_a_timeout_bootstraps_from_the_final_observation(rnn):
         extras["final_obs"]["policy"][~timed_out] = torch.nan
         logged = alg.process_env_step(obs, rewards, dones, extras)
         twin.reset(dones)
-        assert torch.equal(alg.critic(obs), twin(obs))  # the recurrent state has not moved
+        torch.testing.assert_close(state_of(alg.critic), state_of(twin), rtol=0, atol=0)
     assert 0 < timed_out.sum() < env.num_envs
     torch.testing.assert_close(alg.storage.rewards[0, :, 0], expected)
-    assert torch.equal(logged["Training/mean_reward"], rewards)
+    if VERSION.startswith("5."):
+        assert logged is None
+    else:
+        assert torch.equal(logged["Training/mean_reward"], rewards)
+
+
+@pytest.mark.parametrize("rnn", ["gru", "lstm"])
+def test_the_last_value_leaves_a_recurrent_critic_as_it_was(rnn):
+    alg = runner(env := Reach(), OURS + "PPO", rnn=rnn, steps=1, gamma=0.5).alg
+    with torch.no_grad():
+        obs, rewards, dones, extras = env.step(alg.act(env.get_observations()))
+        alg.process_env_step(obs, rewards, dones, extras)
+        twin = copy.deepcopy(alg.critic)
+        alg.compute_returns(obs)
+        torch.testing.assert_close(state_of(alg.critic), state_of(twin), rtol=0, atol=0)
+        expected = rewards + 0.5 * (1 - dones) * twin(obs)[:, 0]
+    torch.testing.assert_close(alg.storage.returns[0, :, 0], expected)
 
 
 def transition(**changes):
@@ -125,7 +160,7 @@ def test_batches_are_rsl_rls_and_stay_so(name):
         ({"hidden_states": (torch.ones(ENVS, 1, 6), None)}, ShapeError, "actor_state/0"),
         ({"observations": {"policy": torch.ones(ENVS, 3)}}, StructureError, "observations/image"),
         (
-            {"observations": {"policy": torch.ones(ENVS, 3), "image": torch.rand(ENVS, 3, 4, 4)}},
+            {"observations": {"policy": torch.ones(ENVS, 3), "image": FITS_NO_COLUMN}},
             DTypeError,
             "observations/image",
         ),
@@ -192,6 +227,23 @@ def test_the_wrapper_conforms_declared_groups_and_forwards_attributes():
     assert (rewards.shape, dones.dtype, given["log"]) == ((6,), torch.int64, {"/x": 1.0})
     env.episode_length_buf = lengths = torch.arange(6)
     assert inner.episode_length_buf is lengths is env.episode_length_buf
+
+
+def test_the_wrapper_takes_isaac_labs_arrays():
+    inner, place = Reach(), torch.rand(6, 3)
+    inner.get_observations = lambda: {"policy": ProxyArray(place)}
+    assert torch.equal(CheckedEnv(inner).get_observations()["policy"], place)
+
+
+@pytest.mark.parametrize(
+    ("name", "version"), [("rsl_rl_lib", "3.1.2"), ("rsl_rl_lib", "5.0.0"), ("rsl_rl", "1.0.2")]
+)
+def test_an_older_version_is_refused_at_import(name, version, tmp_path, monkeypatch):
+    (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
+    (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    with pytest.raises(ImportError, match=f"5.0.1 or later, found {version}"):
+        runpy.run_path(sys.modules[CheckedEnv.__module__].__file__)
 
 
 def test_a_missing_framework_names_the_extra(monkeypatch):

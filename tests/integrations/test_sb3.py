@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from torch.utils._pytree import tree_map_only
 
 from obsbuf import DeviceError, DTypeError, ShapeError, StructureError
 from obsbuf._memory import limits
@@ -403,6 +404,18 @@ class Bonus(callbacks.BaseCallback):
         buffer.returns = np.asfortranarray(buffer.returns + 1)
 
 
+class Rounding(buffers.RolloutBuffer):
+    """Keeps observations in their space's dtype, as SB3 itself does from 2.7.1."""
+
+    def reset(self):
+        super().reset()
+        self.observations = self.observations.astype(self.observation_space.dtype)
+
+
+def in_float32(tree):
+    return tree_map_only(torch.Tensor, torch.Tensor.float, tree)
+
+
 @pytest.mark.parametrize(
     ("obs", "action"),
     [
@@ -419,17 +432,18 @@ def test_on_policy_algorithms_reach_the_same_weights(algorithm, obs, action, tmp
     policy = "MultiInputPolicy" if is_dict else "MlpPolicy"
     options = {"n_steps": 12, "gae_lambda": 0.9}
     options |= {"batch_size": 16, "n_epochs": 2} if algorithm is sb3.PPO else {}
-    results = []
-    for kind in (ours.DictRolloutBuffer if is_dict else ours.RolloutBuffer, None):
+    results, only_float32 = [], sb3.__version__ == "2.7.0"
+    theirs = Rounding if only_float32 and obs.dtype == np.float16 else None
+    for kind in (ours.DictRolloutBuffer if is_dict else ours.RolloutBuffer, theirs):
         envs = noise(obs, action)
         envs = vec_env.VecNormalize(envs) if isinstance(obs, spaces.Box) else envs
         small(algorithm, policy, envs, rollout_buffer_class=kind, **options).learn(72).save(
             tmp_path / "m"
         )
         model = algorithm.load(tmp_path / "m", envs).learn(36, Bonus())
-        assert isinstance(model.rollout_buffer, ours.RolloutBuffer) == bool(kind)
+        assert isinstance(model.rollout_buffer, ours.RolloutBuffer) == (kind is not theirs)
         results.append((weights(model), list(model.rollout_buffer.get(10))))
-    assert_same(*results)
+    assert_same(*(in_float32(results) if only_float32 else results))
 
 
 def test_fractions_for_an_integer_space_get_advice_that_an_sb3_user_can_follow():

@@ -31,7 +31,7 @@ class FieldPart(NamedTuple):
     batch: Shape  # the batch axes that remain
     array: Any
     untyped: bool  # it was Python numbers, so its dtype says nothing
-    borrowed: bool  # it is another library's device memory, through DLPack
+    borrowed: bool  # it is another library's memory, as `foreign_view` gives it
 
 
 def read(tree: Node, value: object, batch: Shape, visit: Callable[[FieldPart], None]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from obsbuf._contract.axes import MAX_AXES
 from obsbuf._contract.field import DTYPES
 from obsbuf._core import native
-from obsbuf._device.tensors import dtype_name, from_dlpack, is_tensor, to_host
+from obsbuf._device.tensors import dtype_name, from_cuda_array, from_dlpack, is_tensor, to_host
 from obsbuf._errors import DTypeError, ShapeError, StructureError, brief
 from obsbuf._memory.packing import Array
 
@@ -43,8 +43,8 @@ def read_array(value: Any, path: str, depth: int = 0) -> Any:
         raise DTypeError(path, "a value in every place", "masked ones", "Pass value.filled(...).")
     elif isinstance(value, np.ndarray | np.generic | int | float | complex):
         array = np.asarray(value)
-    elif hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
-        array = from_dlpack(value)
+    elif (view := foreign_view(value, path)) is not value:
+        return read_array(view, path)
     elif hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         array = np.asarray(value)
     else:
@@ -56,9 +56,44 @@ def read_array(value: Any, path: str, depth: int = 0) -> Any:
 
     if dtype_name(array) not in DTYPES and not (is_tensor(array) and array.is_floating_point()):
         found = brief(value) if isinstance(value, int) else dtype_name(array)
-        fix = "Convert it to bools, or to integers or floats of at most 64 bits."
-        raise DTypeError(path, "real numbers", found, fix)
+        raise _not_real(path, found)
     return array
+
+
+def foreign_view(value: Any, path: str) -> Any:
+    """An array or a tensor that views another library's array. Any other value comes back as is.
+
+    That library knows nothing of torch's streams, so whoever queues work on the view must keep it
+    alive until the work has run, as `placement.place` does.
+    """
+    if is_tensor(value) or isinstance(value, np.ndarray):
+        return value
+    if hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
+        return from_dlpack(value)
+    if is_tensor(tensor := getattr(value, "torch", None)):  # Isaac Lab's ProxyArray
+        return tensor
+    if (interface := getattr(value, "__cuda_array_interface__", None)) is not None:
+        return _cuda_array(value, interface, path)
+    return value
+
+
+def _cuda_array(producer: object, interface: Any, path: str) -> Any:
+    dtype, shape = np.dtype(interface["typestr"]), tuple(interface["shape"])
+    if dtype.name not in DTYPES or not dtype.isnative:
+        raise _not_real(path, dtype.name if dtype.isnative else dtype.str)
+    if interface.get("mask") is not None:
+        raise DTypeError(path, "a value in every place", "a masked array", "Fill it first.")
+    if 0 in shape:  # it has no address, and torch would put it on the current device
+        return np.empty(shape, dtype)
+    if any(step < 0 or step % dtype.itemsize for step in interface.get("strides") or ()):
+        expected, found = "strides of whole items, none negative", tuple(interface["strides"])
+        raise ShapeError(path, expected, found, "Pass a contiguous copy.")
+    return from_cuda_array(producer, interface)
+
+
+def _not_real(path: str, found: str) -> DTypeError:
+    fix = "Convert it to bools, or to integers or floats of at most 64 bits."
+    return DTypeError(path, "real numbers", found, fix)
 
 
 def _stack(items: list[Any], path: str, depth: int) -> Array:

@@ -2,11 +2,13 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from obsbuf._device.names import backend_of
 from obsbuf._memory.packing import Array
 
 
@@ -47,6 +49,25 @@ def from_dlpack(producer: Any) -> Any:
     from torch.utils import dlpack
 
     return dlpack.from_dlpack(producer)
+
+
+def from_cuda_array(producer: object, interface: Mapping[str, Any]) -> Any:
+    """A tensor that views the producer's memory and holds it, ordered after its stream."""
+    import torch
+
+    # torch refuses read-only memory, which obsbuf only reads, and it holds what it is given.
+    writable = {**interface, "data": (interface["data"][0], False)}
+    holder = SimpleNamespace(__cuda_array_interface__=writable, producer=producer)
+    with torch._C.DisableTorchFunction():  # or `set_default_device` would decide where it is
+        tensor = torch.as_tensor(holder)
+    # torch ignores this key (tensor_from_cuda_array_interface in csrc/utils/tensor_numpy.cpp).
+    if (handle := interface.get("stream")) is not None:
+        cuda, index = backend_of(tensor.device.type), tensor.device.index
+        with cuda.device(index):
+            # 1 is CUDA's legacy default stream, which is torch's default, and is no address.
+            theirs = cuda.default_stream() if handle in (0, 1) else cuda.ExternalStream(handle)
+            cuda.current_stream().wait_event(theirs.record_event())
+    return tensor
 
 
 def concatenate(parts: Sequence[Any]) -> Any:

@@ -9,7 +9,7 @@ from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import FIXED
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Branch, offering
-from obsbuf._contract.values import read_array
+from obsbuf._contract.values import foreign_view, read_array
 from obsbuf._device.faults import watched
 from obsbuf._device.names import device_of, resolve_device
 from obsbuf._device.outgoing import allocator
@@ -36,8 +36,9 @@ def batch_cameras(
 ) -> dict[str, Any]:
     """Copy one camera's channels-last images into `(N, C, H, W)` tensors on `device`.
 
-    Each argument is a list with an item for each env, or is batched already. The result has a key
-    for each one given. With `device=None` it holds NumPy arrays.
+    Each argument is a list with an item for each env, or is batched already, as Isaac Lab's
+    `ProxyArray`s are. The result has a key for each one given. With `device=None` it holds NumPy
+    arrays.
 
     Args:
         rgb: RGBA or RGB. Alpha is dropped.
@@ -49,17 +50,25 @@ def batch_cameras(
     given = {name: value for name, value in given.items() if value is not None}
     if not given.keys() & _CHANNELS.keys():
         raise TypeError("batch_cameras: expected rgb, depth or segmentation, found none of them.")
-    items = tuple((name, *_first_item(name, value)) for name, value in given.items())
+    views = {name: _viewed(name, value) for name, value in given.items()}
+    items = tuple((name, *_first_item(name, value)) for name, value in views.items())
     device = None if device is None else resolve_device(device)
-    schema, envs, places = _schema(items, device), len(next(iter(given.values()))), {device}
-    for name, value in given.items():  # all of them, before any kernel runs
+    schema, envs, places = _schema(items, device), len(next(iter(views.values()))), {device}
+    for name, value in views.items():  # all of them, before any kernel runs
         found = set(map(device_of, value if isinstance(value, list) else [value]))
         places |= {resolve_device(place, name) for place in found}
     if places <= {None, "cpu"}:
-        leaves = _ON_HOST[device](schema._plan, envs).fetch(_fill, schema._plan, given, envs)
+        leaves = _ON_HOST[device](schema._plan, envs).fetch(_fill, schema._plan, views, envs)
         return dict(zip(given, leaves, strict=True))
+    # Not the views: `conform` keeps another library's memory alive only if it sees whose it is.
     stacked = {name: _stacked(name, value) for name, value in given.items()}
     return dict(schema.conform(stacked, batch=envs))
+
+
+def _viewed(name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [foreign_view(item, name) for item in value]
+    return foreign_view(value, name)
 
 
 def _fill(targets: list[Array], plan: Plan, given: dict[str, Any], envs: int) -> None:

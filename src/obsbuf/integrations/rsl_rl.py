@@ -1,6 +1,8 @@
 """For rsl_rl: a checked rollout storage, algorithms that use it, and a checking env wrapper."""
 
 import functools
+import importlib.metadata
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,12 +12,30 @@ from obsbuf._contract.field import Field, is_ambiguous, with_remedies
 from obsbuf._contract.remedies import FIXED, Remedies
 from obsbuf._contract.schema import Schema, as_schema
 from obsbuf._contract.tree import fields_of, offering
+from obsbuf._contract.values import foreign_view
 from obsbuf._device.faults import is_synchronous, watched
 from obsbuf._device.names import describe_devices, device_of, resolve_device
 from obsbuf._device.tensors import torch_dtype
 from obsbuf._errors import DeviceError, StructureError, brief, together
 from obsbuf._pickling import State, read_state, versioned
 from obsbuf.integrations._rows import cached_field, field_like, gatherer, set_by_first
+
+
+def _supported_version() -> tuple[int, ...] | None:
+    """rsl_rl's version, or None for a source tree that was not installed."""
+    for name in ("rsl-rl-lib", "rsl-rl"):  # the second is the name of early versions
+        for found in importlib.metadata.distributions(name=name):
+            version = tuple(map(int, re.findall(r"\d+", found.version)[:3]))
+            if version < (5, 0, 1):
+                raise ImportError(
+                    f"This adapter needs rsl_rl 5.0.1 or later, found {found.version}. Isaac Lab "
+                    "pins one from its version 3.0. Outside Isaac Lab: pip install -U rsl-rl-lib"
+                )
+            return version
+    return None
+
+
+_VERSION = _supported_version()
 
 try:
     from rsl_rl import algorithms
@@ -157,6 +177,8 @@ class RolloutStorage(_Storage):
 
     def _gathered(self, rows: int, batches: int, epochs: int) -> Iterator[Any]:
         """The same draw and the same cuts as rsl_rl's, so that a seed gives the same weights."""
+        if _VERSION and _VERSION < (5, 5, 2):  # these leave out the rows that do not divide evenly
+            rows -= rows % batches
         order = torch.randperm(rows, device="cpu").numpy()
         groups = list(self.observations.keys())
         tensors = _groups(self.observations) | {n: getattr(self, n) for n in _IN_A_BATCH.values()}
@@ -213,6 +235,12 @@ class PPO(_Checked, algorithms.PPO):
         logged = super().process_env_step(obs, rewards, dones, others)
         self.storage.rewards[self.storage.step - 1] += bonus
         return logged
+
+    def compute_returns(self, obs: Any) -> None:
+        """rsl_rl 5.0.1 lets the last value's pass advance a recurrent critic by an extra step."""
+        state = self.critic.get_hidden_state()
+        super().compute_returns(obs)
+        self.critic.reset(hidden_state=state)
 
     def _bootstrap(self, obs: Any, final_obs: Any, time_outs: Any) -> Any:
         envs = self.storage.num_envs
@@ -358,8 +386,8 @@ def _fitted(
     for path, value in values.items():
         if (field := fields.get(path)) is None or value is None:
             continue
-        if getattr(value, "device", None) != place:
-            if (found := resolve_device(device_of(value), path)) != device:
+        if not isinstance(value, torch.Tensor) or value.device != place:
+            if (found := resolve_device(device_of(foreign_view(value, path)), path)) != device:
                 kind = (found if device == "cpu" else device).partition(":")[0]
                 fix = f'Create it with device="{device}". {describe_devices(kind)}'
                 strays.append(DeviceError(path, device, found, fix))
