@@ -207,18 +207,12 @@ def adapters(session):
 
 @nox.session(default=False)
 def gpu(session):
-    """The device tests and the transfer benchmark, on real GPUs."""
-    if not shutil.which("nvidia-smi"):
-        session.skip("needs an NVIDIA GPU and its driver")
+    """`python -m benchmarks.on_gpu`, with the peers and all that the tests can use."""
+    if "--simulate" not in session.posargs and not shutil.which("nvidia-smi"):
+        session.error("needs an NVIDIA GPU and its driver")
     # Not pinned: which builds of torch can run depends on the driver.
-    install(session, "test", "peers", "bench", versions=())
-    count = session.run(
-        "python", "-c", "import torch; print(torch.cuda.device_count())", silent=True
-    )
-    if count.split()[-1] == "0":
-        session.skip("torch sees no GPU")
-    session.run("pytest", "tests/gpu", *session.posargs)
-    session.run("python", "-m", "benchmarks", "gpu")
+    install(session, "test", "peers", versions=())
+    session.run("python", "-m", "benchmarks.on_gpu", *session.posargs)
 
 
 @nox.session(default=False)

@@ -31,7 +31,7 @@ for name in [] if options.render else options.jobs or jobs.JOBS:
         failed += [name] * result["problem"].startswith(jobs.FAILED)
     if not (options.quick or options.print):
         stored = results.load()
-        if result["rows"] or not stored.get(name, {}).get("rows"):  # keeps another machine's GPU
+        if result["rows"] or not stored.get(name, {}).get("rows"):
             stored[name] = result
         results.save({job: stored[job] for job in jobs.JOBS if job in stored})
         report.write(results.load())

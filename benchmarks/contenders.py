@@ -29,6 +29,17 @@ class Contender:
         return self
 
 
+def installed(makers):
+    """What each peer's function makes, and for those that are not installed, a row's `absent`."""
+    made, absent = {}, {}
+    for name, make in makers.items():
+        try:
+            made[name] = make()
+        except ModuleNotFoundError as error:
+            absent[name.split(",")[0]] = f"{error.name.partition('.')[0]} is not installed"
+    return made, absent
+
+
 def race_call(call, contenders, others=None):
     """Times `add` or `sample`."""
     return race({name: getattr(each, call) for name, each in contenders.items()} | (others or {}))

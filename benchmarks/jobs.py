@@ -30,8 +30,8 @@ SECTIONS = {
         "replay.memory",
         "rollout.gae",
         "rollout.image_rollout",
-        "gpu.gpu",
     ],
+    "Storage on a simulated GPU": ["gpu_storage.device_operations"],
     "Reads by offset": ["reads.windows", "reads.hindsight", "reads.long_episodes"],
     "Compression and checkpoints": [
         "compression.compressed_memory",
@@ -59,10 +59,11 @@ SECTIONS = {
 }
 JOBS = {job.split(".")[1]: job.split(".")[0] for jobs in SECTIONS.values() for job in jobs}
 JOBS["corruption"] = "corruption"
+GPU_JOBS = ("gpu_transfer", "gpu_storage", "gpu_loop")  # in gpu.py; on_gpu.py runs them
 
 FAILED = "failed: "  # begins the problem of a job that broke, unlike one that cannot run here
 QUICK_VARIABLE = "BENCHMARKS_QUICK"
-_SECONDS_AT_MOST = 900
+SIMULATE_VARIABLE = "BENCHMARKS_SIMULATE"
 # glibc moves these as a process frees memory, so whether a peer's batch gets fresh pages, at
 # several times the cost, would depend on what ran before it.
 _KEEP_FREED_MEMORY = {
@@ -71,7 +72,6 @@ _KEEP_FREED_MEMORY = {
 }
 _DEFAULT_MALLOC = {"default_malloc", "demos_1gb", "demos_10gb"}
 _LIBRARIES = {
-    "obsbuf": ("obsbuf", "obsbuf"),
     "numpy": ("NumPy", "numpy"),
     "torch": ("torch", "torch"),
     "gymnasium": ("Gymnasium", "gymnasium"),
@@ -91,7 +91,7 @@ _LIBRARIES = {
 }
 
 
-def run(name, quick=False):
+def run(name, quick=False, seconds=900, variables=None):
     """The job's result. One that fails keeps the rows that it had finished."""
     from examples import loopback
 
@@ -103,18 +103,27 @@ def run(name, quick=False):
             if reason := loopback.obstacle():
                 return {"problem": reason, "rows": []}
             command = [sys.executable, loopback.__file__, *command]
-        env = os.environ | {"TMPDIR": folder, QUICK_VARIABLE: "1" if quick else ""}
+        env = {"TMPDIR": folder, QUICK_VARIABLE: "1" if quick else ""} | (variables or {})
         env |= {} if name in _DEFAULT_MALLOC else _KEEP_FREED_MEMORY
-        ending = _wait(subprocess.Popen(command, cwd=ROOT, env=env, start_new_session=True))
+        ending = FAILED + describe_ending(call(command, env, seconds), seconds)
         result = json.loads(about.read_text()) if about.exists() else {"problem": ending}
         return result | {"rows": [json.loads(line) for line in rows.read_text().splitlines()]}
 
 
-def _wait(process):
+def describe_ending(status, seconds):
+    if status is None:
+        return f"it took more than {seconds:.0f} s"
+    return f"its process ended with status {status}"
+
+
+def call(command, variables, seconds):
+    """The exit status, or None if the time ran out. No process that it started outlives it."""
+    env = os.environ | variables
+    process = subprocess.Popen(command, cwd=ROOT, env=env, start_new_session=True)
     try:
-        return f"{FAILED}its process ended with status {process.wait(_SECONDS_AT_MOST)}"
+        return process.wait(seconds)
     except subprocess.TimeoutExpired:
-        return f"{FAILED}it took more than {_SECONDS_AT_MOST} s"
+        return None
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # a worker left spinning would skew the next job
@@ -125,7 +134,7 @@ def work(name, rows, about):
     """Inside the job's process: writes each row as it comes, and at the end the rest."""
     result = {}
     try:
-        job = getattr(importlib.import_module(f"benchmarks.{JOBS[name]}"), name)
+        job = getattr(importlib.import_module(f"benchmarks.{JOBS.get(name, 'gpu')}"), name)
         with Path(rows).open("w") as file:
             for row in job():
                 print(to_json(row), file=file, flush=True)
@@ -137,12 +146,28 @@ def work(name, rows, about):
         else:
             traceback.print_exc()
             result["problem"] = f"{FAILED}it raised {type(error).__name__}"
-    versions = {
+    import obsbuf  # which need not be installed
+
+    versions = {"obsbuf": obsbuf.__version__} | {
         title: importlib.metadata.version(package)
         for module, (title, package) in _LIBRARIES.items()
-        if module in sys.modules
+        if sys.modules.get(module)
     }
     Path(about).write_text(json.dumps(result | {"machine": _machine(), "versions": versions}))
+
+
+def _card():
+    """The GPU that this process has used, to begin the description of the machine."""
+    torch = sys.modules.get("torch")
+    if not (torch and torch.cuda.is_initialized()):
+        return ""
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        driver = subprocess.check_output(query, text=True, timeout=10).split()[0]
+    except (OSError, IndexError, subprocess.SubprocessError):
+        driver = "unknown"
+    name, count = torch.cuda.get_device_name(0), torch.cuda.device_count()
+    return f"{count} × {name} (driver {driver}, CUDA {torch.version.cuda}), "
 
 
 def _machine():
@@ -158,7 +183,7 @@ def _machine():
     pages = found(r"\[(\w+)\]", "/sys/kernel/mm/transparent_hugepage/enabled")
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     return (
-        f"{available_cores()} cores of {cpu} (family {family}), {memory:.0f} GiB, "
+        f"{_card()}{available_cores()} cores of {cpu} (family {family}), {memory:.0f} GiB, "
         f"{platform.system()} with huge pages on `{pages}`, Python {platform.python_version()}, "
         f"the `{native.KERNEL}` kernel"
     )

@@ -1,10 +1,13 @@
 """Writes the results into the docs, between each page's two markers."""
 
-from benchmarks.jobs import JOBS, SECTIONS
-from benchmarks.results import ROOT, Row, times
+from collections import Counter
+
+from benchmarks.jobs import GPU_JOBS, JOBS, SECTIONS
+from benchmarks.results import GPU_RESULTS, ROOT, Row, load, times
 
 DOCS = ROOT / "docs"
 START, END = "<!-- Written by `python -m benchmarks`, from here -->", "<!-- to here -->"
+HEADER = ["Job", "obsbuf", "Others, best first", "Against the best peer", "Goals and aims"]
 VERDICTS = {
     "right": "right",
     "refused": "refused",
@@ -20,15 +23,50 @@ VERDICTS = {
 def write(results, docs=DOCS):
     from benchmarks.plot import draw
 
-    for name, text in pages(results).items():
+    write_pages(pages(results) | gpu_page(load(GPU_RESULTS)), docs)
+    draw(sections(results), docs / "benchmarks.svg")
+
+
+def write_pages(texts, docs=DOCS):
+    for name, text in texts.items():
         before, rest = (docs / name).read_text("utf-8").split(START)
         after = rest.split(END)[1]
         (docs / name).write_text(f"{before}{START}\n\n{text}\n\n{END}{after}", "utf-8")
-    draw(sections(results), docs / "benchmarks.svg")
 
 
 def pages(results):
     return {"benchmarks.md": _speed_page(results), "corruption.md": _corruption_page(results)}
+
+
+def gpu_page(results):
+    """From the file that `python -m benchmarks.on_gpu` writes."""
+    if not results:
+        text = "No test or benchmark has been run on GPU hardware, and the docs give no GPU figure."
+        return {"platforms.md": text}
+    tests = results["tests"]
+    versions = {k: v for result in results.values() for k, v in result.get("versions", {}).items()}
+    rows = [_line(Row(**row)) for job in GPU_JOBS for row in results[job]["rows"]]
+    parts = _setups({"tests": tests | {"versions": versions}})
+    parts += [_table(HEADER, rows)] if rows else []
+    parts += [
+        f"`{job}` did not finish: {results[job]['problem']}."
+        for job in GPU_JOBS
+        if "problem" in results[job]
+    ]
+    parts.append(f"Of the tests, {count_outcomes(tests['rows'])}.")
+    names = {}
+    for row in tests["rows"]:
+        if row["outcome"] != "passed":
+            test = f"`{row['test'].partition('[')[0].removeprefix('tests/gpu/')}`"
+            names.setdefault((row["outcome"], row["reason"]), {})[test] = None
+    body = [_cells(*why, "<br>".join(names[why])) for why in sorted(names)]
+    parts += [_table(["Outcome", "Reason", "Tests"], body)] if body else []
+    return {"platforms.md": "\n\n".join(parts)}
+
+
+def count_outcomes(tests):
+    counts = Counter(test["outcome"] for test in tests)
+    return f"{counts['passed']} passed, {counts['failed']} failed and {counts['skipped']} skipped"
 
 
 def lines(job, result):
@@ -58,6 +96,8 @@ def _table(header, body):
 def _amount(value, unit):
     if unit == "B":
         return f"{value / 1e6:,.0f} MB" if value >= 1e7 else f"{value:,.0f} B"
+    if unit == "operations":
+        return f"{value:g} {unit}"
     if unit != "s":
         return f"{1 / value:,.{int(1 / value < 100)}f} {unit}"
     unit, scale = ("s", 1) if value >= 1 else ("ms", 1e3) if value >= 1e-3 else ("µs", 1e6)
@@ -132,9 +172,8 @@ def _speed_page(results):
             f"obsbuf is ahead of the best peer in {sum(wins)} of {len(wins)} rows. It meets "
             f"{sum(goals)} of {len(goals)} goals and {sum(aims)} of {len(aims)} aims."
         )
-    header = ["Job", "obsbuf", "Others, best first", "Against the best peer", "Goals and aims"]
     for title, rows in sections(results).items():
-        parts += [f"## {title}", _table(header, map(_line, rows)) if rows else "Not measured."]
+        parts += [f"## {title}", _table(HEADER, map(_line, rows)) if rows else "Not measured."]
     return "\n\n".join(parts + _unfinished(results, [job for job in JOBS if job != "corruption"]))
 
 

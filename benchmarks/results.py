@@ -1,7 +1,7 @@
 """Results as data, and the file that keeps them.
 
-Every figure is a cost, in seconds or bytes, so less is better. Ratios and verdicts are worked out
-from the figures when they are shown.
+Every figure is a cost, in seconds, bytes or operations, so less is better. Ratios and verdicts are
+worked out from the figures when they are shown.
 """
 
 import json
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results.json"
+GPU_RESULTS = RESULTS.with_name("gpu_results.json")  # absent until it has run on hardware
 
 
 class CannotRun(Exception):
@@ -58,7 +59,7 @@ class Row:
     label: str
     figures: dict[str, Figure]  # "obsbuf" and its peers
     goals: list[Goal] = field(default_factory=list)
-    unit: str = "s"  # or "B"; "steps/s" and "GB/s" show seconds as a rate
+    unit: str = "s"  # or "B" or "operations"; "steps/s" and "GB/s" show seconds as a rate
     references: list[str] = field(default_factory=list)  # figures that are no peers, like memcpy's
     absent: dict[str, str] = field(default_factory=dict)  # peers that could not run, and why
     headline: str = ""  # the row's name in the plot

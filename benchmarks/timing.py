@@ -100,12 +100,12 @@ def memcpy(size, cold=None, name="memcpy"):
     return jobs
 
 
-def overlap(label, buffer, step, goal):
+def overlap(label, buffer, step, goal, steps=100):
     """A learner's step: fed by `prefetch`, after each sample, and alone.
 
     Each run starts prefetching anew and pays for it, so no batch is gathered in another's time.
     """
-    steps = sized(100, 3)
+    steps = sized(steps, 3)
 
     def run(batches):
         for batch in itertools.islice(batches(), steps):

@@ -1,16 +1,34 @@
 import gc
+import importlib.util
 import signal
+import sys
+from unittest import mock
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from tests import mutants
 from tests.support import leak_counts, wait_until
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
-)
-settings.load_profile("seeded")
+
+def stand_in_for_hypothesis():
+    """Skips the tests that need it, so that the others in their files still run."""
+    reason = "hypothesis is not installed"
+    module = mock.MagicMock(RuleBasedStateMachine=object)
+    module.given = lambda *_, **__: pytest.mark.skip(reason=reason)
+    module.settings = lambda *_, **__: lambda test: test
+    module.run_state_machine_as_test = lambda *_, **__: pytest.skip(reason)
+    sys.modules.update(dict.fromkeys(["hypothesis", "hypothesis.stateful"], module))
+
+
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+    )
+    settings.load_profile("seeded")
+else:
+    stand_in_for_hypothesis()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 
 
@@ -21,6 +39,11 @@ def no_leaks():
     gc.freeze()
     yield
     wait_until(lambda: leak_counts() == before, f"the leak counts to return to {before}", 3)
+
+
+def pytest_configure(config):
+    if not config.pluginmanager.hasplugin("timeout"):
+        config.addinivalue_line("markers", "timeout: does nothing without pytest-timeout")
 
 
 def pytest_addoption(parser):

@@ -92,9 +92,10 @@ def start_script(folder, source, *arguments, env=None, prefix=(), **options):
     """Run Python source as a user's script would be run."""
     script = folder / "script.py"
     script.write_text(textwrap.dedent(source))
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
         [*prefix, sys.executable, script, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+        env={**os.environ, "PYTHONPATH": path, **(env or {})},
         cwd=folder,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
