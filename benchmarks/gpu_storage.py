@@ -135,7 +135,7 @@ def calls(workload, device):
 
 
 def device_operations():
-    """What a call queues on a simulated GPU. With thousands of envs, launching those is its cost."""
+    """What a call queues on a simulated GPU. With thousands of envs, launches are its cost."""
     if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
         raise CannotRun("this torch cannot host the simulated GPUs")
     from tests.gpu import simulator

@@ -22,7 +22,7 @@ from benchmarks import jobs, report, results
 from benchmarks.results import GPU_RESULTS, ROOT
 
 # Each stage ends by its own limit and by the total's, so the tests get what the others leave.
-SECONDS = {"total": 465, "build": 60, "setup": 45, "job": 80, "test file": 100}
+SECONDS = {"total": 465, "build": 60, "setup": 90, "job": 80, "test file": 100}
 
 
 def build(seconds):

@@ -48,11 +48,7 @@ def gpu_page(results):
     rows = [_line(Row(**row)) for job in GPU_JOBS for row in results[job]["rows"]]
     parts = _setups({"tests": tests | {"versions": versions}})
     parts += [_table(HEADER, rows)] if rows else []
-    parts += [
-        f"`{job}` did not finish: {results[job]['problem']}."
-        for job in GPU_JOBS
-        if "problem" in results[job]
-    ]
+    parts += _unfinished(results, GPU_JOBS, "These jobs did not finish:")
     parts.append(f"Of the tests, {count_outcomes(tests['rows'])}.")
     names = {}
     for row in tests["rows"]:
@@ -152,10 +148,10 @@ def _setups(results):
     ]
 
 
-def _unfinished(results, jobs):
+def _unfinished(results, jobs, heading="## Not measured"):
     problems = {job: results.get(job, {"problem": "not run yet"}).get("problem") for job in jobs}
     body = [_cells(f"`{job}`", problem) for job, problem in problems.items() if problem]
-    return ["## Not measured", _table(["Job", "Reason"], body)] if body else []
+    return [heading, _table(["Job", "Reason"], body)] if body else []
 
 
 def _speed_page(results):
