@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from obsbuf._contract import faults
-from obsbuf._contract.plan import Plan, can_fail, write_part
+from obsbuf._contract.plan import Plan, arranged, can_fail, download_into
 from obsbuf._contract.reading import FieldPart
 from obsbuf._device.casts import checked_cast
 from obsbuf._device.cuda import gpu_for
@@ -40,15 +40,18 @@ def place(
     plan: Plan, value: object, batch: Shape, devices: Sequence[str | None], *, copy: bool
 ) -> tuple[list[Any], list[DeferredCheck]]:
     """Never waits for a device that it writes to. Without `copy`, leaves may view `value`."""
-    arrays, elsewhere = plan.conform_on_host(value, batch)
-    host = dict(zip(plan.fields, arrays, strict=True))
+    arrays, elsewhere = plan.split(value, batch)
     targets = dict(zip(plan.fields, devices, strict=True))
     remote, uploads = defaultdict(list), defaultdict(dict)  # type: ignore[var-annotated]
+    for_host = []
     for part in elsewhere:
         if targets[part.path] in (None, "cpu"):
-            write_part(part, host[part.path])
+            for_host.append(part)
         else:
-            remote[part.path].append(part)
+            remote[part.path].append(arranged(part))
+    if for_host:
+        download_into([(plan, arrays, for_host)])
+    host = dict(zip(plan.fields, arrays, strict=True))
     for path, device in targets.items():
         covered = sum(math.prod(part.batch) for part in remote.get(path, ()))
         if device and not (path in remote and covered == math.prod(batch)):

@@ -1,17 +1,19 @@
 """A tree of fields, compiled once and then run on many values."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from obsbuf._arguments import whole_number
 from obsbuf._contract import faults
+from obsbuf._contract.axes import Layout
 from obsbuf._contract.field import DTYPES, Field
 from obsbuf._contract.reading import FieldPart, read
 from obsbuf._contract.tree import Node, fields_of, nester, walk
 from obsbuf._contract.values import quick_array
 from obsbuf._core import native
-from obsbuf._device.faults import watched
+from obsbuf._device.download import download
 from obsbuf._device.names import describe_devices, device_of, resolve_device
 from obsbuf._device.tensors import dtype_name, is_tensor, to_host
 from obsbuf._errors import DeviceError, DTypeError
@@ -67,13 +69,18 @@ class Plan:
 
     def conform(self, value: object, batch: Shape) -> list[Array]:
         """The value in new arrays."""
-        leaves, remote = self.conform_on_host(value, batch)
-        for part in remote:
-            write_part(part, leaves[self._numbers[part.path]])
+        leaves, remote = self.split(value, batch)
+        if remote:
+            download_into([(self, leaves, remote)])
         return leaves
 
     def conform_on_host(self, value: object, batch: Shape) -> tuple[list[Array], list[FieldPart]]:
-        """New arrays, filled but for the parts on other devices, which are returned arranged.
+        """As `split`, with the parts arranged."""
+        leaves, remote = self.split(value, batch)
+        return leaves, list(map(arranged, remote))
+
+    def split(self, value: object, batch: Shape) -> tuple[list[Array], list[FieldPart]]:
+        """New arrays, filled but for the parts on other devices, which are returned as given.
 
         So every fault that can be seen from the host is raised before any device is used.
         """
@@ -81,16 +88,15 @@ class Plan:
         remote = []
 
         def visit(part: FieldPart) -> None:
-            device = device_of(part.array)
-            if device != "cpu":
-                resolve_device(device, part.path)
-            part = _arranged(part)
-            if device == "cpu":
-                write_part(part, leaves[self._numbers[part.path]])
-            elif not _rule(part)[0]:
+            if (device := device_of(part.array)) == "cpu":
+                part, leaf = arranged(part), leaves[self._numbers[part.path]]
+                _cast(part, leaf[(*part.place, ...)], to_host(part.array))
+                return
+            resolve_device(device, part.path)
+            _layout_of(part)
+            if not _rule(part)[0]:
                 raise faults.rounding_fault(part, None)
-            else:
-                remote.append(part)
+            remote.append(part)
 
         if not self.native.write(value, leaves, -1, False):
             read(self.tree, value, batch, visit)
@@ -100,6 +106,40 @@ class Plan:
         return Plan, (self.tree,)
 
 
+def conform_together(values: Sequence[tuple[Plan, object]], batch: Shape) -> list[list[Array]]:
+    """Each value in new arrays, by its own plan, with one download for all of them."""
+    splits = [(plan, *plan.split(value, batch)) for plan, value in values]
+    download_into(splits)
+    return [leaves for _, leaves, _ in splits]
+
+
+def download_into(splits: Sequence[tuple[Plan, list[Array], list[FieldPart]]]) -> None:
+    """Finish the leaves that `Plan.split` began. Some may be replaced in their lists."""
+    jobs = [(leaves, plan._numbers[p.path], p) for plan, leaves, parts in splits for p in parts]
+    arrays = download([part.path for *_, part in jobs], [part.array for *_, part in jobs])
+    taken = set()
+    for (leaves, number, part), array in zip(jobs, arrays, strict=True):
+        leaf, layout = leaves[number], _layout_of(part)
+        is_leaf = (array.shape, array.dtype) == (leaf.shape, leaf.dtype)
+        is_leaf = is_leaf and not (part.place or layout.moves_data)
+        if is_leaf and array.flags.owndata and id(array) not in taken:
+            leaves[number] = array
+            taken.add(id(array))
+        else:
+            _cast(part, leaf[(*part.place, ...)], layout.arrange(array, part.field.shape))
+
+
+def may_be_remote(value: Any) -> bool:
+    """A quick look at a value for one field. Of a list it sees only the first item."""
+    if value is None or type(value) is np.ndarray:
+        return False
+    if type(value) is list:
+        return bool(value) and may_be_remote(value[0])
+    if isinstance(value, int | float | np.generic):
+        return False
+    return not (is_tensor(value) and value.is_cpu)
+
+
 def batch_shape(batch: int | Shape | None) -> Shape:
     sizes = () if batch is None else batch if isinstance(batch, tuple | list) else (batch,)
     if len(sizes) > MAX_BATCH_AXES:
@@ -107,11 +147,15 @@ def batch_shape(batch: int | Shape | None) -> Shape:
     return tuple(whole_number("batch", size, least=0) for size in sizes)
 
 
-def _arranged(part: FieldPart) -> FieldPart:
+def arranged(part: FieldPart) -> FieldPart:
     """The part as a view in its field's layout."""
+    return part._replace(array=_layout_of(part).arrange(part.array, part.field.shape))
+
+
+def _layout_of(part: FieldPart) -> Layout:
     for layout in part.field._layouts:
         if part.array.shape == (*part.batch, *layout.shape):
-            return part._replace(array=layout.arrange(part.array, part.field.shape))
+            return layout
     raise faults.shape_fault(part)
 
 
@@ -121,15 +165,6 @@ def _rule(part: FieldPart) -> tuple[bool, bool]:
 
 def can_fail(part: FieldPart) -> bool:
     return _rule(part)[1]
-
-
-def write_part(part: FieldPart, leaf: Any) -> None:
-    """Copy an arranged part, from any device, to its place in an array."""
-    values = part.array
-    if (device := device_of(values)) != "cpu":
-        with watched(part.path, device):
-            values = to_host(values)
-    _cast(part, leaf[(*part.place, ...)], to_host(values))
 
 
 def _cast(part: FieldPart, target: Array, values: Array) -> None:

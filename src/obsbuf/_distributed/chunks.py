@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from obsbuf._memory.packing import Array
-from obsbuf._replay.adding import host_marks
+from obsbuf._replay.adding import download_with_marks, host_marks
 from obsbuf._replay.host import HostStorage
 from obsbuf._replay.pieces import Layout, Piece, runs_to_export
 from obsbuf._replay.records import Records
@@ -46,7 +46,9 @@ class Outbox(HostStorage):
         if priority is None and keep is None:
             return super().add(step, lanes)
         rows = np.arange(self.settings.envs) if lanes is None else np.array(lanes, np.int64)
-        kept, masses = host_marks(self._shards_settings, len(rows), priority, keep)
+        settings = self._shards_settings
+        step, priority, keep = download_with_marks(settings, len(rows), step, priority, keep)
+        kept, masses = host_marks(settings, len(rows), priority, keep)
         before, is_added = self.spans()[rows, 1], False
         try:
             super().add(step, lanes, keep=kept)

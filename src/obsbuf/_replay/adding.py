@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from obsbuf._contract.field import Field
-from obsbuf._contract.plan import Plan
+from obsbuf._contract.plan import Plan, conform_together, may_be_remote
 from obsbuf._contract.tree import Branch, Node, join
 from obsbuf._device.tensors import to_host
 from obsbuf._errors import StructureError, brief
@@ -18,6 +18,7 @@ from obsbuf._steps.declarations import FLAG, storable
 from obsbuf._steps.priorities import masses_of, one_priority_each, uniform_error
 
 KEEP = Plan(Branch({"keep": storable("keep", FLAG)}, is_tuple=True))
+_PRIORITY = Plan(Branch({"priority": Field((), "float64", source="1", lossy=True)}, is_tuple=True))
 
 
 class AddCall:
@@ -64,6 +65,24 @@ def read_priority(settings: Settings, priority: Any, rows: int) -> Any:
     if not settings.prioritized:
         raise uniform_error()
     return one_priority_each(priority, (rows,), "priority").reshape(rows)
+
+
+def download_with_marks(
+    settings: Settings, rows: int, step: object, priority: Any, keep: Any
+) -> tuple[object, Any, Any]:
+    """The last three arguments again. If a mark is on a device, it comes down with the step."""
+    if not (may_be_remote(priority) or may_be_remote(keep)):
+        return step, priority, keep
+    values = {settings.plan: step}
+    if keep is not None:
+        values[KEEP] = (keep,)
+    if priority is not None:
+        # `read_priority` would download a list's items one by one.
+        is_list = settings.prioritized and isinstance(priority, list) and may_be_remote(priority)
+        values[_PRIORITY] = (priority if is_list else read_priority(settings, priority, rows),)
+    leaves = dict(zip(values, conform_together(list(values.items()), (rows,)), strict=True))
+    (priority,), (keep,) = (leaves.get(plan, [None]) for plan in (_PRIORITY, KEEP))
+    return settings.plan.nest(leaves[settings.plan]), priority, keep
 
 
 def host_marks(settings: Settings, rows: int, priority: Any, keep: Any) -> tuple[Array, Array]:

@@ -16,7 +16,7 @@ from obsbuf._device.tensors import to_host
 from obsbuf._errors import warn
 from obsbuf._memory.packing import Array
 from obsbuf._memory.private import DROPPED, lose_when_dropped
-from obsbuf._replay.adding import host_marks
+from obsbuf._replay.adding import download_with_marks, host_marks
 from obsbuf._replay.advice import Adviser
 from obsbuf._replay.pieces import Layout, Piece
 from obsbuf._replay.records import Records
@@ -79,7 +79,9 @@ class HostStorage(Storage):
     ) -> None:
         marks = None
         if priority is not None or keep is not None:
-            marks = host_marks(self.settings, self._rows(lanes), priority, keep)
+            rows = self._rows(lanes)
+            step, priority, keep = download_with_marks(self.settings, rows, step, priority, keep)
+            marks = host_marks(self.settings, rows, priority, keep)
         with self._adding:
             if self._reservations:
                 self._honour_reservations()

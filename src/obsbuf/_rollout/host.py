@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from obsbuf._contract.plan import conform_together, may_be_remote
 from obsbuf._core import native
 from obsbuf._device.outgoing import allocator
 from obsbuf._errors import warn
@@ -71,7 +72,12 @@ class HostRolloutColumns(RolloutColumns):
     def _write(self, step: tuple[Any, ...], keep: Any, refuse_timeouts: bool) -> Any:
         t, columns = self.steps, self.columns
         if keep is not None:
-            (keep,) = KEEP.conform((keep,), (self.settings.lanes,))
+            lanes = (self.settings.lanes,)
+            if may_be_remote(keep):
+                (keep,), leaves = conform_together([(KEEP, (keep,)), (self.plan, step)], lanes)
+                step = self.plan.nest(leaves)
+            else:
+                (keep,) = KEEP.conform((keep,), lanes)
         self.plan.write(step, self._targets, t)
         if refuse_timeouts and columns["truncated"][t].tobytes() != self._no_timeout:
             require_no_timeout(columns["terminated"][t], columns["truncated"][t], keep)

@@ -17,6 +17,7 @@ from obsbuf._contract.remedies import FIXED
 from obsbuf._contract.schema import Schema, as_schema
 from obsbuf._contract.tree import Branch, map_fields, offering
 from obsbuf._device.names import parse_device, resolve_device
+from obsbuf._device.origins import joined
 from obsbuf._device.tensors import concatenate
 from obsbuf._errors import warn_unused
 from obsbuf._memory.limits import available_cores
@@ -232,7 +233,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         if len(results) == 1:
             return self._as_step(results[0], self.num_envs)
         obs, *outcome = zip(*(result.columns for result in results), strict=True)
-        leaves = list(map(concatenate, zip(*obs, strict=True)))
+        leaves = list(map(joined, zip(*obs, strict=True)))
         placed = zip(self.groups, results, strict=True)
         rows = [(envs[row], info) for envs, result in placed for row, info in result.infos]
         return self._as_step(

@@ -12,6 +12,7 @@ from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import FIXED
 from obsbuf._contract.tree import Branch, join, offering
 from obsbuf._device.names import device_of
+from obsbuf._device.origins import with_rows
 from obsbuf._device.tensors import dtype_name, indexable, is_tensor, viewed_like
 from obsbuf._errors import StructureError
 from obsbuf._memory.packing import Shape
@@ -70,10 +71,15 @@ def _children(path: str, pair: tuple[Any, list[Any]]) -> Any:
 def _put_rows(obs: Any, rows: list[int], finals: list[Any], size: int, path: str) -> Any:
     if len(obs) != size:
         raise ValueError(f"obs: expected the {size} rows that info describes, found {len(obs)}.")
-    result = obs.clone() if is_tensor(obs) else np.array(obs)
-    for row, final in zip(rows, finals, strict=True):
-        result[row] = _conform(result, tuple(result.shape[1:]), final, path)
-    return result
+    like = obs if is_tensor(obs) else np.array(obs)
+    shape = tuple(like.shape[1:])
+    pairs = zip(rows, finals, strict=True)
+    conformed = {row: _conform(like, shape, final, path) for row, final in pairs}
+    if is_tensor(obs):
+        return with_rows(obs, conformed)
+    for row, final in conformed.items():
+        like[row] = final
+    return like
 
 
 def _select_rows(obs: Any, ended: Any, finals: Any, path: str) -> Any:

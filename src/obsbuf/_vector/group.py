@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
 
-from obsbuf._contract.tree import Node, fields_of, nester
-from obsbuf._device.transfer import upload
+from obsbuf._contract.tree import Node, nester
 from obsbuf._memory.packing import Array
 from obsbuf._vector import infos, worker
 from obsbuf._vector.exchange import Columns, Exchange
@@ -26,10 +25,9 @@ class Group:
         self, pool: WorkerPool, envs: range, obs: Node, action: Node, mode: str, device: str | None
     ) -> None:
         self.envs = envs
-        self._pool, self._mode, self._device = pool, mode, device
+        self._pool, self._mode = pool, mode
         self._workers = [handle for handle in pool.workers if handle.group == envs]
         self._exchange = Exchange(obs, action, len(envs), pool.memories.pop(envs), creates=True)
-        self._paths = [f"final_obs/{path}".rstrip("/") for path in fields_of(obs)]
         self._nest_obs = nester(obs)
         self._slots = result_slots_for(self._exchange, device)
         self._ended = np.zeros(len(envs), bool)
@@ -102,9 +100,4 @@ class Group:
         info = infos.thaw(frozen, self._pool.codec)
         if not is_final:
             return row, info
-        leaves = [leaf[row].copy() for leaf in self._exchange.final]
-        if self._device:
-            leaves = upload(
-                dict(zip(self._paths, map(np.asarray, leaves), strict=True)), self._device
-            )
-        return row, {"final_obs": self._nest_obs(leaves), "final_info": info}
+        return row, {"final_obs": self._nest_obs(self._slots.take_final(row)), "final_info": info}

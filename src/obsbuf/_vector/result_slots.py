@@ -2,17 +2,21 @@
 
 import os
 import weakref
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from obsbuf._core import native
 from obsbuf._device.cuda import Gpu, gpu_for
+from obsbuf._device.origins import Upload, counting_versions
 from obsbuf._device.outgoing import BatchTransfer
 from obsbuf._device.tensors import to_device
-from obsbuf._device.transfer import RING_SLOTS, Ring, copying
+from obsbuf._device.transfer import Ring, copying, upload
 from obsbuf._memory.packing import Array, Packing
 from obsbuf._vector.exchange import LENT_SLOTS, STAGING, Columns, Exchange, columns_of
+
+# One is being filled, and a buffer may yet be given the two before it, as `obs` and `next_obs`.
+_PINNED_SLOTS = 3
 
 
 class ResultSlots(Protocol):
@@ -22,6 +26,9 @@ class ResultSlots(Protocol):
     def take(self, slot: int) -> Columns:
         """Its columns, which are the caller's from now on."""
 
+    def take_final(self, row: int) -> list[Any]:
+        """A copy of that env's final observation, in the step that was taken last."""
+
 
 def result_slots_for(exchange: Exchange, device: str | None) -> ResultSlots:
     gpu = gpu_for(device)
@@ -29,17 +36,53 @@ def result_slots_for(exchange: Exchange, device: str | None) -> ResultSlots:
 
 
 class _PinnedSlots:
-    """Workers write straight into pinned memory, which goes to the GPU in one copy."""
+    """Workers write straight into pinned memory, which goes to the GPU in one copy.
+
+    Until a slot is filled again, it is the origin of the observations that came from it.
+    """
 
     def __init__(self, exchange: Exchange, gpu: Gpu) -> None:
+        self._exchange, self._device = exchange, gpu.name
         self._paths, self._packing = list(exchange.result_plan.fields), exchange.packing
-        self._ring = Ring(gpu, exchange.root(0, RING_SLOTS))
+        self._final_paths = _final_paths(exchange)
+        self._final_packing = Packing(columns_of(exchange.result_plan.specs(())).obs)
+        self._ring = Ring(gpu, exchange.root(0, _PINNED_SLOTS), _PINNED_SLOTS)
+        self._uploads: list[list[Upload]] = [[] for _ in range(_PINNED_SLOTS)]
+        self._taken = 0
 
     def next_slot(self) -> int:
-        return self._ring.next_slot()
+        slot = self._ring.next_slot()
+        for each in self._uploads[slot]:
+            each.is_intact = False
+        self._uploads[slot] = []
+        return slot
 
     def take(self, slot: int) -> Columns:
-        return columns_of(self._ring.send(slot, self._paths, self._packing)())
+        self._taken = slot
+        origin = self._new_upload(self._ring.slots[slot])
+        with counting_versions():
+            tensors = self._ring.send(slot, self._paths, self._packing, origin.note_sent)()
+        columns = columns_of(tensors)
+        origin.note_tensors(columns.obs, self._packing)
+        return columns
+
+    def take_final(self, row: int) -> list[Any]:
+        packing = self._final_packing
+        origin = self._new_upload(np.empty(packing.nbytes, np.uint8))
+        copying(leaf[row] for leaf in self._exchange.final)(leaves := packing.views(origin.host))
+        by_path = dict(zip(self._final_paths, leaves, strict=True))
+        with counting_versions():
+            tensors = upload(by_path, self._device, origin.note_sent)
+        origin.note_tensors(tensors, packing)
+        return tensors
+
+    def _new_upload(self, host: Array) -> Upload:
+        self._uploads[self._taken].append(origin := Upload(host))
+        return origin
+
+
+def _final_paths(exchange: Exchange) -> list[str]:
+    return [f"final_{path}" for path in columns_of(list(exchange.result_plan.fields)).obs]
 
 
 class _HostSlots:
@@ -50,7 +93,7 @@ class _HostSlots:
         paths = columns_of(list(exchange.result_plan.fields)).obs
         specs = columns_of(exchange.packing.specs).obs
         self._transfer = BatchTransfer(dict(zip(paths, specs, strict=True)), device)
-        self._obs = Packing(specs)
+        self._obs, self._final_paths = Packing(specs), _final_paths(exchange)
         # Roots that only lent views refer to, so that their reference counts tell what is held.
         lent = range(LENT_SLOTS if device in (None, "cpu") else 0)
         self._roots = [exchange.root(slot) for slot in lent]
@@ -75,6 +118,13 @@ class _HostSlots:
                 to_device(outcome, device),
             )
         return Columns(obs, *outcome)
+
+    def take_final(self, row: int) -> list[Any]:
+        leaves = [leaf[row].copy() for leaf in self._exchange.final]
+        if not self._device:
+            return leaves
+        by_path = dict(zip(self._final_paths, map(np.asarray, leaves), strict=True))
+        return upload(by_path, self._device)
 
     def retire_held_slots(self) -> None:
         kept = [root for root in self._roots if root is self._root]
