@@ -7,7 +7,7 @@ from torch.utils import backend_registration
 
 from tests.support import ROOT
 
-OTHER_SCHEDULES = "(streams and first) or random"  # than the first, in which all work is late
+OTHER_SCHEDULES = "(streams and first) or random"  # than all work late, and all at once
 needs_simulator = pytest.mark.skipif(
     not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
     reason="this torch cannot take a backend written in Python",

@@ -6,6 +6,10 @@ Work is queued on streams and runs as late, or as early, as CUDA's rules allow:
 - A copy from pinned memory reads it when it runs. Any other copy to or from the host blocks.
 - New memory is junk. A freed block goes straight back to the stream that allocated it, unless
   `record_stream` was called; queued work does not keep it allocated.
+- On the schedule "at once", work runs as on an idle GPU, and only `_sleep` holds a stream back.
+  Time passes, for all streams alike, only while the host waits.
+- While a graph is captured, its stream's work is recorded and not run. As in CUDA's "global" mode,
+  a wait, a query or pinning on any thread spoils it, and so does an allocation on another stream.
 
 It notes each wait of the host and each device touched. Installing it changes the whole process.
 """
@@ -23,7 +27,7 @@ from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 
 aten = torch.ops.aten
-SCHEDULES = ("all late", "side streams first", "default streams first", "random")
+SCHEDULES = ("all late", "side streams first", "default streams first", "random", "at once")
 _NEED_VALUES = {aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default}
 _ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
 
@@ -37,7 +41,8 @@ class Machine:
         self.reset()
 
     def reset(self, schedule="all late"):
-        self.fault = self.last_error = None
+        self.fault = self.last_error = self.capture = None
+        self.now = 0  # in cycles
         for stream in self.streams:
             stream.done += len(stream.queue)
             stream.queue.clear()
@@ -52,6 +57,9 @@ class Machine:
         if self.schedule == "random":
             for _ in range(self.random.choice([0, 0, 0, 1, 5])):
                 self.random.choice(self.streams).advance()
+        elif self.schedule == "at once":
+            while any(stream.advance() for stream in self.streams if stream.queue):
+                pass
         elif self.schedule != "all late":
             for stream in self.streams:
                 if (stream in DEFAULTS) == (self.schedule == "default streams first"):
@@ -61,6 +69,17 @@ class Machine:
     def check(self):
         if self.fault:
             raise RuntimeError(self.fault)
+
+    def pass_time(self):
+        """Until the next stream wakes."""
+        heads = [stream.queue[0] for stream in self.streams if stream.queue]
+        self.now = min(head.end for head in heads if isinstance(head, Sleep))
+        self.run_ahead()
+
+    def forbid_in_capture(self, call):
+        if self.capture:
+            self.capture.spoilt_by = call
+            raise RuntimeError(f"CUDA error: {call} is not permitted when a stream is capturing")
 
     def is_pinned(self, tensor):
         return any(0 <= tensor.data_ptr() - start < size for start, size in self.pinned.items())
@@ -78,16 +97,39 @@ def locked(function):
     return wrapper
 
 
+class Sleep:
+    def __init__(self, cycles):
+        self.cycles, self.end = cycles, None
+
+    def is_over(self):
+        """The first call starts it."""
+        self.end = self.end or machine.now + self.cycles
+        return machine.now >= self.end
+
+
+def _sleep(cycles):
+    if machine.schedule == "at once":  # in the others, the schedule alone says what is late
+        current_stream().enqueue(Sleep(cycles))
+
+
 class Stream:
     def __init__(self, index=None):
         self.index = current_device() if index is None else index
         self.queue, self.done, self.free = deque(), 0, []
         machine.streams.append(self)
 
+    def is_capturing(self):
+        return bool(machine.capture) and machine.capture.stream is self
+
     @locked
     def enqueue(self, work):
         machine.check()
         machine.touched.add(self.index)
+        if self.is_capturing():
+            if isinstance(work, Event):
+                machine.forbid_in_capture("waiting for an outside event")
+            machine.capture.work.append(work)
+            return
         self.queue.append(work)
         machine.run_ahead()
 
@@ -99,6 +141,9 @@ class Stream:
             if not (force or work.has_passed()):
                 return False
             work.force()
+        elif isinstance(work, Sleep):
+            if not work.is_over():
+                return False
         elif not machine.fault:
             with torch.inference_mode():
                 work()
@@ -117,6 +162,7 @@ class Stream:
 
     @locked
     def block_host(self, reason):
+        machine.forbid_in_capture(reason)
         machine.syncs.append(reason)
         Event(self).force()
         machine.check()
@@ -131,16 +177,21 @@ class Event:
 
     def force(self):
         while not self.has_passed():
-            self.stream.advance(force=True)
+            if machine.schedule == "at once":
+                machine.pass_time()
+            else:
+                self.stream.advance(force=True)
 
     @locked
     def query(self):
+        machine.forbid_in_capture("querying an event")
         machine.check()
         machine.touched.add(current_device())
         return self.has_passed()
 
     @locked
     def synchronize(self):
+        machine.forbid_in_capture("waiting for an event")
         machine.touched.add(current_device())
         if self.stream in DEFAULTS and not self.has_passed():
             machine.syncs.append("an event behind the consumer's work")
@@ -190,8 +241,32 @@ def synchronize(index=None):
             each.block_host("synchronize")
 
 
+class CUDAGraph:
+    def __init__(self):
+        self.work, self.stream, self.spoilt_by = [], None, None
+
+    def replay(self):
+        for work in self.work:
+            current_stream(self.stream.index).enqueue(work)
+
+
+@contextlib.contextmanager
+def graph(captured, **options):
+    captured.stream = options["stream"]
+    synchronize()
+    with stream(captured.stream):
+        machine.capture = captured
+        try:
+            yield
+        finally:
+            machine.capture = None
+    if captured.spoilt_by:
+        raise RuntimeError(f"CUDA error: the capture was invalidated by {captured.spoilt_by}")
+
+
 @locked
 def _register(address, size, flags):
+    machine.forbid_in_capture("pinning")
     machine.touched.add(current_device())
     if machine.refuses_pinning:
         machine.last_error = "CUDA error: out of memory"
@@ -204,6 +279,7 @@ def _register(address, size, flags):
 
 @locked
 def _unregister(address):
+    machine.forbid_in_capture("unpinning")
     del machine.pinned[address]
     return 0
 
@@ -220,6 +296,8 @@ class Block:
         if size > 1 << 30:
             raise torch.OutOfMemoryError("CUDA out of memory")
         home, self.users, self.is_mapped = current_stream(index), set(), True
+        if not home.is_capturing():
+            machine.forbid_in_capture("allocating")
         for place, (memory, events) in enumerate(home.free):
             if len(memory) == size and all(event.has_passed() for event in events):
                 del home.free[place]
@@ -381,9 +459,12 @@ def install():
         Stream=Stream,
         stream=stream,
         current_stream=current_stream,
-        is_current_stream_capturing=lambda: False,
+        Event=Event,
+        CUDAGraph=CUDAGraph,
+        graph=graph,
+        is_current_stream_capturing=lambda: current_stream().is_capturing(),
         synchronize=synchronize,
         cudart=lambda: runtime,
-        _sleep=lambda cycles: None,  # a late schedule stands for a long kernel
+        _sleep=_sleep,
     )
     torch._C._cuda_hasPrimaryContext = lambda index: index in machine.touched

@@ -10,7 +10,7 @@ import torch
 
 import obsbuf
 from obsbuf import ArrayDict, Field, ReplayBuffer, VectorEnv, with_final_obs
-from obsbuf._device import cuda
+from obsbuf._device import cuda, transfer
 from tests.envs import Counter
 from tests.gpu import simulator
 from tests.support import DTYPES, random_values
@@ -65,47 +65,66 @@ def stepped_in_groups(gpu):
 PATHS = [sampled, prefetched, moved, stepped, stepped_in_groups]
 
 
-def count_corrupt(path, gpu):
-    """The host runs ahead of a busy consumer, which keeps only what it computed."""
-    gpu.stall()
-    results = [(found * 1, expected) for found, expected in path(gpu)]
-    assert {found.device for found, _ in results} == {gpu.device}
+SHORT, LONG = 10_000_000, 60_000_000  # cycles; the host needs far less than the longer for a batch
+LAGS = {"copies lag": (LONG, SHORT), "consumer lags": (SHORT, LONG)}
+
+
+def count_corrupt(path, gpu, lag="consumer lags"):
+    """Both streams are stalled before each batch but the first, which does the set-up.
+
+    One of them falls further behind with each. The consumer keeps only what it computed.
+    """
+    results, (side, consumer) = [], LAGS[lag]
+    for found, expected in path(gpu):
+        results.append((found * 1, expected))
+        gpu.stall(side, gpu.side)
+        gpu.stall(consumer)
+    assert [found.device for found, _ in results] == [gpu.device] * ROUNDS
     return sum(not torch.equal(found.cpu(), expected) for found, expected in results)
 
 
 @pytest.mark.every_schedule
+@pytest.mark.parametrize("lag", LAGS)
 @pytest.mark.parametrize("path", PATHS)
-def test_values_arrive_intact_without_stopping_the_host(path, gpu):
-    assert count_corrupt(path, gpu) == 0
-    with gpu.without_syncs():
-        assert len(list(path(gpu))) == ROUNDS
+def test_values_arrive_intact(path, lag, gpu):
+    assert count_corrupt(path, gpu, lag) == 0
 
 
 @pytest.mark.every_schedule
+@pytest.mark.parametrize("lag", LAGS)
 @pytest.mark.parametrize("path", PATHS)
-def test_a_consumer_may_use_a_stream_of_its_own(path, gpu):
+def test_a_consumer_may_use_a_stream_and_an_allocator_of_its_own(
+    path, lag, gpu, pluggable_allocator
+):
     with gpu.other_stream():
-        assert count_corrupt(path, gpu) == 0
+        assert count_corrupt(path, gpu, lag) == 0
 
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(
-    ("owner", "wait", "schedule"),
+    ("owner", "wait", "lag"),
     [
-        (cuda.Gpu, "has_passed", "all late"),
-        (simulator.Stream, "wait_event", "default streams first"),
-        (simulator.Sim, "record_stream", "side streams first"),
+        (transfer.Ring, "await_copy", "copies lag"),
+        (cuda.Gpu, "wait_for", "copies lag"),
+        (cuda.Gpu, "pace", "consumer lags"),
     ],
     ids=["host refills early", "consumer reads early", "device memory is reused early"],
 )
-def test_without_each_wait_values_are_corrupt(
-    owner, wait, schedule, path, gpu, machine, monkeypatch
-):
-    machine.reset(schedule)
-    # A thread that ran ahead would at times finish the copies through the other waits.
-    monkeypatch.setattr("obsbuf._steps.prefetch._AHEAD", 0)
-    monkeypatch.setattr(owner, wait, lambda *_, **__: None)
-    assert count_corrupt(path, gpu) > 0
+def test_without_each_wait_values_are_corrupt(owner, wait, lag, path, idle_gpu, monkeypatch):
+    monkeypatch.setattr(owner, wait, lambda *_: None)
+    assert count_corrupt(path, idle_gpu, lag) > 0
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_host_does_not_wait_for_the_consumer(path, gpu):
+    with gpu.without_syncs():
+        assert len(list(path(gpu))) == ROUNDS
+
+
+def test_a_wait_for_an_event_counts_even_if_it_has_passed(idle_gpu):
+    device = cuda.gpu_for(idle_gpu.name)
+    with pytest.raises(AssertionError, match="waited for an event"), idle_gpu.without_syncs():
+        device.has_passed(device.mark(), wait=True)
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -138,12 +157,14 @@ def test_memory_is_unpinned_only_after_its_last_copy(gpu, machine):
     assert batch.reward.cpu().any()
 
 
-def test_a_host_far_ahead_of_the_consumer_waits(gpu, machine, monkeypatch):
+def test_a_host_far_ahead_of_the_consumer_waits(idle_gpu, monkeypatch):
     monkeypatch.setattr(cuda, "_MOST_AHEAD", 5_000_000)
-    buffer = filled(gpu.name)
-    for _ in range(20):
-        buffer.sample(64)  # 1.2 MB
-    assert len(machine.syncs) >= 15
+    buffer = filled(idle_gpu.name)
+    with idle_gpu.event_waits() as waits:
+        for _ in range(20):
+            idle_gpu.stall(LONG)
+            buffer.sample(64)  # 1.2 MB
+    assert len(waits) >= 10
 
 
 def test_wide_unsigned_tensors_can_be_indexed(gpu):

@@ -122,8 +122,8 @@ class DemoSource(Source):
         self, size: int, read: Read, beta: float, background: Background, spare_a_core: bool
     ) -> LaterBatch:
         plan = self.plan(read)
-        transfer, (indices, weights) = self._outgoing(plan, size), self.draw(size, plan.fit)
-        task = background.submit(transfer.send, lambda out: self.fill(out, plan, indices, weights))
+        send, (indices, weights) = self._outgoing(plan, size).reserve(), self.draw(size, plan.fit)
+        task = background.submit(send, lambda out: self.fill(out, plan, indices, weights))
         return lambda: self._batch(plan, task.result()(), indices)
 
     def fill(self, targets: list[Array], plan: ReadPlan, indices: Array, weights: Array) -> None:

@@ -4,6 +4,9 @@ Each runs inside `torch.cuda.device(index)`. The current device belongs to the t
 0, and from CUDA 12 merely selecting a device creates its context. Leaving `torch.cuda.device`
 creates none, but leaving a bare `torch.cuda.stream` selects the earlier device again
 (torch/cuda/__init__.py: `device.__exit__` and `StreamContext.__exit__`).
+
+obsbuf's own threads make none of these calls. While any thread captures a CUDA graph in torch's
+default mode, a wait, a query or an allocation on another one spoils it, and cannot be foreseen.
 """
 
 import contextlib
@@ -19,7 +22,9 @@ from obsbuf._device.names import backend_of
 from obsbuf._memory.packing import Array
 
 _PORTABLE = 1  # cudaHostRegisterPortable, as in torch/cuda/_pin_memory_utils.py
-_WORTH_PACING, _MOST_AHEAD = 1 << 20, 1 << 30  # bytes
+_MOST_AHEAD = 1 << 30  # bytes
+TO_HOST = "A call that brings tensors to the host, such as `add` or `step`,"
+FROM_HOST = "A call that sends arrays from the host, such as `sample`, `prefetch` or `step`,"
 _pinned_sizes: dict[int, int] = {}  # by address
 
 
@@ -32,7 +37,8 @@ class Gpu:
         self._cuda, self._index = backend_of(kind), int(number)
         self._has_warned = False
         self._in_use: deque[tuple[Any, int, object]] = deque()  # event, bytes, what to keep alive
-        self._pacing = threading.Lock()
+        self._pacing, self._bytes_in_use = threading.Lock(), 0
+        self._to_unpin: deque[tuple[Array, list[Any]]] = deque()
         with self._selected():
             self._side = self._cuda.Stream()
 
@@ -43,11 +49,14 @@ class Gpu:
         """This thread's current stream on the device. Compare them with `==`."""
         return self._cuda.current_stream(self._index)  # which selects no device
 
+    def _is_capturing(self) -> bool:
+        with self._selected():
+            return bool(self._cuda.is_current_stream_capturing())
+
     def refuse_capture(self, what: str) -> None:
         """Raise if this thread's current stream records a CUDA graph. `what` names the call."""
-        with self._selected():
-            if not self._cuda.is_current_stream_capturing():
-                return
+        if not self._is_capturing():
+            return
         raise RuntimeError(
             f"{what} cannot be captured in a CUDA graph on {self.name}: a replay would skip the "
             "part that runs on the host. Call it outside the capture, and pass data to and from "
@@ -58,6 +67,7 @@ class Gpu:
         """Start copying bytes on the side stream. Returns their tensor, and the event after it."""
         import torch
 
+        self._finish_unpinning()
         with self._selected(), self._cuda.stream(self._side):
             flat = torch.empty(len(host), dtype=torch.uint8, device=self.name)
             # Contiguous and of one dtype, so one cudaMemcpyAsync (ATen/native/cuda/Copy.cu).
@@ -68,6 +78,7 @@ class Gpu:
         """Start copying a tensor on the current stream. Returns the event after it."""
         import torch
 
+        self.refuse_capture(TO_HOST)
         torch.from_numpy(host).copy_(tensor, non_blocking=True)
         return self.mark()
 
@@ -76,32 +87,42 @@ class Gpu:
         with self._selected():
             return self._cuda.current_stream().record_event()
 
-    def adopt(self, tensors: list[Any], ready: Any) -> None:
-        """Make tensors from another stream safe to use on this thread's current stream."""
+    def wait_for(self, event: Any) -> None:
+        """Hold this thread's current stream, and not the host, until `event`."""
         with self._selected():
-            stream = self._cuda.current_stream()
-            stream.wait_event(ready)
-            # The allocator knows only the stream that allocated them, and would hand their memory
-            # to its next copy while this stream still reads it.
+            self._cuda.current_stream().wait_event(event)
+
+    def adopt(self, tensors: list[Any], ready: Any) -> None:
+        """Make tensors from another stream safe to use on this thread's current stream.
+
+        A pluggable allocator may ignore `record_stream` (CUDAPluggableAllocator::recordStream), so
+        also give `pace` those that could be freed before this stream is done with them.
+        """
+        self.wait_for(ready)
+        # The allocator knows only the stream that allocated them, and would hand their memory
+        # to its next copy while this stream still reads it.
+        stream = self.stream()
+        with self._selected():
             for tensor in tensors:
                 tensor.record_stream(stream)
 
     def pace(self, size: int, borrowed: object = None) -> None:
         """Note memory that the work queued so far on the current stream still needs.
 
-        `borrowed` is kept alive until then: its owner knows nothing of torch's streams. And a host
+        `borrowed` is kept alive until then: its owner knows nothing of this stream. And a host
         that is very far ahead waits here, or it would fill the device with batches.
         """
-        if size < _WORTH_PACING and borrowed is None:
-            return
+        self.refuse_capture("A call that reads another library's array")
         with self._pacing:
             queue = self._in_use
             queue.append((self.mark(), size, borrowed))
+            self._bytes_in_use += size
             while queue:
-                too_far = len(queue) > 2 and sum(each[1] for each in queue) > _MOST_AHEAD
+                too_far = len(queue) > 2 and self._bytes_in_use > _MOST_AHEAD
                 if not self.has_passed(queue[0][0], wait=too_far):
-                    break
-                queue.popleft()
+                    return
+                self._bytes_in_use -= queue.popleft()[1]
+            self._bytes_in_use = 0  # in case an interrupt has made it drift
 
     def has_passed(self, event: Any, *, wait: bool) -> bool:
         with self._selected():
@@ -142,13 +163,25 @@ class Gpu:
             )
 
     def _unpin(self, memory: Array, events: list[Any], pid: int) -> None:
-        del _pinned_sizes[memory.ctypes.data]
+        """A finalizer, which may run on any thread and in the middle of a capture."""
         if os.getpid() != pid:  # CUDA cannot be used in a forked child
+            del _pinned_sizes[memory.ctypes.data]
             return
-        with contextlib.suppress(RuntimeError), self._selected():  # after a fault, all calls fail
-            for event in filter(None, events):
-                event.synchronize()
-            self._cuda.cudart().cudaHostUnregister(memory.ctypes.data)
+        self._to_unpin.append((memory, events))
+        if not threading.current_thread().name.startswith("obsbuf-"):
+            self._finish_unpinning()
+
+    def _finish_unpinning(self) -> None:
+        # After a fault, all calls fail. And another thread may have taken the last entry.
+        with contextlib.suppress(RuntimeError, IndexError):
+            while self._to_unpin and not self._is_capturing():
+                memory, events = self._to_unpin.popleft()
+                del _pinned_sizes[memory.ctypes.data]
+                with self._selected():
+                    for event in filter(None, events):
+                        if not event.query():
+                            event.synchronize()
+                    self._cuda.cudart().cudaHostUnregister(memory.ctypes.data)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import numpy as np
 
 from obsbuf._device.names import resolve_device
 from obsbuf._device.tensors import wrapper_for
-from obsbuf._device.transfer import Delivery, Fill, Staging, copy_each, staging_for
+from obsbuf._device.transfer import Delivery, Fill, Send, Staging, copy_each, staging_for
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Packing, Spec
 from obsbuf._memory.pool import Pool
@@ -39,8 +39,12 @@ class BatchTransfer:
             Pool(packing.specs).take if pooled else lambda: [np.empty(*s) for s in packing.specs]
         )
 
+    def reserve(self) -> Send:
+        """One `send` for a background thread. Its CUDA calls are made here and in the delivery."""
+        return self._staging.reserve(self._paths, self._packing) if self._staging else self.send
+
     def send(self, fill: Fill) -> Delivery:
-        """Fill the arrays and start their copy, on any thread."""
+        """Fill the arrays, on a thread of the user's."""
         if self._staging:
             return self._staging.send(self._paths, self._packing, fill)
         fill(arrays := self.take())

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from obsbuf._device.cuda import TO_HOST, gpu_for
 from obsbuf._device.names import backend_of
 from obsbuf._memory.packing import Array
 
@@ -79,6 +80,8 @@ def to_host(value: Any) -> Array:
     if isinstance(value, np.ndarray):
         return value
     if not value.is_cpu:
+        if gpu := gpu_for(str(value.device)):
+            gpu.refuse_capture(TO_HOST)
         value = value.cpu()  # in stream order, and complete when it returns
     try:
         array: Array = value.numpy(force=True)

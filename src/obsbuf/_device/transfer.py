@@ -4,12 +4,13 @@ import functools
 import mmap
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from obsbuf._device.cuda import Gpu, gpu_for
+from obsbuf._device.cuda import FROM_HOST, Gpu, gpu_for
 from obsbuf._device.faults import is_synchronous, watched
 from obsbuf._device.tensors import to_device, torch_dtype
 from obsbuf._memory.packing import Array, Packing, Spec
@@ -17,6 +18,7 @@ from obsbuf._memory.packing import Array, Packing, Spec
 # Called by the consumer, in its own thread, for the tensors of a copy that may still be running.
 Delivery = Callable[[], list[Any]]
 Fill = Callable[[list[Array]], object]
+Send = Callable[[Fill], Delivery]
 OnSent = Callable[[Any], object] | None  # is given the packed bytes on the device, if there are any
 
 RING_SLOTS = 2  # one is filled while the other is copied
@@ -26,9 +28,9 @@ _LARGEST_UPLOAD = 1 << 28  # a larger one is too rare to keep that much memory p
 class Ring:
     """Pinned slots, each sent as one flat copy on the side stream. Three orderings hold:
 
-    1. The host refills a slot only after its copy has finished (`next_slot`).
-    2. The consumer waits for the copy (`Gpu.adopt`).
-    3. Device memory is reused only after the consumer is done (`Gpu.adopt`).
+    1. The host refills a slot only after its copy has finished (`await_copy`).
+    2. The consumer waits for the copy (`Gpu.wait_for`).
+    3. Device memory is freed only after the consumer is done (`Gpu.pace`).
     """
 
     def __init__(self, gpu: Gpu, memory: Array, slots: int = RING_SLOTS) -> None:
@@ -39,14 +41,19 @@ class Ring:
         gpu.pin(self, memory, self._copied)
 
     def next_slot(self) -> int:
+        self._gpu.refuse_capture(FROM_HOST)
         self._slot = (self._slot + 1) % len(self.slots)
-        if (event := self._copied[self._slot]) is not None:
-            self._gpu.has_passed(event, wait=True)
+        self.await_copy(self._slot)
         return self._slot
+
+    def await_copy(self, slot: int) -> None:
+        if (event := self._copied[slot]) is not None:
+            self._gpu.has_passed(event, wait=True)
 
     def send(
         self, slot: int, paths: Sequence[str], packing: Packing, on_sent: OnSent = None
     ) -> Delivery:
+        self._gpu.refuse_capture(FROM_HOST)
         if is_synchronous():
             tensors = copy_each(paths, packing.views(self.slots[slot]), self._gpu.name)
             return lambda: tensors
@@ -57,42 +64,96 @@ class Ring:
 
 
 def _unpack(gpu: Gpu, packing: Packing, flat: Any, copied: Any) -> list[Any]:
-    gpu.adopt([flat], copied)
+    gpu.wait_for(copied)
     # Cloned, as views of one tensor would share a version counter (changing a reward in place would
     # break a backward pass through obs), could not be saved, and would keep all of it alive.
     tensors = [
         flat[at : at + spec.nbytes].view(torch_dtype(spec.dtype)).view(spec.shape).clone()
         for spec, at in zip(packing.specs, packing.offsets, strict=True)
     ]
-    gpu.pace(packing.nbytes)
+    gpu.pace(packing.nbytes, flat)  # or the next copy would get its memory, on the side stream
     return tensors
 
 
+class _Lease:
+    """The use of one slot for one batch, until that is delivered or this is dropped."""
+
+    def __init__(self, arrays: list[Array], start_copy: Callable[[], Delivery]) -> None:
+        self._arrays, self._start_copy = arrays, start_copy
+        self._starting = threading.Lock()
+        self._unpack: Delivery | None = None
+        self._is_filled = self.is_delivered = False
+
+    def fill(self, fill: Fill) -> Delivery:
+        """This makes no CUDA call."""
+        fill(self._arrays)
+        self._is_filled = True
+        return self._deliver
+
+    def start_if_filled(self) -> None:
+        with self._starting:
+            if self._is_filled and not self._unpack:
+                self._unpack = self._start_copy()
+
+    def _deliver(self) -> list[Any]:
+        self.start_if_filled()
+        self.is_delivered = True
+        return cast(Delivery, self._unpack)()
+
+
 class Staging:
-    """A ring that any thread may fill with any arrays. It is pinned anew only to grow."""
+    """Pinned slots for any arrays, and any threads. More are pinned only if all are held or small.
+
+    `sample` takes turns with two, and `prefetch` with three.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._ring: Ring | None = None
+        # What last held each slot, the longest ago first.
+        self._leases: dict[tuple[Ring, int], Callable[[], _Lease | None]] = {}
         self._size = 0
-        self._filling, self._process = threading.Lock(), os.getpid()
+        self._choosing, self._process = threading.Lock(), os.getpid()
 
-    def send(
-        self, paths: Sequence[str], packing: Packing, fill: Fill, on_sent: OnSent = None
-    ) -> Delivery:
+    def reserve(self, paths: Sequence[str], packing: Packing, on_sent: OnSent = None) -> Send:
+        """Take a slot, which any thread may then fill without a CUDA call.
+
+        Its copy starts at the first `reserve` after that, or else at its delivery. So a batch
+        that is gathered behind one training step crosses the bus behind the next.
+        """
         # A child shares the pinned slots with its parent, and may have inherited the lock held.
         if os.getpid() != self._process:
             raise RuntimeError(
                 f"A forked child cannot use {self._gpu.name}, as its parent did. Start it with "
                 '"spawn" or "forkserver".'
             )
-        with self._filling:
-            if self._ring is None or packing.nbytes > self._size:
+        self._gpu.refuse_capture(FROM_HOST)
+        with self._choosing:
+            free = []
+            for place, reference in self._leases.items():
+                if (holder := reference()) and not holder.is_delivered:
+                    holder.start_if_filled()
+                else:
+                    free.append(place)
+            if packing.nbytes > self._size or not self._leases:
                 size = max(packing.nbytes, 2 * self._size, mmap.PAGESIZE)
-                self._ring = Ring(self._gpu, _pinnable(RING_SLOTS * size))
-                self._size = size
-            fill(packing.views(self._ring.slots[slot := self._ring.next_slot()]))
-            return self._ring.send(slot, paths, packing, on_sent)
+                free = self._pin(RING_SLOTS, size)
+                self._leases, self._size = dict.fromkeys(free, lambda: None), size
+            ring, slot = place = (free or self._pin(1, self._size))[0]
+            start_copy = functools.partial(ring.send, slot, paths, packing, on_sent)
+            lease = _Lease(packing.views(ring.slots[slot]), start_copy)
+            self._leases.pop(place, None)
+            self._leases[place] = weakref.ref(lease)
+        ring.await_copy(slot)
+        return lease.fill
+
+    def send(
+        self, paths: Sequence[str], packing: Packing, fill: Fill, on_sent: OnSent = None
+    ) -> Delivery:
+        return self.reserve(paths, packing, on_sent)(fill)
+
+    def _pin(self, slots: int, size: int) -> list[tuple[Ring, int]]:
+        ring = Ring(self._gpu, _pinnable(slots * size), slots)
+        return [(ring, slot) for slot in range(slots)]
 
 
 def staging_for(device: str | None) -> Staging | None:
@@ -124,6 +185,8 @@ def _pinnable(size: int) -> Array:
 
 
 def copy_each(paths: Sequence[str], arrays: Sequence[Array], device: str) -> list[Any]:
+    if gpu := gpu_for(device):
+        gpu.refuse_capture(FROM_HOST)
     tensors = []
     for path, array in zip(paths, arrays, strict=True):
         forward = array.copy() if min(array.strides, default=0) < 0 else array  # as torch needs

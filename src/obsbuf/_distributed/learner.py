@@ -41,7 +41,7 @@ class Learner:
     def order(self, size: int, read: Read, beta: float) -> Callable[[], LaterBatch]:
         """Does what belongs on the caller's thread, and returns the rest."""
         connection, plan = self._connection, self.plan(read)
-        transfer = self._outgoing(plan, size)
+        send = self._outgoing(plan, size).reserve()
         if connection.limit and not connection.consult("admit_samples", size, connection.timeout):
             raise TimeoutError(
                 f"For {connection.timeout:g} s, too few steps have arrived to sample with "
@@ -54,7 +54,7 @@ class Learner:
 
         def fetch() -> LaterBatch:
             replies = self._fetch(size, read, random)
-            delivery = transfer.send(functools.partial(self._join, plan, *replies, beta))
+            delivery = send(functools.partial(self._join, plan, *replies, beta))
             return lambda: plan.batch(delivery())
 
         return fetch

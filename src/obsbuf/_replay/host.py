@@ -188,14 +188,14 @@ class HostStorage(Storage):
         self, size: int, read: Read, beta: float, background: Background, spare_a_core: bool
     ) -> LaterBatch:
         plan = self.plan(read)
-        transfer, reading = self._outgoing(plan, size), self._readings(plan)
+        send, reading = self._outgoing(plan, size).reserve(), self._readings(plan)
         others_write = self._records.block is not None  # and know nothing of reservations
         with self._adding:
             if (drawn := self._store.draw(reading, size)) is None:
                 raise nothing_to_draw(plan.fit)
             picks, margin = drawn
             how = reading, picks, self.n_step, self.gamma, beta, others_write, spare_a_core
-            gathering = background.submit(transfer.send, functools.partial(self._gather, how))
+            gathering = background.submit(send, functools.partial(self._gather, how))
             self._reservations = [each for each in self._reservations if not each.done.is_open]
             self._reservations.append(_Reservation(self._adds + margin, gathering.done))
         return lambda: plan.batch(gathering.result()())
