@@ -112,4 +112,4 @@ class CameraEnv(gymnasium.Env):
 
     def step(self, action):
         self.steps += 1
-        return self.obs, 1.0, False, self.steps == EPISODE_STEPS, {}
+        return self.obs, 1.0, False, self.steps == sized(EPISODE_STEPS, 3), {}
