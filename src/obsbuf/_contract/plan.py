@@ -84,7 +84,7 @@ class Plan:
 
         So every fault that can be seen from the host is raised before any device is used.
         """
-        leaves = [np.empty(*spec) for spec in self.specs(batch)]
+        leaves = [np.empty((*batch, *field.shape), field.dtype) for field in self.fields.values()]
         remote = []
 
         def visit(part: FieldPart) -> None:

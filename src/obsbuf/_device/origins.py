@@ -93,7 +93,8 @@ def with_rows(tensor: Any, rows: Mapping[int, Any]) -> Any:
 
     The rows come in rising order, and each has the shape and dtype of the one that it replaces.
     """
-    old, new = _spans(tensor), list(map(_spans, rows.values()))
+    old = _spans(tensor)
+    new = list(map(_spans, rows.values())) if old else []
     is_known = bool(old) and all(new)
     with counting_versions() if is_known else contextlib.nullcontext():
         result = tensor.clone()

@@ -71,15 +71,14 @@ def _children(path: str, pair: tuple[Any, list[Any]]) -> Any:
 def _put_rows(obs: Any, rows: list[int], finals: list[Any], size: int, path: str) -> Any:
     if len(obs) != size:
         raise ValueError(f"obs: expected the {size} rows that info describes, found {len(obs)}.")
-    like = obs if is_tensor(obs) else np.array(obs)
-    shape = tuple(like.shape[1:])
     pairs = zip(rows, finals, strict=True)
-    conformed = {row: _conform(like, shape, final, path) for row, final in pairs}
     if is_tensor(obs):
-        return with_rows(obs, conformed)
-    for row, final in conformed.items():
-        like[row] = final
-    return like
+        shape = tuple(obs.shape[1:])
+        return with_rows(obs, {row: _conform(obs, shape, final, path) for row, final in pairs})
+    result = np.array(obs)
+    for row, final in pairs:
+        result[row] = _conform(result, result.shape[1:], final, path)
+    return result
 
 
 def _select_rows(obs: Any, ended: Any, finals: Any, path: str) -> Any:
