@@ -89,8 +89,8 @@ class Plan:
 
         def visit(part: FieldPart) -> None:
             if (device := device_of(part.array)) == "cpu":
-                part, leaf = arranged(part), leaves[self._numbers[part.path]]
-                _cast(part, leaf[(*part.place, ...)], to_host(part.array))
+                part = arranged(part)
+                _write_part(part, leaves[self._numbers[part.path]], to_host(part.array))
                 return
             resolve_device(device, part.path)
             _layout_of(part)
@@ -126,7 +126,7 @@ def download_into(splits: Sequence[tuple[Plan, list[Array], list[FieldPart]]]) -
             leaves[number] = array
             taken.add(id(array))
         else:
-            _cast(part, leaf[(*part.place, ...)], layout.arrange(array, part.field.shape))
+            _write_part(part, leaf, layout.arrange(array, part.field.shape))
 
 
 def may_be_remote(value: Any) -> bool:
@@ -165,6 +165,10 @@ def _rule(part: FieldPart) -> tuple[bool, bool]:
 
 def can_fail(part: FieldPart) -> bool:
     return _rule(part)[1]
+
+
+def _write_part(part: FieldPart, leaf: Any, values: Array) -> None:
+    _cast(part, leaf[(*part.place, ...)], values)
 
 
 def _cast(part: FieldPart, target: Array, values: Array) -> None:
