@@ -1,16 +1,18 @@
 """The adapters for rsl_rl, Isaac cameras and garage."""
 
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from obsbuf import DeviceError
+from obsbuf import ArrayDict, DeviceError, Field, Prioritized, ReplayBuffer, RolloutBuffer, Schema
 from obsbuf.integrations.garage import PathBuffer
 from obsbuf.integrations.isaac import batch_cameras
 from tests.gpu import simulator
 from tests.gpu.test_failures import cameras
+from tests.test_values import ProxyArray
 
 
 @pytest.fixture
@@ -90,6 +92,153 @@ def test_an_unmapped_camera_is_named_under_obsbuf_sync(gpu, machine, monkeypatch
     ids[1].block.is_mapped = False
     with pytest.raises(DeviceError, match=r"segmentation: .* arose in this field's copy"):
         batch_cameras(segmentation=ids, device=gpu.name)
+
+
+class CudaArray:
+    """Has nothing but the interface, which is read-only here, and owns the tensor's memory."""
+
+    def __init__(self, tensor, stream=None):
+        self.tensor = tensor
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "shape": tuple(tensor.shape),
+            "typestr": torch.empty(0, dtype=tensor.dtype, device="cpu").numpy().dtype.str,
+            "data": (getattr(tensor, "contents", tensor).data_ptr(), True),
+            "stream": getattr(stream, "cuda_stream", stream),
+        }
+
+
+class Borrowed:
+    """A simulated block that holds an object, as a tensor of another library's memory does."""
+
+    def __init__(self, block, holder):
+        self.block, self.holder = weakref.proxy(block), holder
+
+    def __getattr__(self, name):
+        return getattr(self.block, name)
+
+
+@pytest.fixture
+def cuda_array(gpu, monkeypatch):
+    """`CudaArray`. On simulated GPUs, this stands in for torch's importer, with its limits."""
+    if gpu.device.type != "sim":
+        return CudaArray
+    exported, theirs = weakref.WeakValueDictionary(), torch.as_tensor
+
+    def export(tensor, stream=None):
+        exported[tensor.contents.data_ptr()] = tensor
+        return CudaArray(tensor, stream)
+
+    def as_tensor(value, **options):
+        if not hasattr(value, "__cuda_array_interface__"):
+            return theirs(value, **options)
+        address, is_read_only = value.__cuda_array_interface__["data"]
+        assert not is_read_only
+        assert theirs(0).is_cpu  # or a default device would claim it
+        tensor = exported[address]
+        return simulator.Sim(tensor.contents, Borrowed(tensor.block, value), tensor.device.index)
+
+    def external_stream(handle):
+        assert isinstance(handle, simulator.Stream)  # torch would misread 1
+        return handle
+
+    streams = {
+        "ExternalStream": external_stream,
+        "default_stream": lambda: simulator.DEFAULTS[simulator.current_device()],
+    }
+    monkeypatch.setattr(torch, "as_tensor", as_tensor)
+    for name, function in streams.items():
+        monkeypatch.setattr(torch.sim, name, function, raising=False)
+    return export
+
+
+@pytest.fixture(params=["ProxyArray", "CudaArray"])
+def foreign(request, cuda_array):
+    return ProxyArray if request.param == "ProxyArray" else cuda_array
+
+
+@pytest.mark.parametrize("where", ["gpu", "cpu"])
+def test_other_libraries_cameras_are_batched(gpu, foreign, where):
+    (images, expected), depth = cameras(gpu.name), torch.rand(16, 128, 128, 1)
+    given = {"rgb": list(map(foreign, images)), "depth": foreign(depth.to(gpu.name))}
+    batch = batch_cameras(**given, device=(device := gpu.name if where == "gpu" else "cpu"))
+    assert {str(part.device) for part in batch.values()} == {device}
+    assert (batch["rgb"].cpu().numpy() == expected).all()
+    assert torch.equal(batch["depth"].cpu(), depth.permute(0, 3, 1, 2))
+
+
+@pytest.mark.parametrize("where", ["gpu", "cpu"])
+def test_other_libraries_arrays_are_stored(gpu, foreign, where):
+    def given(*values):
+        return foreign(torch.tensor(values).to(gpu.name))
+
+    field = Field((), "float32")
+    options = {"obs": field, "action": field, "device": gpu.name}
+    options["storage"] = gpu.name if where == "gpu" else "cpu"
+    buffer = ReplayBuffer(4, sampler=Prioritized(), **options)
+    buffer.add(given(1.0), given(2.0), given(3.0), given(4.0), given(False), given(True))
+    index = foreign(buffer.sample(1).index)
+    buffer.update_priorities(index, priorities := given(2.0))
+    batch = buffer.get(index)
+    assert [part.cpu().item() for part in (batch.obs, batch.reward, batch.truncated)] == [1, 3, 1]
+
+    rollout = RolloutBuffer(1, **options)
+    step = given(1.0), given(2.0), given(3.0), given(False), given(False)
+    rollout.add(*step, value=given(4.0), log_prob=given(5.0))
+    rollout.finish(given(0.0))
+    assert rollout.get(read=["returns"]).returns.cpu().item() == 3
+
+    block = ArrayDict.zeros(Schema({"x": field}, device=options["storage"]), batch=1)
+    block["x"] = priorities
+    assert block["x"].cpu().item() == 2
+
+
+def test_the_wrapper_knows_the_device_of_other_libraries_arrays(gpu, foreign, rsl_rl):
+    inner = env_on(gpu.name)
+    inner.get_observations = lambda: {"policy": foreign(torch.ones(4, 3).to(gpu.name))}
+    assert rsl_rl.CheckedEnv(inner).get_observations()["policy"].cpu().all()
+    inner.device = "cpu"
+    with pytest.raises(DeviceError, match=f"obs/policy: expected cpu, found {gpu.name}"):
+        rsl_rl.CheckedEnv(inner)
+
+
+def test_a_cuda_array_is_read_where_it_is_under_a_default_device(gpu, cuda_array):
+    value = cuda_array(torch.ones(3).to(gpu.name))
+    with torch.device("meta"):
+        assert Schema.of({"x": value}).fields["x"].device == gpu.name
+
+
+@pytest.mark.every_schedule
+@pytest.mark.parametrize("writes_on", ["its own stream", "the default stream"])
+def test_a_cuda_array_is_read_after_the_stream_that_it_names(gpu, cuda_array, writes_on):
+    field, tensor = Field("3", "float32", device=gpu.name), torch.zeros(3).to(gpu.name)
+    field.conform(cuda_array(tensor)).cpu()  # set-up, which would outlast the stall
+    with gpu.other_stream():
+        side = gpu.backend.current_stream(gpu.index)
+    default = gpu.backend.current_stream(gpu.index)
+    writer, reader = (side, default) if writes_on == "its own stream" else (default, side)
+    with gpu.backend.device(gpu.index):
+        with gpu.backend.stream(writer):
+            gpu.stall()
+            tensor.fill_(7)
+        with gpu.backend.stream(reader):
+            with gpu.without_syncs():
+                result = field.conform(cuda_array(tensor, side if writer is side else 1))
+            assert result.cpu().tolist() == [7, 7, 7]
+
+
+def test_a_camera_lives_until_it_has_been_copied(gpu, cuda_array):
+    def render():
+        depth = cuda_array(torch.ones(2, 4, 5).to(gpu.name))
+        gpu.stall()
+        return weakref.ref(depth), batch_cameras(depth=depth, device=gpu.name)["depth"]
+
+    render()[1].cpu()  # set-up, which would outlast the stall
+    producer, batch = render()
+    assert producer() is not None
+    assert batch.cpu().all()
+    render()
+    assert producer() is None
 
 
 def test_garages_samples_follow_a_policy_that_moved(gpu):
