@@ -134,7 +134,7 @@ def cuda_array(gpu, monkeypatch):
             return theirs(value, **options)
         address, is_read_only = value.__cuda_array_interface__["data"]
         assert not is_read_only
-        assert theirs(0).is_cpu  # or a default device would claim it
+        assert torch.empty(0).is_cpu  # or a default device would claim it
         tensor = exported[address]
         return simulator.Sim(tensor.contents, Borrowed(tensor.block, value), tensor.device.index)
 
@@ -188,9 +188,9 @@ def test_other_libraries_arrays_are_stored(gpu, foreign, where):
     rollout.finish(given(0.0))
     assert rollout.get(read=["returns"]).returns.cpu().item() == 3
 
-    block = ArrayDict.zeros(Schema({"x": field}, device=options["storage"]), batch=1)
+    block = ArrayDict.zeros({"x": field}, batch=1)
     block["x"] = priorities
-    assert block["x"].cpu().item() == 2
+    assert block["x"].item() == 2
 
 
 def test_the_wrapper_knows_the_device_of_other_libraries_arrays(gpu, foreign, rsl_rl):
