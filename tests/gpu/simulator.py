@@ -252,7 +252,7 @@ class CUDAGraph:
 
 @contextlib.contextmanager
 def graph(captured, **options):
-    captured.stream = options["stream"]
+    captured.stream = options.get("stream") or Stream()
     synchronize()
     with stream(captured.stream):
         machine.capture = captured

@@ -2,18 +2,22 @@
 
 import contextlib
 import gc
+import itertools
+import re
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from obsbuf import ArrayDict, Demos, Mixture, ReplayBuffer, VectorEnv
+from obsbuf import ArrayDict, Demos, Field, Mixture, ReplayBuffer, Schema, VectorEnv
 from obsbuf._device import cuda, transfer
 from obsbuf._threads import Background, Latch
 from tests.demos.files import maniskill
 from tests.envs import Counter
 from tests.gpu.test_transfer import LONG, OBS, filled
+from tests.support import ROOT
 
 
 def finish_gathers(batches):
@@ -160,6 +164,32 @@ def test_a_step_or_an_add_in_a_capture_is_refused_and_changes_nothing(gpu):
         )
         assert len(buffer) == 0
         assert envs.step(actions)[0]["deep"]["count"].cpu().tolist() == [[1, 1]] * 2
+        envs.send(zeros)
+        assert_refused(gpu, envs.recv)
+        assert envs.recv()[0]["deep"]["count"].cpu().tolist() == [[2, 2]] * 2
+
+
+def test_a_range_check_in_a_capture_is_refused(gpu):
+    schema, wide = Schema(Field("2", "uint8"), device=gpu.name), torch.tensor([1, 2]).to(gpu.name)
+    schema.conform(wide)
+    assert_refused(gpu, lambda: schema.conform(wide))
+
+
+def test_the_manual_replays_a_graph_on_each_batch(gpu):
+    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/devices.md").read_text("utf-8"), re.S)
+    one = Field((), "int64")
+    buffer, twin = (
+        ReplayBuffer(9, obs=one, action=one, device=d, seed=0) for d in (gpu.name, "cpu")
+    )
+    for each, t in itertools.product((buffer, twin), range(9)):
+        each.add([t], [0], [0], [t + 1], [False], [False])
+    total = torch.zeros(256, dtype=torch.int64).to(gpu.name)
+    total.add_(total)
+    names = {"buffer": buffer, "train_step": total.add_, "steps": 3}
+    with gpu.backend.device(gpu.index):
+        exec(code, names | {"torch": SimpleNamespace(cuda=gpu.backend)})
+    expected = sum(batch.obs for batch in itertools.islice(twin.prefetch(256), 1, 4))
+    assert torch.equal(total.cpu(), expected)
 
 
 def test_the_pluggable_allocator_reuses_memory_in_spite_of_record_stream(

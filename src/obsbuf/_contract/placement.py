@@ -30,7 +30,7 @@ def conform_onto(
 ) -> list[Any]:
     """New leaves on resolved `devices`. Waits for a device only if a cast there could fail."""
     leaves, checks = place(plan, value, batch, devices, copy=True)
-    failures = {check.part.path: check.part for check in checks if check.failed}
+    failures = {check.part.path: check.part for check in checks if to_host(check.failed)}
     if failures:
         raise together([faults.cast_fault(each, to_host(each.array)) for each in failures.values()])
     return leaves

@@ -53,7 +53,6 @@ class Ring:
     def send(
         self, slot: int, paths: Sequence[str], packing: Packing, on_sent: OnSent = None
     ) -> Delivery:
-        self._gpu.refuse_capture(FROM_HOST)
         if is_synchronous():
             tensors = copy_each(paths, packing.views(self.slots[slot]), self._gpu.name)
             return lambda: tensors

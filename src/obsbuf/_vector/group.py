@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
 
 from obsbuf._contract.tree import Node, nester
+from obsbuf._device.cuda import FROM_HOST, gpu_for
 from obsbuf._memory.packing import Array
 from obsbuf._vector import infos, worker
 from obsbuf._vector.exchange import Columns, Exchange
@@ -30,6 +31,7 @@ class Group:
         self._exchange = Exchange(obs, action, len(envs), pool.memories.pop(envs), creates=True)
         self._nest_obs = nester(obs)
         self._slots = result_slots_for(self._exchange, device)
+        self._gpu = gpu_for(device)
         self._ended = np.zeros(len(envs), bool)
         self._sent: tuple[str, int] | None = None  # the call that awaits `receive`, and its slot
         self._has_reset = self._failed = False
@@ -76,6 +78,8 @@ class Group:
             raise NoAsyncCallError(
                 f"That group is not stepping. Call {self.send_name} first.", "step"
             )
+        if self._gpu:
+            self._gpu.refuse_capture(FROM_HOST)
         (task, slot), self._sent = self._sent, None
         frozen = self._pool.receive(task, self._workers)
         if task == "reset":
