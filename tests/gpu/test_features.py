@@ -78,7 +78,9 @@ def test_a_saved_buffer_goes_on_alike_on_either_side_of_the_bus(sampler, gpu, tm
         buffer._storage._memory.report(wait=True)
     batches = [each.sample(40) for each in (buffer, *loaded)]
     assert [batch.obs.device for batch in batches] == [gpu.device, gpu.device, torch.device("cpu")]
-    assert len({(*b.index.cpu().tolist(), *b.next_obs.cpu().tolist()) for b in batches}) == 1
+    alike = batches[:2] if sampler else batches  # priorities are drawn in another way on the host
+    assert len({(*b.index.cpu().tolist(), *b.next_obs.cpu().tolist()) for b in alike}) == 1
+    assert torch.equal(loaded[1].get(batches[0].index).next_obs, batches[0].next_obs.cpu())
 
 
 def test_a_writer_of_a_buffer_for_a_gpu_does_not_touch_it(gpu, machine):

@@ -4,6 +4,9 @@ The host must not wait for the device, so adding and sampling never branch on a 
 observations are kept, as sharing them would need an answer. The counts of steps live on the device
 too: a step goes to each lane's spare slot, and the counts move only if its range checks passed
 there. So a refused step is never sampled, although the host learns of it only on a later call.
+
+With thousands of envs, the cost is the number of kernels. So while nothing can have been refused or
+dropped unseen, the host works out slots and draws by itself.
 """
 
 import math
@@ -18,21 +21,26 @@ from obsbuf._contract.placement import conform_onto, place
 from obsbuf._contract.plan import Plan
 from obsbuf._device.faults import watched
 from obsbuf._device.names import device_of
-from obsbuf._device.tensors import dtype_name, indexable, to_host, torch_dtype
-from obsbuf._memory.packing import Array, Shape, Spec
+from obsbuf._device.tensors import indexable, to_host, torch_dtype
+from obsbuf._memory.packing import Array, Shape
 from obsbuf._replay.adding import KEEP, read_priority
+from obsbuf._replay.device_columns import put, take
 from obsbuf._replay.device_draws import DeviceDraws
 from obsbuf._replay.device_lanes import DeviceLanes, last_writers
+from obsbuf._replay.device_masses import DeviceMasses
 from obsbuf._replay.settings import Settings
 from obsbuf._replay.storage import ColumnReader, LaneState, Storage
 from obsbuf._steps.batch import Batch
+from obsbuf._steps.columns import RETURN_PARTS, part_of
 from obsbuf._steps.device_memory import DeviceMemory, range_faults
 from obsbuf._steps.errors import bad_index
-from obsbuf._steps.plans import Fit
+from obsbuf._steps.plans import Fit, ReadPlan
 from obsbuf._steps.priorities import LEAST_MASS, bad_priority, refuse_bad_priorities
 from obsbuf._steps.reads import Read
 from obsbuf._steps.source import LaterBatch, hand_out
 from obsbuf._threads import Background
+
+_MARGIN = 0.9999  # for the rounding of a power
 
 
 class DeviceStorage(Storage):
@@ -49,21 +57,19 @@ class DeviceStorage(Storage):
         # The counters are the steps refused in each lane.
         self._memory = memory = DeviceMemory(device, faults, counters=settings.envs + 1)
 
-        rows = settings.envs * (settings.capacity + 1)  # `extend` adds those of its lane
-        specs = {c: Spec((rows, *f.shape), f.dtype) for c, f in settings.columns.items()}
-        specs["age"] = specs.pop("first")._replace(dtype=np.dtype("int64"))
         what = f"A buffer of {settings.envs * settings.capacity:,} steps"
-        self._columns = dict(zip(specs, memory.allocate(what, specs), strict=True))
-        wide = np.dtype("float32" if device.startswith("mps") else "float64")
-        specs = {"powers": Spec((2,), wide), "max_mass": Spec((1,), np.dtype("float32"))}
-        self._room_for_powers, self._max_mass = memory.allocate(what, specs)
         self._lanes = DeviceLanes(settings, memory, what)
-        self._draws = DeviceDraws(settings, self._lanes, self._columns)
-        self.change_returns(settings)
+        self._columns, self._masses = self._lanes.columns, None
+        self._wide = np.dtype("float32" if device.startswith("mps") else "float64")
+        if settings.prioritized:
+            with memory.in_order():
+                self._masses = DeviceMasses(memory, what, self._lanes.most_rows, self._wide)
+        self._draws = DeviceDraws(settings, self._lanes, self._masses)
+        self._placed: tuple[Any, Any] = None, None  # the last indices gathered, and their rows
 
     @property
     def nbytes(self) -> int:
-        return sum(column.nbytes for column in self._columns.values())
+        return self._columns.nbytes + (self._masses.nbytes if self._masses else 0)
 
     def __len__(self) -> int:
         return int(self._lanes.known_live().sum())
@@ -71,75 +77,131 @@ class DeviceStorage(Storage):
     def add(
         self, step: object, lanes: list[int] | None, priority: Any = None, keep: Any = None
     ) -> None:
-        settings, state, memory = self.settings, self._lanes, self._memory
-        rows = settings.envs if lanes is None else len(lanes)
-        with memory.in_order():
-            columns, checks = self._place(settings.plan, step, (rows,))
-            kept: Any = True  # as far as the host knows
-            if keep is not None:
-                (kept,), remote = KEEP.conform_on_host((keep,), (rows,))
-                given, more = self._place(KEEP, (keep,), (rows,))
-                keep, kept, checks = given["keep"], True if remote else kept, checks + more
-                state.has_unseen_drops |= bool(remote)
-            refused = None
-            if priority is not None:
-                columns["mass"], refused = self._new_masses(priority, rows, keep, kept)
-            numbers = state.numbers[:-1] if lanes is None else self.array(np.array(lanes, np.int64))
-            steps, ended, cut = (
-                each.index_select(0, numbers) for each in (state.counts, state.ended, state.cut)
-            )
-            previous = state.places(numbers, (steps - 1).clamp(min=0))
-            shared = self._continue(columns, self._stored_next_obs(previous))
-            ages = self._columns["age"].index_select(0, previous) + 1
-            self._write(numbers, steps, columns | {"age": ages * (shared & ~(ended | cut))})
+        state, rows = self._lanes, self.settings.envs if lanes is None else len(lanes)
+        with self._memory.in_order():
+            values, checks = self._place(self.settings.plan, step, (rows,))
+            is_plain = lanes is None and priority is None and keep is None and not checks
+            is_plain &= not (self._masses and state.is_extended)  # which may evict any slot
+            counts = state.known_counts() if is_plain else None
+            if counts is not None and (counts[:-1] == counts[0]).all():
+                self._add_in_step(values, int(counts[0]))
+            else:
+                self._add_by_lane(values, checks, lanes, priority, keep)
+            self._memory.report()
 
-            drops = ended & (shared | ~cut) & settings.drops_reset_rows
-            drops = drops if keep is None else drops | ~keep
-            ends, stored, cut = columns["terminated"] | columns["truncated"], ~drops, drops
-            failed = memory.any_failed(checks)
-            if refused is not None:
-                memory.tally("priority", refused)
-                failed = refused if failed is None else failed | refused
-            if failed is not None:  # the env has moved on, and that step cannot be tried again
-                memory.counters.index_add_(0, numbers, (failed & stored).long())
-                stored, cut = stored & ~failed, cut | (failed & ~ends)
-            if priority is not None and rows:
-                self._raise_max_mass(columns["mass"], stored)
-            state.ended.index_copy_(0, numbers, ends & ~drops)
-            state.cut.index_copy_(0, numbers, cut)
-            state.counts.index_add_(0, numbers, stored.long())
-            state.adds[slice(-1) if lanes is None else lanes] += kept
-            memory.report()
+    def _add_in_step(self, values: dict[str, Any], count: int) -> None:
+        """The short way: the host knows that all envs are at this count, and keep their rows."""
+        import torch
+
+        state, columns = self._lanes, self._columns
+        previous, rows, evicted = (state.rows_of(count + k) for k in (-1, 0, 1))
+        columns.write(rows, values)
+        breaks = columns.breaks(rows, previous, values).logical_or_(state.ended[:-1])
+        if state.may_be_cut:
+            breaks |= state.cut[:-1]
+            state.cut[:-1].fill_(False)
+            state.may_be_cut = False
+        torch.add(columns["age"][previous], 1, out=(ages := columns["age"][rows]))
+        ages.masked_fill_(breaks, 0)
+        torch.add(state.numbers[:-1], count * self.stride, out=columns["index"][rows])
+        torch.logical_or(values["terminated"], values["truncated"], out=state.ended[:-1])
+        if self._masses:
+            self._masses.advance(rows, evicted)
+        state.counts[:-1].add_(1)
+        state.adds[:-1] += 1
+
+    def _add_by_lane(
+        self,
+        values: dict[str, Any],
+        checks: list[Any],
+        lanes: list[int] | None,
+        priority: Any,
+        keep: Any,
+    ) -> None:
+        state, columns, memory, rows = (
+            self._lanes,
+            self._columns,
+            self._memory,
+            len(values["terminated"]),
+        )
+        kept: Any = True  # as far as the host knows
+        if keep is not None:
+            (kept,), remote = KEEP.conform_on_host((keep,), (rows,))
+            given, more = self._place(KEEP, (keep,), (rows,))
+            keep, kept, checks = given["keep"], True if remote else kept, checks + more
+            state.has_unseen_drops |= bool(remote)
+        masses = refused = None
+        if priority is not None:
+            masses, refused = self._new_masses(priority, rows, keep, kept)
+        numbers = state.numbers[:-1] if lanes is None else self.array(np.array(lanes, np.int64))
+        chosen = slice(-1) if lanes is None else numbers
+        steps, ended, cut = (take(each, chosen) for each in (state.counts, state.ended, state.cut))
+        indices = numbers.add(steps, alpha=self.stride)
+        places, previous = state.places(indices), state.places(indices - self.stride)
+        columns.write(places, values)
+        breaks = columns.breaks(places, previous, values)
+        ages = take(columns["age"], previous).add_(1).masked_fill_(breaks | ended | cut, 0)
+        put(columns["age"], places, ages)
+
+        drops = ended & ~(breaks & cut) if self.settings.drops_reset_rows else ended & False
+        drops = drops if keep is None else drops | ~keep
+        ends, unstored, cut = values["terminated"] | values["truncated"], drops, drops
+        failed = memory.any_failed(checks)
+        if refused is not None:
+            memory.tally("priority", refused)
+            failed = refused if failed is None else failed | refused
+        if failed is not None:  # the env has moved on, and that step cannot be tried again
+            memory.counters.index_add_(0, numbers, (failed & ~drops).long())
+            unstored, cut = drops | failed, cut | (failed & ~ends)
+            state.has_open_checks = True
+        put(columns["index"], places, take(columns["index"], places).where(unstored, indices))
+        put(state.ended, chosen, ends & ~drops)
+        put(state.cut, chosen, cut)
+        state.counts.index_add_(0, numbers, (~unstored).long())
+        state.adds[slice(-1) if lanes is None else lanes] += kept
+        state.may_be_cut = True
+        if self._masses:
+            self._masses.enter(places, masses, unstored)
+            self._masses.evict(state.places(state.last_evicted()))
 
     def extend(self, steps: object, firsts: Array, lane: int) -> None:
         import torch
 
-        settings, state, rows = self.settings, self._lanes, len(firsts)
+        settings, state, columns, rows = self.settings, self._lanes, self._columns, len(firsts)
         with self._memory.in_order():
-            oldest, (count, ended, cut) = self.spans()[lane, 0], self.lane(lane)
+            spans, (count, ended, cut) = self.spans(), self.lane(lane)
             leaves = conform_onto(settings.plan, steps, (rows,), [self._device] * len(self._fields))
-            columns, room = dict(zip(self._fields, leaves, strict=True)), settings.capacity_of(lane)
-            self._lengthen(lane * (settings.capacity + 1) + min(count + rows, room + 1))
-            lanes, numbers = self.array(np.full(rows, lane)), self.array(count + np.arange(rows))
-            previous = state.places(lanes[:1], (numbers[:1] - 1).clamp(min=0))
-            before = {
-                name: torch.cat([stored, indexable(columns[f"next_{name}"])[:-1]])
-                for name, stored in self._stored_next_obs(previous).items()
+            values, room = dict(zip(self._fields, leaves, strict=True)), settings.capacity_of(lane)
+            if lane == settings.envs:
+                state.make_room_to_extend(count + rows)
+            state.adds[lane] += rows
+            indices = self.array(settings.indices(lane, count + np.arange(-1, rows)))
+            previous, places = state.places(indices).tensor_split([1])
+            pairs = {
+                c: (values[c], torch.cat([take(columns[n], previous), indexable(values[n])[:-1]]))
+                for c, n in zip(settings.fields("obs"), settings.fields("next_obs"), strict=True)
             }
-            ends = columns["terminated"] | columns["truncated"]
-            breaks = ~to_host(self._continue(columns, before))
+            ends = values["terminated"] | values["truncated"]
+            breaks = to_host(columns.differ(pairs)) if pairs else np.zeros(rows, bool)
             breaks[1:] |= to_host(ends)[:-1]
-            if count == oldest or ended or cut:
-                breaks[0] = count > oldest
-            start = -1 - int(self._columns["age"].index_select(0, previous))
+            if count == spans[lane, 0] or ended or cut:
+                breaks[0] = count > spans[lane, 0]
+            start = -1 - int(take(columns["age"], previous))
             starts = np.maximum.accumulate(np.where(breaks | firsts, np.arange(rows), start))
-            columns["age"] = self.array(np.arange(rows) - starts)
-            self._write(lanes[-room:], numbers[-room:], {n: c[-room:] for n, c in columns.items()})
+            values |= {"age": self.array(np.arange(rows) - starts), "index": indices[1:]}
+            columns.write(places[-room:], {name: each[-room:] for name, each in values.items()})
             state.ended[lane : lane + 1].copy_(ends[-1:])
             state.cut[lane].fill_(False)
             state.counts[lane].add_(rows)
-            state.adds[lane] += rows
             state.share_capacity()
+            if self._masses:
+                oldest = self.spans()[:, 0]
+                gone = np.minimum(oldest, spans[:, 1]) - spans[:, 0]
+                steps = np.arange(gone.sum()) + (spans[:, 0] + gone - gone.cumsum()).repeat(gone)
+                evicted = settings.indices(np.arange(len(gone)).repeat(gone), steps)
+                self._masses.evict(state.places(self.array(evicted)))
+                is_gone = self.array(count + np.arange(rows)[-room:] < oldest[lane])
+                self._masses.enter(places[-room:], None, is_gone)
 
     def update(self, indices: Any, plan: Plan, values: object) -> None:
         shape = tuple(indices.shape)
@@ -156,15 +218,26 @@ class DeviceStorage(Storage):
             self._memory.report()
 
     def prioritize(self, indices: Any, priorities: Any, alpha: float, eps: float) -> None:
+        import torch
+
         if device_of(priorities) == "cpu":
             refuse_bad_priorities(to_host(priorities), alpha)
         if not math.prod(indices.shape):
             return
+        assert self._masses
         with self._memory.in_order():
-            masses, invalid = _masses(self._arrive(priorities, "float32"), alpha, eps)
-            self._memory.tally("mass", failed := invalid.any())
-            written, counted = self._write_back(indices, {"mass": masses}, None, failed)
-            self._raise_max_mass(written["mass"], counted)
+            indices, priorities = (
+                self._arrive(indices, "int64"),
+                self._arrive(priorities, "float32"),
+            )
+            stored = take(self._columns["index"], places := self._lanes.places(indices))
+            faults = indices.new_empty((2, len(indices)), dtype=torch.bool)  # "index" and "mass"
+            zero = self._memory.constant(np.zeros(1, np.int64))
+            torch.ne(indices.clamp(zero, stored), indices, out=faults[0])
+            torch.ne(_allowed(priorities, alpha), priorities, out=faults[1])
+            self._memory.tally("index", failed := faults.any(1))
+            is_skipped = (stored != indices).logical_or_(failed.any())
+            self._masses.update(places, _masses(priorities, alpha, eps), is_skipped)
             self._memory.report()
 
     def extent(self, indices: Any, limit: int | None = None) -> tuple[Any, Any]:
@@ -174,20 +247,49 @@ class DeviceStorage(Storage):
         return self._draws.draw(size, fit)
 
     def gather(self, column: str, indices: Any) -> Any:
-        places = self._lanes.places(*self.settings.split(indices.flatten()))
-        if column == "first":
-            return (self._columns["age"].index_select(0, places) == 0).view(indices.shape)
-        field = self.settings.columns[column]
-        with watched(column, self._device):
-            rows = self._columns[column].index_select(0, places)
-        return rows.view(torch_dtype(field.dtype)).view((*indices.shape, *field.shape))
+        if self._placed[0] is not indices:
+            self._placed = indices, self._lanes.places(indices)
+        return self._take(column, self._placed[1], indices.shape)
+
+    def read(self, plan: ReadPlan, indices: Any, weights: Any, shape: Shape) -> Batch:
+        """Whole transitions take a third of the kernels of _steps/windows.py, for the same."""
+        import torch
+
+        if plan.length or "mask" in plan.parts:
+            return super().read(plan, indices, weights, shape)
+        powers, n_step, made = self.powers, self.n_step, {"index": indices, "weight": weights}
+        if n_step == 1:
+            firsts = lasts = self._lanes.places(indices)
+            discounts = self.constant(np.float32([self.gamma]))
+        else:
+            places, covered = self._draws.look_ahead(
+                indices[:, None], self.constant(np.arange(n_step))
+            )
+            taken = covered.sum(1)
+            firsts, lasts = places[:, 0], places.gather(1, taken[:, None] - 1)[:, 0]
+            discounts = powers.take(taken).float()
+            for column in self.settings.fields("reward"):
+                rewards = self._take(column, places.flatten(), places.shape)
+                each = (..., *[None] * (rewards.ndim - 2))
+                kept = rewards.where(covered[each], self.constant(np.zeros(1, np.float32)))
+                made[column] = (kept * powers[:-1][each]).sum(1).to(rewards.dtype)
+        for column in self._fields.keys() - made.keys():
+            places = lasts if part_of(column) in RETURN_PARTS else firsts
+            made[column] = self._take(column, places, indices.shape)
+        zero = self.constant(np.zeros(1, np.float32))
+        made["discount"] = torch.where(made["terminated"], zero, discounts)
+        specs = plan.specs(*shape).items()
+        return plan.batch([hand_out(made[n].reshape(spec.shape), self.device) for n, spec in specs])
 
     def array(self, values: Array) -> Any:
-        return self._lanes.upload(values)
+        return self._memory.upload(values)
+
+    def constant(self, values: Array) -> Any:
+        return self._memory.constant(values)
 
     @property
     def powers(self) -> Any:
-        return self._room_for_powers[: self.n_step + 1]
+        return self.constant(super().powers.astype(self._wide))
 
     def sample(self, size: int, read: Read, beta: float) -> Batch:
         with self._memory.in_order():
@@ -243,19 +345,14 @@ class DeviceStorage(Storage):
     def set_lane(self, lane: int, start: int, ended: bool, cut: bool) -> None:
         self._lanes.set_lane(lane, start, ended, cut)
 
-    def change_returns(self, settings: Settings) -> None:
-        with self._memory.in_order():
-            if len(room := self._room_for_powers) <= (n_step := settings.longest_return):
-                room = self._memory.lengthened("`n_step`", "discounts", room, n_step + 1)
-            super().change_returns(settings)
-            self._room_for_powers = room
-            self.powers.copy_(self.array(super().powers.astype(dtype_name(room))))
-
     def paused(self) -> Any:
         return self._memory.in_order()
 
     def clear(self) -> None:
-        self._lanes.clear()
+        with self._memory.in_order():
+            self._lanes.clear()
+            if self._masses:
+                self._masses.clear()
 
     def close(self) -> None:
         with self._memory.in_order():
@@ -272,12 +369,23 @@ class DeviceStorage(Storage):
     @property
     def max_mass(self) -> float:
         with self._memory.in_order():
-            return float(self._max_mass)
+            return float(self._masses.largest) if self._masses else 1.0
 
     @max_mass.setter
     def max_mass(self, mass: float) -> None:
-        with self._memory.in_order():
-            self._max_mass.fill_(mass)
+        if self._masses:
+            with self._memory.in_order():
+                self._masses.largest.fill_(mass)
+
+    def _take(self, column: str, places: Any, shape: Shape) -> Any:
+        if column == "first":
+            return (take(self._columns["age"], places) == 0).view(shape)
+        field, masses = self.settings.columns[column], self._masses
+        with watched(column, self._device):
+            rows = take(
+                masses.masses if masses and column == "mass" else self._columns[column], places
+            )
+        return rows.view(torch_dtype(field.dtype)).view((*shape, *field.shape))
 
     def _place(self, plan: Plan, value: object, batch: Shape) -> tuple[dict[str, Any], list[Any]]:
         leaves, checks = place(plan, value, batch, [self._device] * len(plan.fields), copy=False)
@@ -294,54 +402,16 @@ class DeviceStorage(Storage):
         alpha, eps = self.settings.alpha_and_eps or (1.0, 0.0)
         if device_of(priorities) == "cpu" and (keep is None or kept is not True):
             refuse_bad_priorities(np.where(kept, to_host(priorities), 0), alpha, "priority")
-        masses, invalid = _masses(self._arrive(priorities, "float32"), alpha, eps)
-        # A draw multiplies each slot's mass by 0 or 1, so not even a spare one may be NaN.
-        return masses.masked_fill(invalid, 1), (invalid if keep is None else invalid & keep).any()
+        allowed = _allowed(priorities := self._arrive(priorities, "float32"), alpha)
+        invalid = allowed != priorities
+        return _masses(allowed, alpha, eps), (invalid if keep is None else invalid & keep).any()
 
-    def _raise_max_mass(self, masses: Any, counted: Any) -> None:
-        self._max_mass.clamp_(min=masses.masked_fill(~counted, 0).max())
-
-    def _lengthen(self, rows: int) -> None:
-        settings = self.settings
-        most = 2 * settings.envs * settings.capacity + settings.envs + 1
-        start = settings.envs * (settings.capacity + 1)
-        for name, column in self._columns.items():
-            if len(column) < rows:
-                longer = min(max(rows, len(column) + (len(column) - start) // 2), most)
-                self._columns[name] = self._memory.lengthened("`extend`", name, column, int(longer))
-
-    def _stored_next_obs(self, places: Any) -> dict[str, Any]:
-        """By the names of the columns of `obs`."""
-        names = self.settings.fields("obs")
-        return {name: self._columns[f"next_{name}"].index_select(0, places) for name in names}
-
-    def _continue(self, columns: dict[str, Any], before: dict[str, Any]) -> Any:
-        """For each row, whether its obs has the bytes of `before`."""
+    def _write_back(self, indices: Any, rows: dict[str, Any], mask: Any, failed: Any) -> None:
+        """All rows that count, or none."""
         import torch
 
-        same = torch.ones_like(columns["terminated"])
-        for name, old in before.items():
-            bits = torch_dtype(np.dtype(f"int{8 * old.itemsize}"))
-            with watched(name, self._device):
-                equal = old.view(bits) == columns[name].view(bits)
-            same &= equal.flatten(1).all(1) if equal.ndim > 1 else equal
-        return same
-
-    def _write(self, lanes: Any, steps: Any, rows: dict[str, Any]) -> None:
-        places = self._lanes.places(lanes, steps)
-        rows = {"mass": self._max_mass.expand(len(places))} | rows
-        for name, column in self._columns.items():
-            with watched(name, self._device):
-                column.index_copy_(0, places, indexable(rows[name]))
-
-    def _write_back(
-        self, indices: Any, rows: dict[str, Any], mask: Any, failed: Any
-    ) -> tuple[dict[str, Any], Any]:
-        """All rows that count, or none. Returns what each place now holds, and which were set."""
-        import torch
-
-        state, size = self._lanes, len(self._columns["age"])
-        lanes, steps = self.settings.split(self._arrive(indices, "int64"))
+        state = self._lanes
+        lanes, steps = self.settings.split(indices := self._arrive(indices, "int64"))
         counts = state.counts.index_select(0, lanes)
         is_unknown = (steps < 0) | (steps >= counts)
         unknown = (is_unknown if mask is None else is_unknown & mask).any()
@@ -350,18 +420,20 @@ class DeviceStorage(Storage):
         counted = counted if mask is None else counted & mask
         counted = counted if failed is None else counted & ~failed
         # Repeated places all get the last one's value, as a GPU writes them in any order.
-        places = state.places(lanes, steps).clamp(max=size - 1)
-        writers = last_writers(places, counted, size)
-        written = {}
+        places = state.places(indices)
+        writers = last_writers(places, counted, len(self._columns["age"]))
         for name, values in rows.items():
             column, is_set = self._columns[name], (writers >= 0)[(..., *[None] * (values.ndim - 1))]
             new = values.index_select(0, writers.clamp(min=0))
-            written[name] = torch.where(is_set, new, column.index_select(0, places))
-            column.index_copy_(0, places, written[name])
-        return written, writers >= 0
+            put(column, places, torch.where(is_set, new, take(column, places)))
 
 
-def _masses(priorities: Any, alpha: float, eps: float) -> tuple[Any, Any]:
-    """And which of them are refused."""
-    masses = ((priorities + eps) ** alpha).clamp(min=LEAST_MASS)
-    return masses, ~((priorities >= 0) & priorities.isfinite() & masses.isfinite())
+def _allowed(priorities: Any, alpha: float) -> Any:
+    """Differs from each one that is negative, NaN, or too large for its mass to be a float32."""
+    largest = float(np.finfo(np.float32).max)
+    return priorities.clamp(0, largest if alpha <= 1 else (largest * _MARGIN) ** (1 / alpha))
+
+
+def _masses(priorities: Any, alpha: float, eps: float) -> Any:
+    masses = (priorities + eps) ** alpha
+    return masses if min(eps, eps**alpha) > 2 * LEAST_MASS else masses.clamp_(min=LEAST_MASS)

@@ -13,10 +13,12 @@ from obsbuf._contract.placement import DeferredCheck
 from obsbuf._device.cuda import gpu_for
 from obsbuf._device.faults import is_synchronous, watched
 from obsbuf._device.tensors import dtype_name, indexable, to_host, torch_dtype
-from obsbuf._device.transfer import Readback
+from obsbuf._device.transfer import Readback, upload
 from obsbuf._errors import ContractError, together
 from obsbuf._memory.limits import shortage
 from obsbuf._memory.packing import Array, Spec
+
+_MOST_CONSTANTS, _LARGEST_CONSTANT = 64, 1 << 17  # bytes
 
 
 def range_faults(
@@ -41,6 +43,8 @@ class DeviceMemory:
         self._numbers = {cause: number for number, cause in enumerate(faults)}
         self._using = threading.RLock()
         self._tensors: list[Any] = []
+        self._constants: dict[tuple[Any, ...], Any] = {}
+        self._stream: Any = None  # of the last use
         self._known = np.zeros(len(faults) + counters, np.int64)
         spec = Spec(self._known.shape, self._known.dtype)
         (self._tallies,) = self.allocate("A buffer", {"bookkeeping": spec})
@@ -63,8 +67,26 @@ class DeviceMemory:
             sizes = {name: spec.nbytes for name, spec in specs.items()}
             fix = 'Store fewer steps, or use storage="cpu".'
             raise shortage(f"{what} on {self.device}", sizes, None, fix) from None
-        self._last_use = self.gpu and self.gpu.mark()
+        self._note_use()
         return tensors
+
+    def upload(self, values: Array) -> Any:
+        return upload({"index": np.asarray(values)}, self.device)[0]
+
+    def constant(self, values: Array) -> Any:
+        """As `upload`, for values that come again and again. Never change the result."""
+        if values.nbytes > _LARGEST_CONSTANT:
+            return self.upload(values)
+        if (
+            tensor := self._constants.get(key := (values.dtype, values.shape, values.tobytes()))
+        ) is None:
+            tensor = self.upload(values)
+            if len(self._constants) < _MOST_CONSTANTS:
+                (kept,) = self.allocate(
+                    "A buffer", {"bookkeeping": Spec(values.shape, values.dtype)}
+                )
+                self._constants[key] = kept.copy_(tensor)
+        return tensor
 
     def lengthened(self, what: str, name: str, tensor: Any, rows: int) -> Any:
         """A tensor with more rows, to use in place of one from `allocate`."""
@@ -80,17 +102,23 @@ class DeviceMemory:
         with self._using:
             if self.gpu:
                 with watched("storage", self.device):
-                    self.gpu.adopt(self._tensors, self._last_use)
+                    self.gpu.refuse_capture("A buffer with storage on a GPU")
+                    if self.gpu.stream() != self._stream:
+                        self.gpu.adopt(self._tensors, self._last_use)
             try:
                 yield
             finally:
                 # After a fault this fails too, and must not hide the diagnosis.
                 with contextlib.suppress(RuntimeError):
-                    self._last_use = self.gpu and self.gpu.mark()
+                    self._note_use()
+
+    def _note_use(self) -> None:
+        if self.gpu:
+            self._stream, self._last_use = self.gpu.stream(), self.gpu.mark()
 
     def tally(self, cause: str, failed: Any) -> None:
-        """Note the answer of a check, a bool tensor with no axes."""
-        self._tallies[self._numbers[cause]].add_(failed)
+        """Note the answer of a check, a bool tensor. With an axis, it has the next causes too."""
+        self._tallies[self._numbers[cause] :][: failed.numel()].add_(failed)
         self._has_checks = True
 
     def any_failed(self, checks: list[DeferredCheck], prefix: str = "") -> Any:
@@ -105,13 +133,19 @@ class DeviceMemory:
     def known_counters(self) -> Array:
         return self._known[len(self._faults) :]
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the host has the answer of every check so far."""
+        return not (self._has_checks or (self._readback and self._readback.is_busy))
+
     def report(self, *, wait: bool = False) -> None:
         """Raise for the faults that have newly reached the host; with `wait`, for all so far."""
         tallies = None
         if self._readback:
-            self._ask(self._readback)
-            while (result := self._readback.result(wait=wait or is_synchronous())) is not None:
-                tallies = result
+            # Without waiting, only the answers for earlier calls count, however idle the device is.
+            for waits in [True] * 2 if wait or is_synchronous() else [False]:
+                result = self._readback.result(wait=waits)
+                tallies = tallies if result is None else result
                 self._ask(self._readback)
         elif self._has_checks:
             tallies, self._has_checks = to_host(self._tallies).copy(), False

@@ -71,6 +71,10 @@ class Source(ABC):
         """As one of its own arrays."""
         return values
 
+    def constant(self, values: Array) -> Any:
+        """Likewise, for values that come in call after call, and that nobody will change."""
+        return self.array(values)
+
     @property
     def powers(self) -> Any:
         """Those of `gamma` from 0 to `n_step`, as its own widest floats."""

@@ -55,7 +55,7 @@ class _Window:
         if offsets == 0:
             return
         each = (..., None) if self._has_axis else ...
-        moved = wished = source.array(as_array(offsets).ravel())
+        moved = wished = source.constant(as_array(offsets).ravel())
         if after is not None:
             moved = wished.clip(min=-before[each]).clip(max=after[each])
             self._inside, self._room = moved == wished, after[each] - moved
@@ -89,7 +89,7 @@ class _Window:
         """The steps that each return might cover, and which of them its episode has."""
         source = self._source
         room = (self._room - 1).clip(min=0) if source.lacks_last_obs else self._room
-        ahead = source.array(np.arange(self._n_step))
+        ahead = source.constant(np.arange(self._n_step))
         steps = self._steps[:, None] + ahead.clip(max=room[:, None]) * source.stride
         return steps, ahead <= room[:, None]
 
