@@ -39,7 +39,7 @@ def running(gpu, capacity=160, obs=STATE, **options):
 
 @pytest.mark.parametrize(
     ("options", "for_add", "for_sample"),
-    [({}, 12, 14), ({"n_step": 3}, 12, 30), ({"sampler": Prioritized()}, 13, 40)],
+    [({}, 12, 14), ({"n_step": 3}, 12, 30), ({"sampler": Prioritized()}, 12, 40)],
 )
 def test_each_call_takes_few_operations(gpu, machine, options, for_add, for_sample):
     buffer, add = running(gpu, **options)

@@ -68,10 +68,7 @@ class DeviceColumns(dict[str, Any]):
         packs = 0 < count <= self._envs and not is_synchronous()  # which names a faulty field
         if packs:
             parts = [self._bytes_of(each, values, count) for each in self._layout]
-            if isinstance(rows, slice):
-                torch.cat(parts, 1, out=self._tables[_PACKED][rows])
-            else:
-                put(self._tables[_PACKED], rows, torch.cat(parts, 1))
+            put(self._tables[_PACKED], rows, torch.cat(parts, 1))
         for column, each in values.items():
             if not (packs and column in self._offsets):
                 with watched(column, self._memory.device):

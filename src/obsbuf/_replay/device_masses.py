@@ -1,5 +1,6 @@
 """Priorities on a device: a mass for each slot, and sums that let a draw pass over few of them."""
 
+import itertools
 import math
 from typing import Any
 
@@ -40,6 +41,7 @@ class DeviceMasses:
         self.masses = self._words.view(torch.float32)[::2]
         self._blocks = self.masses.view(-1, size)
         self._changes = self._turn = 0
+        self._runs: list[tuple[int, int]] = []  # further changed blocks, which the host knows
         # A product with this is a running sum. That of `cumsum` varies from run to run on a GPU.
         self._upto.copy_(memory.upload(np.triu(np.ones((size, size), wide))))
         self.clear()
@@ -58,11 +60,13 @@ class DeviceMasses:
 
         self._words[new].copy_(self.largest.view(torch.int32))
         self._words[evicted].fill_(_EMPTY)
-        for rows in (
-            [slice(new.start, evicted.stop)] if new.stop == evicted.start else [new, evicted]
-        ):
-            blocks = slice(rows.start // self._size, (rows.stop - 1) // self._size + 1)
-            torch.sum(self._blocks[blocks], 1, dtype=self._sums.dtype, out=self._sums[blocks])
+        for rows in (new, evicted):
+            start, stop = rows.start // self._size, (rows.stop - 1) // self._size + 1
+            if self._runs and self._runs[-1][0] <= start <= self._runs[-1][1]:
+                start, stop = self._runs[-1][0], max(stop, self._runs.pop()[1])
+            self._runs.append((start, stop))
+        if len(self._runs) > 2:
+            self._sum_changes()
 
     def enter(self, slots: Any, masses: Any, is_empty: Any) -> None:
         """Give distinct slots new steps, or none. Without `masses`, they get the largest so far."""
@@ -119,6 +123,11 @@ class DeviceMasses:
 
     def _sum_changes(self) -> None:
         """Each block is summed afresh, so nothing drifts."""
+        import torch
+
+        for run in itertools.starmap(slice, self._runs):
+            torch.sum(self._blocks[run], 1, dtype=self._sums.dtype, out=self._sums[run])
+        self._runs = []
         if len(blocks := self._changed[: self._changes]):
             sums = self._blocks.index_select(0, blocks).sum(1, dtype=self._sums.dtype)
             self._sums.index_copy_(0, blocks, sums)
