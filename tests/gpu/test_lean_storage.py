@@ -124,10 +124,9 @@ def test_an_index_of_no_step_is_reported(gpu, index):
         buffer.close()
 
 
-@pytest.mark.every_schedule
-def test_the_faulty_add_itself_never_raises(gpu):
-    buffer = resident(gpu, obs=Field((), "uint8"), action=SERIAL)
-    bad, no = on(gpu, [300], [False])
+def test_the_faulty_add_itself_never_raises(idle_gpu):
+    buffer = resident(idle_gpu, obs=Field((), "uint8"), action=SERIAL)
+    bad, no = on(idle_gpu, [300], [False])
     buffer.add(bad, bad, bad, bad, no, no)
     with pytest.raises(DTypeError):
         buffer.close()
@@ -141,3 +140,21 @@ def test_one_stream_records_nothing(gpu, machine, monkeypatch):
     with gpu.other_stream(), torch.inference_mode():
         add()
     assert recorded
+
+
+@pytest.mark.usefixtures("pluggable_allocator")
+@pytest.mark.parametrize("what", ["a batch", "the storage"])
+def test_what_another_stream_still_reads_is_not_handed_out_again(idle_gpu, what):
+    gpu, buffer = idle_gpu, resident(idle_gpu, 7, obs=Field("100", "int64"))
+    buffer.add(np.ones((1, 100), int), [0], [0], np.ones((1, 100), int), [False], [False])
+    next(batches := buffer.prefetch(9))
+    with gpu.other_stream():
+        gpu.stall()
+        found = (next(batches) if what == "a batch" else buffer.sample(9)).obs * 1
+        if what == "the storage":
+            del batches, buffer
+    others = [torch.empty((9, 100), dtype=torch.int64, device=gpu.name) for _ in range(50)]
+    for each in others:
+        each.fill_(-1)
+    gpu.backend.synchronize(gpu.index)
+    assert found.cpu().unique().tolist() == [1]

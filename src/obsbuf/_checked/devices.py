@@ -13,6 +13,7 @@ from obsbuf._checked.containers import MAX_FAULTS
 from obsbuf._checked.leaves import leaves_of, map_leaves
 from obsbuf._checked.tracing import Kind, Step
 from obsbuf._checked.walk import Binding, Rule, Scope, Walk
+from obsbuf._contract.values import foreign_view
 from obsbuf._device.names import describe_devices, device_of, parse_device, resolve_device
 from obsbuf._device.tensors import is_tensor
 from obsbuf._errors import DeviceError, brief, printable
@@ -112,7 +113,8 @@ def _leaf_devices(leaf: Any) -> list[str]:
     if "torch" in sys.modules and isinstance(leaf, sys.modules["torch"].nn.Module):
         return [device_of(part) for part in (*leaf.parameters(), *leaf.buffers())]
     if not hasattr(type(leaf), "__dlpack_device__"):
-        return []
+        view = foreign_view(leaf, "")
+        return [device_of(view)] if is_tensor(view) else []
     kind, index = leaf.__dlpack_device__()
     return ["cpu" if kind == 1 else f"{_DLPACK.get(kind, 'unknown')}:{index}"]
 

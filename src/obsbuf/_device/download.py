@@ -14,7 +14,7 @@ from obsbuf._device.cuda import Gpu, gpu_for
 from obsbuf._device.faults import is_synchronous, watched
 from obsbuf._device.names import device_of
 from obsbuf._device.tensors import dtype_name, to_host
-from obsbuf._device.transfer import _pinnable
+from obsbuf._device.transfer import pinnable
 from obsbuf._memory.packing import Array
 
 _LARGEST_DOWNLOAD = 1 << 30  # a larger one is too rare to keep that much memory pinned for
@@ -103,7 +103,7 @@ class _Block:
 
     def __init__(self, gpu: Gpu, size: int) -> None:
         self.size, self._gpu = size, gpu
-        self._memory = _pinnable(size)
+        self._memory = pinnable(size)
         self._roots = [np.frombuffer(self._memory.data, np.uint8)]
         self._copied: list[Any] = [None]
         gpu.pin(self, self._memory, self._copied)

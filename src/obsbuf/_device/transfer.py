@@ -151,7 +151,7 @@ class Staging:
         return self.reserve(paths, packing, on_sent)(fill)
 
     def _pin(self, slots: int, size: int) -> list[tuple[Ring, int]]:
-        ring = Ring(self._gpu, _pinnable(slots * size), slots)
+        ring = Ring(self._gpu, pinnable(slots * size), slots)
         return [(ring, slot) for slot in range(slots)]
 
 
@@ -178,7 +178,7 @@ def upload(arrays: dict[str, Array], device: str, on_sent: OnSent = None) -> lis
 _common_staging = functools.cache(staging_for)
 
 
-def _pinnable(size: int) -> Array:
+def pinnable(size: int) -> Array:
     """Shared, because after a fork a private page could move while the device still reads it."""
     return np.frombuffer(mmap.mmap(-1, size), np.uint8)
 
@@ -199,7 +199,7 @@ class Readback:
 
     def __init__(self, gpu: Gpu, spec: Spec) -> None:
         self._gpu = gpu
-        memory = _pinnable(spec.nbytes)
+        memory = pinnable(spec.nbytes)
         self._host = memory.view(spec.dtype).reshape(spec.shape)
         self._copied: list[Any] = [None]
         gpu.pin(self, memory, self._copied)

@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from obsbuf._contract.field import Field
-from obsbuf._contract.nests import leaves_of
 from obsbuf._contract.placement import conform_onto, place
 from obsbuf._contract.plan import Plan
 from obsbuf._device.faults import watched
@@ -302,11 +301,15 @@ class DeviceStorage(Storage):
         batch, gpu = self.sample(size, read, beta), self._memory.gpu
         if not gpu or self.device != self._device:
             return lambda: batch
-        gathered = gpu.mark()
+        made_on, gathered = gpu.stream(), gpu.mark()
 
         def deliver() -> Batch:
-            gpu.adopt(list(leaves_of(batch._arrays()).values()), gathered)
-            return batch
+            if gpu.stream() == made_on:
+                return batch
+            gpu.wait_for(gathered)  # and copied, as an allocator may know only the first stream
+            own = batch._mapped(lambda _, leaf: leaf.clone())
+            gpu.pace(0, batch)
+            return own
 
         return deliver
 

@@ -100,7 +100,7 @@ class DeviceMasses:
         bits = min(np.finfo(self._wide).nmant, 40)  # so that a fraction of a sum is less than it
         fractions = self._memory.upload((numbers >> 63 - bits).astype(self._wide) / 2**bits)
         groups = self._sums.view(-1, self._size)
-        ends = groups.sum(1) @ self._upto
+        (ends,) = groups.sum(1)[None] @ self._upto
         chosen = torch.searchsorted(ends, fractions[0] * ends[-1], right=True)
         for level, fraction in zip((groups, self._blocks), fractions[1:, :, None], strict=True):
             ends = level.index_select(0, chosen).to(self._upto.dtype) @ self._upto

@@ -44,7 +44,8 @@ class DeviceMemory:
         self._using = threading.RLock()
         self._tensors: list[Any] = []
         self._constants: dict[tuple[Any, ...], Any] = {}
-        self._stream: Any = None  # of the last use
+        self._stream = self.gpu and self.gpu.stream()  # of the last use
+        self._has_streams = False
         self._known = np.zeros(len(faults) + counters, np.int64)
         spec = Spec(self._known.shape, self._known.dtype)
         (self._tallies,) = self.allocate("A buffer", {"bookkeeping": spec})
@@ -105,12 +106,16 @@ class DeviceMemory:
                     self.gpu.refuse_capture("A buffer with storage on a GPU")
                     if self.gpu.stream() != self._stream:
                         self.gpu.adopt(self._tensors, self._last_use)
+                        self._has_streams = True
+            in_use = list(self._tensors) if self._has_streams else None
             try:
                 yield
             finally:
                 # After a fault this fails too, and must not hide the diagnosis.
                 with contextlib.suppress(RuntimeError):
                     self._note_use()
+                    if self.gpu and in_use:  # for allocators that ignore `record_stream`
+                        self.gpu.pace(0, in_use + self._tensors)
 
     def _note_use(self) -> None:
         if self.gpu:
