@@ -2,12 +2,23 @@
 
 import weakref
 from types import SimpleNamespace
+from typing import Annotated
 
 import numpy as np
 import pytest
 import torch
 
-from obsbuf import ArrayDict, DeviceError, Field, Prioritized, ReplayBuffer, RolloutBuffer, Schema
+from obsbuf import (
+    ArrayDict,
+    DeviceError,
+    Field,
+    On,
+    Prioritized,
+    ReplayBuffer,
+    RolloutBuffer,
+    Schema,
+    shape_checked,
+)
 from obsbuf.integrations.garage import PathBuffer
 from obsbuf.integrations.isaac import batch_cameras
 from tests.gpu import simulator
@@ -251,3 +262,12 @@ def test_garages_samples_follow_a_policy_that_moved(gpu):
             (device, torch.float32)
         }
         assert [part.cpu().tolist() for part in batch.values()] == [[[0.5] * 3], [[1]]]
+
+
+def test_a_checked_call_sees_the_device_of_another_librarys_array(gpu, foreign):
+    @shape_checked
+    def step(value: Annotated[object, On("cpu")]):
+        pass
+
+    with pytest.raises(DeviceError, match=gpu.name):
+        step(foreign(torch.zeros(2).to(gpu.name)))
