@@ -259,7 +259,7 @@ class DeviceStorage(Storage):
         powers, n_step, made = self.powers, self.n_step, {"index": indices, "weight": weights}
         if n_step == 1:
             firsts = lasts = self._lanes.places(indices)
-            discounts = self.constant(np.float32([self.gamma]))
+            discounts = self.constant(np.array([self.gamma], np.float32))
         else:
             places, covered = self._draws.look_ahead(
                 indices[:, None], self.constant(np.arange(n_step))
