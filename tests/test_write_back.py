@@ -211,3 +211,15 @@ def test_a_row_that_is_not_kept_is_checked_all_the_same(make):
     with pytest.raises(DTypeError, match="action"):
         buffer.add([0, 0], [1, 999], [0, 0], [1, 1], [False] * 2, [False] * 2, keep=[True, False])
     assert not len(buffer)
+
+
+def test_a_buffer_that_was_made_and_extended_in_inference_mode_works_outside_it(make):
+    with torch.inference_mode():
+        buffer, steps = make(8, sampler=Prioritized()), np.arange(5)
+        buffer.extend(steps, steps, steps, steps + 1, steps < 0, steps < 0)
+    index = add(buffer, 9)
+    buffer.update(index, reward=[2.0])
+    buffer.update_priorities(index, [3.0])
+    buffer.extend(steps[:2], steps[:2], steps[:2], steps[:2], [True] * 2, [False] * 2)
+    assert buffer.get(index).reward.tolist() == [2]
+    assert 9 in buffer.sample(100).action

@@ -271,3 +271,20 @@ def test_a_checked_call_sees_the_device_of_another_librarys_array(gpu, foreign):
 
     with pytest.raises(DeviceError, match=gpu.name):
         step(foreign(torch.zeros(2).to(gpu.name)))
+
+
+def test_another_librarys_priorities_may_be_dropped_at_once(gpu, cuda_array):
+    count, places = Field((), "int64"), {"storage": gpu.name, "device": None}
+    buffer = ReplayBuffer(4, obs=count, action=count, sampler=Prioritized(1, 1, eps=0), **places)
+    for t in range(2):
+        buffer.add([t], [t], [0], [t + 1], [False], [False])
+    index = torch.tensor([0, 2]).to(gpu.name)
+    with gpu.backend.device(gpu.index), gpu.backend.stream(theirs := gpu.backend.Stream()):
+        priorities = cuda_array(torch.tensor([2.0, 4.0]).to(gpu.name), theirs)
+    gpu.stall()
+    buffer.update_priorities(index, priorities)
+    del priorities
+    with gpu.backend.device(gpu.index), gpu.backend.stream(theirs):
+        torch.empty(2, device=gpu.name).fill_(77).cpu()
+    batch = buffer.sample(50)
+    assert {*zip(batch.action, batch.weight, strict=True)} == {(0, 1), (1, 0.5)}

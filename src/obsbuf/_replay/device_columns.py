@@ -105,11 +105,13 @@ class DeviceColumns(dict[str, Any]):
 
         table, words = self._tables[_PACKED], self._obs_words
         self.update({name: each for name, each in self._tables.items() if name != _PACKED})
-        for column, start in self._offsets.items():
-            shape, dtype = item = self._items[column]
-            cells = table[:, start : start + item.nbytes].view(torch_dtype(dtype))
-            self[column] = indexable(cells).view(len(table), *shape)
-        self._obs, self._next_obs = table.view(torch.int64)[:, : 2 * words].tensor_split(2, 1)
+        with torch.inference_mode(False):  # or the views could not be written outside that mode
+            for column, start in self._offsets.items():
+                shape, dtype = item = self._items[column]
+                cells = table[:, start : start + item.nbytes].view(torch_dtype(dtype))
+                self[column] = indexable(cells).view(len(table), *shape)
+            both = table.view(torch.int64)[:, : 2 * words]
+            self._obs, self._next_obs = both.tensor_split(2, 1)
 
 
 def take(column: Any, rows: Rows) -> Any:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from obsbuf._contract.values import quick_array, read_array
-from obsbuf._device.tensors import dtype_name, to_host
+from obsbuf._device.cuda import gpu_for
+from obsbuf._device.names import device_of
+from obsbuf._device.tensors import dtype_name, is_tensor, to_host
 from obsbuf._errors import DTypeError
 from obsbuf._memory.packing import Array
 from obsbuf._steps.errors import bad_index
@@ -21,6 +23,9 @@ def read_numbers(value: Any, path: str, kinds: str, fix: str = "") -> Any:
         array = read_array(value, path)
         if "f" not in kinds and "int" not in dtype_name(array) and math.prod(array.shape):
             raise DTypeError(path, "integers", dtype_name(array), fix)
+        if is_tensor(array) and not is_tensor(value) and (gpu := gpu_for(device_of(array))):
+            array, borrowed = array.clone(), array  # its owner may use the memory again at once
+            gpu.pace(0, borrowed)
     return array
 
 
