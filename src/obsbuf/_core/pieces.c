@@ -302,6 +302,8 @@ static ptrdiff_t import_frames(const Piece *piece, const Pending *pending, const
     Handle last;
     memcpy(&last, pending->record + track->frame, sizeof last);
     Bytes previous = chain_in(table, cell(piece, piece->frames[leaf], newest - 1));
+    Bytes final = chain_in(table, cell(piece, piece->frames[leaf], newest + count - 1));
+    if (previous.start && final.start) expect_bytes(store, pending->lane, track, last, final.start + final.count - (previous.start + previous.count));
     for (ptrdiff_t i = 0; i < count; i++) {
         Bytes chain = chain_in(table, cell(piece, piece->frames[leaf], newest + i));
         ptrdiff_t held = chain.start == previous.start && chain.count >= previous.count ? previous.count : 0;

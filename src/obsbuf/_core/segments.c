@@ -101,6 +101,14 @@ bool compress_frame(Store *store, ptrdiff_t lane, const Track *track, char *hand
     return true;
 }
 
+void expect_bytes(const Store *store, ptrdiff_t lane, const Track *track, Handle last, ptrdiff_t bytes) {
+#ifdef __linux__
+    enum { POPULATE_WRITE = 23, WORTH_A_CALL = 1 << 14 }; /* Linux 5.14 has it, and older headers lack its name */
+    uintptr_t start = (uintptr_t)segment_at(store, lane, track, last.segment) + last.end, low = start & -(uintptr_t)sysconf(_SC_PAGESIZE);
+    if ((bytes = MIN_OF(bytes, room_after(track, last))) >= WORTH_A_CALL) madvise((void *)low, start + (uintptr_t)bytes - low, POPULATE_WRITE);
+#endif
+}
+
 static void give_back(char *start, ptrdiff_t bytes) {
 #ifdef __linux__
     uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE), low = ((uintptr_t)start + page - 1) & -page, high = (uintptr_t)(start + bytes) & -page;

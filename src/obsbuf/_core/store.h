@@ -286,6 +286,8 @@ bool compress_frame(Store *store, ptrdiff_t lane, const Track *track, char *hand
 bool append_encoded(Store *store, ptrdiff_t lane, const Track *track, Handle *last, const char *in, ptrdiff_t bytes, bool is_patch,
                     uint64_t step);
 void end_frames(Store *store, const Pending *pending, const Track *track);
+/* Takes the pages for what is about to be appended, in half the time of a fault for each. */
+void expect_bytes(const Store *store, ptrdiff_t lane, const Track *track, Handle last, ptrdiff_t bytes);
 char *recent_frame(const Store *store, ptrdiff_t lane, const Track *track, ptrdiff_t age);
 ptrdiff_t compressed_bytes(const Store *store, ptrdiff_t lane, const Track *track);
 
