@@ -92,6 +92,8 @@ def test_the_core_passes_its_tests_on_emulated_aarch64(tmp_path):
     run(python, "-c", "import platform; assert platform.machine() == 'aarch64'")
     # One has a deadline that needs real speed. Plain asserts spare compiling Hypothesis anew.
     chosen = "(core or test_threads.py) and not slow and not other_threads_lap_a_tiny_ring"
+    # qemu 7.2 fails an assertion of its own when the fork of a process with threads starts one.
+    chosen += " and not a_forked_child_starts_helpers"
     run_tests(python, EMULATED_TESTS, "-k", chosen, "--assert=plain", "--timeout=900")
 
 
