@@ -180,3 +180,16 @@ def test_ctrl_c_at_any_point_leaves_everything_usable(campaign, scenario, short)
     raised = campaign.run(interrupt_each, scenario.__name__, most, campaign.seed)
     assert raised >= 20
     campaign.counts["interrupts at chosen points"] += raised
+
+
+def test_ctrl_c_just_as_the_workers_have_started_leaves_none_running():
+    def stop_there(frame, event, _):
+        if event == "call" and frame.f_locals.get("name") == "_pool":  # as it is assigned
+            raise KeyboardInterrupt
+
+    before = set(multiprocessing.active_children())
+    with pytest.raises(KeyboardInterrupt) as kept:  # noqa: PT012
+        sys.setprofile(stop_there)
+        VectorEnv([Counter] * 2, num_workers=2)
+    sys.setprofile(None)
+    assert set(multiprocessing.active_children()) <= before, kept

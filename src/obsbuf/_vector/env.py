@@ -79,11 +79,12 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         shares = worker_shares(self.num_envs, groups, num_workers)
         vars(self)["groups"] = tuple(dict.fromkeys(group for group, _ in shares))
 
-        self._pool = WorkerPool(factories, shares, context, timeout)
+        pool = WorkerPool(factories, shares, context, timeout)
         try:
+            self._pool = pool  # which runs Python code, and so can be interrupted
             self._set_up(schema, device)
         except BaseException:
-            self._pool.stop()
+            pool.stop()
             raise
 
     def _set_up(self, schema: Schema | None, device: str | None) -> None:
