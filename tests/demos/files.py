@@ -15,6 +15,8 @@ from tests.support import ROOT, assert_same
 SHARED = ROOT.parent / "shared" / "demos"
 MANIFEST = json.loads((SHARED / "manifest.json").read_text()) if SHARED.exists() else []
 SOUND = [entry for entry in MANIFEST if entry["format"] != "bad"]
+DATASETS = SHARED.with_name("datasets")
+DATASET_MANIFEST = json.loads((DATASETS / "manifest.json").read_text()) if DATASETS.exists() else []
 PARTS = ("obs", "action", "reward", "terminated", "truncated", "next_obs")
 
 
@@ -22,6 +24,12 @@ def real(name):
     if not MANIFEST:
         pytest.skip("needs the public demonstration files in ../shared/demos")
     return SHARED / name
+
+
+def dataset(name):
+    if not DATASET_MANIFEST:
+        pytest.skip("needs the public datasets in ../shared/datasets")
+    return DATASETS / name
 
 
 def run(*arguments):

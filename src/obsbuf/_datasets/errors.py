@@ -1,7 +1,8 @@
 """The error for a file that cannot be read, and the wording that such errors share."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from obsbuf._errors import printable, warn
 
@@ -26,3 +27,13 @@ def listed(names: Iterable[str], most: int = 8) -> str:
     every = list(names)
     more = f" and {len(every) - most:,} more" if len(every) > most else ""
     return ", ".join(map(shown, every[:most])) + more if every else "none"
+
+
+@contextlib.contextmanager
+def needing(extra: str, purpose: str) -> Iterator[None]:
+    """Around the import of a format's library: the error for a missing one names the extra."""
+    try:
+        yield
+    except ImportError as error:
+        fix = f"Run: pip install 'obsbuf[{extra}]'"
+        raise DemoError(f"{purpose} needs {error.name or error}, which is missing. {fix}") from None

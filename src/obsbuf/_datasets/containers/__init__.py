@@ -3,6 +3,7 @@
 To add one, write a module with a `Container`, and name it in `_KINDS`.
 """
 
+import os
 import pkgutil
 from pathlib import Path
 from typing import NamedTuple
@@ -12,22 +13,38 @@ from obsbuf._datasets.containers.base import Container, Handles
 
 class _Kind(NamedTuple):
     container: str  # imported, with its library, only when such a file is opened
-    suffixes: tuple[str, ...]
-    is_folder: bool = False
+    suffixes: tuple[str, ...] = ()
+    marks: tuple[str, ...] = ()  # a folder in which one of these patterns matches is one container
 
 
-_KINDS = (_Kind("hdf5:Hdf5File", (".h5", ".hdf5", ".hdf")),)  # the first takes any other name too
+_KINDS = (
+    _Kind("hdf5:Hdf5File", (".h5", ".hdf5", ".hdf")),  # which takes any other name too
+    _Kind("zarr:ZarrStore", (".zarr", ".zarr.zip"), (".zgroup", "zarr.json")),
+    _Kind("npz:NpzFile", (".npz",)),
+    _Kind("lerobot:LeRobotFolder", marks=("meta/info.json",)),
+    _Kind("minari_arrow:MinariFolder", marks=("data/0/part-0.*", "0/part-0.*")),
+    _Kind("tfrecord:TfdsFolder", marks=("features.json", "[0-9]*.*.*/features.json")),
+)
 
 
 def open_container(path: Path, handles: Handles) -> Container:
-    kind = next((kind for kind in _KINDS if path.name.lower().endswith(kind.suffixes)), _KINDS[0])
+    kind = _marked(path) or _named(path.name) or _KINDS[0]
     make: type[Container] = pkgutil.resolve_name(f"{__name__}.{kind.container}")
     return make(path, handles)
 
 
 def is_container_name(name: str) -> bool:
-    return name[0] != "." and any(name.lower().endswith(kind.suffixes) for kind in _KINDS)
+    return name[0] != "." and _named(name) is not None
 
 
 def is_container_folder(path: Path) -> bool:
-    return any(kind.is_folder and path.name.lower().endswith(kind.suffixes) for kind in _KINDS)
+    return _marked(path) is not None
+
+
+def _named(name: str) -> _Kind | None:
+    return next((kind for kind in _KINDS if name.lower().endswith(kind.suffixes)), None)
+
+
+def _marked(path: Path) -> _Kind | None:
+    kinds = _KINDS if os.path.isdir(path) else ()  # noqa: PTH112  (never raises)
+    return next((kind for kind in kinds for mark in kind.marks if any(path.glob(mark))), None)

@@ -72,6 +72,8 @@ class Group(dict[str, Any]):
 class Container(ABC):
     """A file or a folder, which is opened whenever it is needed. Every failure is a `DemoError`."""
 
+    kind: str  # says which layouts it may have
+
     def __init__(self, path: Path, handles: "Handles") -> None:
         self.path, self._handles = path, handles
         self.unwritten: list[str] = []  # the columns that lack some of their data
@@ -136,6 +138,20 @@ class Handles:
         if self.stamps.setdefault(path, stamp) != stamp:
             raise DemoError(f"{shown(path)} has changed since it was opened. Open it again.")
         return file
+
+
+def member(folder: Path, name: str, *, allow_external: bool) -> Path:
+    """A file of a dataset's folder, by a name that the dataset gives. It may be missing."""
+    path, root = folder / name, Path(os.path.realpath(folder))
+    if "\0" in name or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise DemoError(f"{shown(folder)} names {shown(name)}, which is outside its folder.")
+    # In Hugging Face's cache, each file of `snapshots/COMMIT/` is a link into `blobs/`.
+    blobs = [above.parent / "blobs" for above in root.parents if above.name == "snapshots"]
+    target = Path(os.path.realpath(path))
+    if not (allow_external or any(map(target.is_relative_to, [root, *blobs]))):
+        fix = "If you trust it, pass allow_external=True (--allow-external)."
+        raise DemoError(f"{shown(path)} is a link to a file outside the input's folder. {fix}")
+    return path
 
 
 def natural(name: str) -> list[Any]:

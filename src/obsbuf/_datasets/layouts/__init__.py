@@ -1,26 +1,24 @@
 """Layouts make episodes of a container's tree. Each module has `detect(root)`, which gives the
 format's name or None, and `read(root, into)`, which adds the episodes to a `Builder`."""
 
+import importlib
+
 from obsbuf._datasets.collection import Collection
 from obsbuf._datasets.containers.base import Container
-from obsbuf._datasets.layouts import (
-    aloha,
-    d4rl,
-    isaaclab,
-    maniskill,
-    maniskill_learn,
-    mapping,
-    minari,
-    native,
-    registered,
-    replay,
-    robomimic,
-)
+from obsbuf._datasets.layouts import mapping, registered
 from obsbuf._datasets.layouts.builder import Builder
 from obsbuf._datasets.layouts.unknown import unknown_layout
 from obsbuf._datasets.options import Options
 
-_LAYOUTS = (native, replay, minari, maniskill_learn, maniskill, isaaclab, robomimic, d4rl, aloha)
+_ORIGINAL = "the original format"
+_LAYOUTS = {  # the modules to try for each kind of container, in order
+    "hdf5": "native replay minari maniskill_learn maniskill isaaclab robomimic d4rl aloha",
+    "zarr": "zarr",
+    "npz": "npz",
+    "lerobot": "lerobot",
+    "minari_arrow": "minari_arrow",
+    "tfrecord": "rlds",
+}
 
 
 def read_file(container: Container, options: Options) -> Collection:
@@ -30,14 +28,18 @@ def read_file(container: Container, options: Options) -> Collection:
         into.result.format = "mapping"
         mapping.read(root, into, path)
     elif not registered.read(root, into):
-        for layout in _LAYOUTS:
+        for module in _LAYOUTS[container.kind].split():
+            layout = importlib.import_module(f"{__name__}.{module}")
             if name := layout.detect(root):
                 into.result.format = name
                 layout.read(root, into)
                 break
         else:
             raise unknown_layout(root)
-    into.result.conventions.setdefault("the original format", into.result.format)
+    if into.result.conventions.setdefault(_ORIGINAL, into.result.format) == "obsbuf":
+        del into.result.conventions[
+            _ORIGINAL
+        ]  # rollouts, which may be mixed with any
     if not (into.result.episodes or into.findings.faults):
         into.note("no episodes; a recorder makes its file before the first", into.file)
     if container.unwritten:

@@ -1,7 +1,7 @@
 """ALOHA and ACT: one episode in each file, whose frames may be JPEGs."""
 
 from obsbuf._datasets.containers.base import Group
-from obsbuf._datasets.jpeg import Jpeg, holds_bytes
+from obsbuf._datasets.encoded import EncodedFrames, holds_bytes
 from obsbuf._datasets.layouts.builder import Builder
 from obsbuf._datasets.layouts.groups import by_role
 
@@ -18,7 +18,7 @@ def read(root: Group, into: Builder) -> None:
     if isinstance(images := root.find("observations/images"), Group):
         # The recorder gives RGB to OpenCV, which takes it for BGR.
         frames = {
-            camera: Jpeg(node, into.option("jpeg_order", "bgr"))
+            camera: EncodedFrames(node, into.option("jpeg_order", "bgr"))
             for camera, node in images.items()
             if holds_bytes(node)
         }

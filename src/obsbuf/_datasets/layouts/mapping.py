@@ -10,8 +10,8 @@ from typing import Any
 from obsbuf._contract.tree import MAX_DEPTH, join
 from obsbuf._datasets.columns import Column
 from obsbuf._datasets.containers.base import Group, natural
+from obsbuf._datasets.encoded import EncodedFrames, holds_bytes
 from obsbuf._datasets.errors import DemoError, listed, shown
-from obsbuf._datasets.jpeg import Jpeg, holds_bytes
 from obsbuf._datasets.layouts.builder import Builder, entry_counter
 from obsbuf._datasets.layouts.flat import MAX_EPISODES, add_flagged
 from obsbuf._datasets.layouts.unknown import contents
@@ -123,7 +123,7 @@ def _parts(group: Group, table: dict[str, Any], into: Builder) -> tuple[dict[str
     for name in table["jpeg"]:
         if not holds_bytes(node := _entry(group, name)):
             raise DemoError(f"jpeg: {shown(name)} does not hold a string of bytes in each row.")
-        frames[node], unread[node] = Jpeg(node, into.option("jpeg_order", "rgb")), name
+        frames[node], unread[node] = EncodedFrames(node, into.option("jpeg_order", "rgb")), name
 
     def resolve(value: Any) -> Any:
         count()

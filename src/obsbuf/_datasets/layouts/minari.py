@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from obsbuf._datasets.containers.base import Group, NonColumn
+from obsbuf._datasets.encoded import EncodedFrames, holds_bytes
 from obsbuf._datasets.inputs import MINARI_METADATA
-from obsbuf._datasets.jpeg import Jpeg, holds_bytes
 from obsbuf._datasets.layouts.builder import Builder, entry_counter
 from obsbuf._datasets.layouts.groups import (
     add_group,
@@ -77,7 +77,7 @@ def _decoded(node: Any, space: dict[str, Any], into: Builder, count: Callable[[]
         return node
     shape = space.get("shape")
     is_image = len(shape) > 1 if isinstance(shape, list) else _starts_as_jpeg(node)
-    return Jpeg(node, into.option("jpeg_order", "rgb")) if is_image else node
+    return EncodedFrames(node, into.option("jpeg_order", "rgb")) if is_image else node
 
 
 def _starts_as_jpeg(column: Any) -> bool:

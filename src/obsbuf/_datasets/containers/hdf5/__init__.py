@@ -13,6 +13,8 @@ with using_h5py() as h5py:  # before any module of this package imports it
 
 
 class Hdf5File(Container):
+    kind = "hdf5"
+
     def read_tree(self, *, allow_external: bool) -> Group:
         return TreeReader(self, allow_external=allow_external).root
 
