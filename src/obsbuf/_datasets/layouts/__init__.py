@@ -37,9 +37,7 @@ def read_file(container: Container, options: Options) -> Collection:
         else:
             raise unknown_layout(root)
     if into.result.conventions.setdefault(_ORIGINAL, into.result.format) == "obsbuf":
-        del into.result.conventions[
-            _ORIGINAL
-        ]  # rollouts, which may be mixed with any
+        del into.result.conventions[_ORIGINAL]  # rollouts, which may be mixed with any
     if not (into.result.episodes or into.findings.faults):
         into.note("no episodes; a recorder makes its file before the first", into.file)
     if container.unwritten:
