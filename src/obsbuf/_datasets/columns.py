@@ -133,6 +133,22 @@ def constant(rows: int, item: Spec, value: object = 0) -> Column:
     return InMemory(np.broadcast_to(np.array(value, item.dtype), (rows, *item.shape)))
 
 
+class LastFlag(Column):
+    """Flags, of which only the last may be set."""
+
+    __slots__ = ("_is_set",)
+    _ITEM = Spec((), np.dtype(bool))
+
+    def __init__(self, rows: int, is_set: bool = True) -> None:
+        super().__init__(rows, self._ITEM)
+        self._is_set = is_set
+
+    def read(self, start: int, stop: int, ahead: ReadAhead | None = None) -> Array:
+        flags = np.zeros(stop - start, bool)
+        flags[-1:] = self._is_set and stop == self.rows
+        return flags
+
+
 class _Window(Column):
     __slots__ = ("source", "start")
 

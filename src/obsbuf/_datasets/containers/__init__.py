@@ -5,6 +5,7 @@ To add one, write a module with a `Container`, and name it in `_KINDS`.
 
 import os
 import pkgutil
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +29,8 @@ _KINDS = (
 
 
 def open_container(path: Path, handles: Handles) -> Container:
-    kind = _marked(path) or _named(path.name) or _KINDS[0]
+    name = re.sub(r"(?i)\.zip$", ".zarr.zip", path.name)  # no other kind is read from a zip
+    kind = _marked(path) or _named(name) or _KINDS[0]
     make: type[Container] = pkgutil.resolve_name(f"{__name__}.{kind.container}")
     return make(path, handles)
 

@@ -1,6 +1,7 @@
 """What every container gives: a tree of groups, attributes and lazy columns."""
 
 import functools
+import math
 import os
 import re
 from abc import ABC, abstractmethod
@@ -9,13 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from obsbuf._contract.tree import join
+import numpy as np
+
+from obsbuf._contract.tree import MAX_DEPTH, join
 from obsbuf._datasets.columns import Column
+from obsbuf._datasets.containers.ranges import Cache
 from obsbuf._datasets.errors import DemoError, shown
-from obsbuf._datasets.text_files import regular_file
+from obsbuf._datasets.text_files import MAX_TEXT_BYTES, regular_file
+from obsbuf._memory.limits import in_units
+from obsbuf._memory.packing import Array, Shape, Spec
 
 MAX_ITEM_BYTES = 1 << 26
 _OPEN_FILES, _OPEN_ARRAYS = 16, 64
+_CACHE_BYTES, _MARKS_BYTES = 40 << 20, 24 << 20
+_MAX_VALUES = 1 << 20
 
 
 class StoredColumn(Column):
@@ -77,6 +85,7 @@ class Container(ABC):
     def __init__(self, path: Path, handles: "Handles") -> None:
         self.path, self._handles = path, handles
         self.unwritten: list[str] = []  # the columns that lack some of their data
+        self.doubts: dict[str, list[str]] = {}  # other warnings, with the names that they concern
 
     @abstractmethod
     def read_tree(self, *, allow_external: bool) -> Group:
@@ -90,9 +99,9 @@ class Container(ABC):
     def open_file(self) -> Any:
         """The library's own object, for `handle` to keep."""
 
-    @abstractmethod
     def open_array(self, name: str) -> Any:
-        """Likewise for `array`."""
+        """Likewise for `array`, in a container that uses it."""
+        raise NotImplementedError
 
     def stamp(self) -> tuple[int, ...]:
         """Changes when the data does."""
@@ -125,11 +134,15 @@ class Handles:
         self.is_closed = False
         self.file = functools.lru_cache(_OPEN_FILES)(self._open_file)
         self.array = functools.lru_cache(_OPEN_ARRAYS)(lambda at, name, pid: at.open_array(name))
+        self.cache = Cache(_CACHE_BYTES)  # decoded chunks
+        self.marks = Cache(_MARKS_BYTES)  # the places at which inflating can resume
 
     def close(self) -> None:
         self.is_closed = True
         self.array.cache_clear()
         self.file.cache_clear()
+        self.cache.clear()
+        self.marks.clear()
 
     def _open_file(self, container: Container, pid: int) -> Any:
         if self.is_closed:
@@ -138,6 +151,67 @@ class Handles:
         if self.stamps.setdefault(path, stamp) != stamp:
             raise DemoError(f"{shown(path)} has changed since it was opened. Open it again.")
         return file
+
+
+def place(root: Group, path: str, node: Any) -> None:
+    """Put an entry in the tree of a container that lists its entries by path."""
+    if len(keys := [key for key in path.split("/") if key]) > MAX_DEPTH:
+        raise root.container.error(f"{shown(path)} is more than {MAX_DEPTH} groups deep.")
+    group = root
+    for depth, key in enumerate(keys, 1):
+        made = node if depth == len(keys) else Group(root.container, join(group.name, key))
+        if isinstance(found := group.setdefault(key, made), DemoError):
+            return
+        if found is not made and not (isinstance(found, Group) and isinstance(made, Group)):
+            clash = shown(join(group.name, key))
+            group[key] = root.container.error(f"{clash} is both an array and a group.")
+            return
+        group = found
+
+
+def entry_for(
+    container: Container,
+    name: str,
+    shape: Shape,
+    dtype: Any,
+    column: Callable[[], StoredColumn],
+    whole: Callable[[], Array],
+) -> StoredColumn | NonColumn:
+    """What an array is in the tree. A dtype of `object` stands for strings of bytes."""
+
+    def value() -> Any:
+        if (size := math.prod(shape)) > _MAX_VALUES or size * dtype.itemsize > MAX_TEXT_BYTES:
+            raise container.error(f"{shown(name)} is too large.")
+        values = whole()
+        is_bytes = dtype.kind == "S"
+        return (np.char.decode(values, "utf-8", "surrogateescape") if is_bytes else values).tolist()
+
+    dtype = np.dtype(dtype)
+    if dtype.kind == "U" or (dtype.kind == "S" and len(shape) != 1):
+        return NonColumn("text", value)
+    if not (dtype.kind in "SO" or (dtype.kind in "biuf" and dtype.itemsize <= 8)):
+        return NonColumn("not plain numbers")
+    if not shape:
+        return NonColumn("a lone number", value)
+    if (size := item_of(shape, dtype).nbytes or shape[0] >> 8) > MAX_ITEM_BYTES:
+        found = f"{shown(name)} of shape {shape} has an item of {in_units(size)}"
+        limit = f"too large: the limit is {in_units(MAX_ITEM_BYTES)}"
+        raise container.error(f"{found}, which is {limit}.")
+    return column()
+
+
+@functools.lru_cache(4096)
+def item_of(shape: Shape, dtype: np.dtype[Any]) -> Spec:
+    """In this machine's byte order. A string of a fixed number of bytes is a row of them."""
+    if dtype.kind == "S":
+        return Spec((*shape[1:], dtype.itemsize), np.dtype(np.uint8))
+    return Spec(shape[1:], dtype if dtype.kind == "O" else np.dtype(dtype.str[1:]))
+
+
+def as_rows(stored: Array, item: Spec) -> Array:
+    if stored.dtype.kind == "S":
+        return np.ascontiguousarray(stored).view(np.uint8).reshape(len(stored), *item.shape)
+    return stored.astype(item.dtype, copy=False)
 
 
 def member(folder: Path, name: str, *, allow_external: bool) -> Path:

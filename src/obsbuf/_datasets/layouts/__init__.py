@@ -5,10 +5,12 @@ import importlib
 
 from obsbuf._datasets.collection import Collection
 from obsbuf._datasets.containers.base import Container
+from obsbuf._datasets.errors import listed, shown
 from obsbuf._datasets.layouts import mapping, registered
 from obsbuf._datasets.layouts.builder import Builder
 from obsbuf._datasets.layouts.unknown import unknown_layout
 from obsbuf._datasets.options import Options
+from obsbuf._errors import warn
 
 _ORIGINAL = "the original format"
 _LAYOUTS = {  # the modules to try for each kind of container, in order
@@ -42,4 +44,7 @@ def read_file(container: Container, options: Options) -> Collection:
         into.note("no episodes; a recorder makes its file before the first", into.file)
     if container.unwritten:
         into.note("partly never written, which reads as zeros", *container.unwritten)
+    for text, names in container.doubts.items():
+        into.note(text, *names)
+        warn(f"obsbuf: {shown(container.path)}: {text}: {listed(names)}.")
     return into.result
