@@ -31,7 +31,11 @@ def detect(root: Group) -> str | None:
 
 def read(root: Group, into: Builder) -> None:
     sidecar = read_sidecar(root.container.path.with_name(MINARI_METADATA))
-    into.result.metadata = root.attributes() | (sidecar or {})
+    read_episodes(root, into, root.attributes() | (sidecar or {}))
+
+
+def read_episodes(root: Group, into: Builder, metadata: dict[str, Any]) -> None:
+    into.result.metadata = metadata
     restore_conventions(into)
     spaces = {role: json_object(into.result.metadata.get(key)) for role, key in SPACES.items()}
     task = file_task(into.result.metadata)
