@@ -6,7 +6,7 @@ import importlib
 from obsbuf._datasets.collection import Collection
 from obsbuf._datasets.containers.base import Container
 from obsbuf._datasets.errors import listed, shown
-from obsbuf._datasets.layouts import mapping, registered
+from obsbuf._datasets.layouts import mapping, mapping_file, registered
 from obsbuf._datasets.layouts.builder import Builder
 from obsbuf._datasets.layouts.unknown import unknown_layout
 from obsbuf._datasets.options import Options
@@ -14,7 +14,8 @@ from obsbuf._errors import warn
 
 _ORIGINAL = "the original format"
 _LAYOUTS = {  # the modules to try for each kind of container, in order
-    "hdf5": "native replay minari maniskill_learn maniskill isaaclab robomimic d4rl aloha",
+    "hdf5": "native replay minari maniskill_learn maniskill isaaclab robomimic d4rl aloha"
+    " d3rlpy tianshou",
     "zarr": "zarr",
     "npz": "npz",
     "lerobot": "lerobot",
@@ -28,7 +29,7 @@ def read_file(container: Container, options: Options) -> Collection:
     into = Builder(container.path.name, options)
     if path := options.get("mapping"):
         into.result.format = "mapping"
-        mapping.read(root, into, path)
+        mapping.read(root, into, mapping_file.load(path))
     elif not registered.read(root, into):
         for module in _LAYOUTS[container.kind].split():
             layout = importlib.import_module(f"{__name__}.{module}")

@@ -12,6 +12,8 @@ from obsbuf._memory.packing import Array
 MAX_EPISODES = 1_000_000
 _TOO_MANY = f"The flags cut more than {MAX_EPISODES:,} episodes, which is the limit."
 
+Span = tuple[int, int]  # the start and stop of some rows
+
 
 def add_flagged(into: Builder, columns: Columns, flags: list[Column]) -> None:
     """Cut columns into episodes after each flag, and after `max_steps` without one."""
@@ -23,15 +25,27 @@ def add_flagged(into: Builder, columns: Columns, flags: list[Column]) -> None:
         elif column.rows != rows:
             found = f"{shown(path)} has {column.rows:,} rows for {rows:,} actions"
             raise DemoError(f"{shown(into.file)}: mismatched lengths: {found}.")
-    flagged, max_steps = flagged_rows(flags), into.option("max_steps")
+    add_spans(into, columns, flagged_spans(into, columns, flagged_rows(flags), rows))
+
+
+def flagged_spans(into: Builder, columns: Columns, flagged: Array, rows: int) -> list[Span]:
+    """The episodes that end on these rows or at `max_steps`, where `truncated` is then set."""
+    max_steps = into.option("max_steps")
     cuts = spans(flagged + 1, rows, max_steps)
     if max_steps:
         timeouts = columns["truncated"].whole() if "truncated" in columns else np.zeros(rows, bool)
         timeouts[[stop - 1 for start, stop in cuts if stop - start == max_steps]] = True
         columns["truncated"] = InMemory(timeouts)
-    add_spans(into, columns, cuts)
     if cuts and (last := rows - cuts[-1][0]) != max_steps and rows - 1 not in flagged[-1:]:
         into.note(f"no flag ends the last {last:,} rows; they count as an episode")
+    return cuts
+
+
+def flag_on_last(steps: int, is_set: object) -> Column:
+    """For a file that has one flag for a whole episode."""
+    flags = np.zeros(steps, bool)
+    flags[-1:] = is_set
+    return InMemory(flags)
 
 
 def flagged_rows(flags: list[Column]) -> Array:
@@ -47,7 +61,7 @@ def flagged_rows(flags: list[Column]) -> Array:
     return np.unique(np.concatenate(rows))
 
 
-def spans(stops: Array, rows: int, max_steps: int | None = None) -> list[tuple[int, int]]:
+def spans(stops: Array, rows: int, max_steps: int | None = None) -> list[Span]:
     """Each episode's start and stop."""
     cuts, start = [], 0
     for stop in [*stops.tolist(), rows]:
@@ -59,7 +73,7 @@ def spans(stops: Array, rows: int, max_steps: int | None = None) -> list[tuple[i
     return cuts
 
 
-def add_spans(into: Builder, columns: Columns, cuts: list[tuple[int, int]]) -> None:
+def add_spans(into: Builder, columns: Columns, cuts: list[Span]) -> None:
     for number, (start, stop) in enumerate(cuts):
         parts = {path: column.part(start, stop) for path, column in columns.items()}
         into.result.episodes.append(LazyEpisode(into.file, f"episode_{number}", parts))

@@ -1,5 +1,9 @@
-"""What an HDF5 file holds, as a tree that is safe to walk. No data is read to make it."""
+"""What an HDF5 file holds, as a tree that is safe to walk.
 
+The only data read to make it is the first row of wide byte strings, to tell frames from text.
+"""
+
+import contextlib
 import functools
 import os
 import sys
@@ -9,15 +13,19 @@ import h5py
 import numpy as np
 
 from obsbuf._contract.tree import MAX_DEPTH, join
-from obsbuf._datasets.containers.base import Container, Group, NonColumn
+from obsbuf._datasets.columns import ReadAhead
+from obsbuf._datasets.containers.base import Container, Group, NonColumn, StoredColumn
 from obsbuf._datasets.containers.hdf5.columns import Hdf5Column
 from obsbuf._datasets.containers.hdf5.files import LOCK, decoded, encoded, reading
 from obsbuf._datasets.containers.hdf5.links import LinkChecker
+from obsbuf._datasets.encoded import JPEG_START, PNG_START
 from obsbuf._datasets.errors import DemoError, shown
 from obsbuf._datasets.text_files import MAX_TEXT_BYTES
 from obsbuf._files.hdf5 import obstacle
+from obsbuf._memory.packing import Array, Spec
 
 _MAX_VALUES = 1 << 20
+_SMALLEST_FRAME = 64  # bytes
 
 
 def plain(value: Any) -> Any:
@@ -82,11 +90,14 @@ class TreeReader:
                 raise _CycleError(f"{shown(name)} is a link in a cycle of links.") from None
             raise self._file.error(f"{shown(name)} is a link to nothing.") from None
 
-    def _dataset(self, dataset: Any, folder: str, key: str) -> Hdf5Column | NonColumn:
+    def _dataset(self, dataset: Any, folder: str, key: str) -> StoredColumn | NonColumn:
         name, layout = join(folder, key), dataset.get_create_plist()
         if layout.get_external_count() or layout.get_layout() == h5py.h5d.VIRTUAL:
             self._links.check_storage(h5py.Dataset(dataset), name)
-        if (kind := _other_kind(dataset)) in ("text", "a lone number"):
+        kind = _other_kind(dataset)
+        if kind in ("text", "pickled or opaque") and (frames := self._frames(dataset, folder, key)):
+            return frames
+        if kind in ("text", "a lone number"):
             return NonColumn(kind, functools.partial(_value, self._file, name))
         if kind:
             return NonColumn(kind)
@@ -94,6 +105,32 @@ class TreeReader:
         if column.plan(dataset, layout, is_on_disk=self._is_settled and self._links.is_alone):
             self._file.unwritten.append(name)
         return column
+
+    def _frames(self, dataset: Any, folder: str, key: str) -> StoredColumn | None:
+        """JPEGs or PNGs in strings of one width. HDF5's other strings end at the first zero."""
+        if not dataset.shape or 0 in dataset.shape or dataset.dtype.itemsize < _SMALLEST_FRAME:
+            return None
+        with contextlib.suppress(DemoError):  # text past a column's limits is text still
+            stored = Hdf5Column(self._file, folder, key, dataset)
+            stored.plan(dataset, dataset.get_create_plist(), is_on_disk=False)
+            if stored.read(0, 1).tobytes().startswith((JPEG_START, PNG_START)):
+                return _ByteStrings(stored, folder, key)
+        return None
+
+
+class _ByteStrings(StoredColumn):
+    """Strings of one width, as those of varying length are given."""
+
+    __slots__ = ("_stored",)
+
+    def __init__(self, stored: Hdf5Column, folder: str, key: str) -> None:
+        item = Spec(stored.item.shape, np.dtype(object))
+        super().__init__(stored.rows, item, stored.chunk_rows, stored.cost)
+        self._stored, self._folder, self._key = stored, folder, key
+
+    def read(self, start: int, stop: int, ahead: ReadAhead | None = None) -> Array:
+        rows = self._stored.read(start, stop, ahead)
+        return rows.view(f"V{rows.itemsize}").astype(object)  # as V, a string keeps its last zeros
 
 
 class _CycleError(Exception):
