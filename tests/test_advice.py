@@ -417,7 +417,7 @@ def test_nothing_is_to_be_declared_for_a_field_that_obsbuf_fixes(give, bad):
 @pytest.mark.parametrize("give", [stepped, add_to_cleanrl])
 def test_an_action_space_is_offered_a_dtype_only_if_it_can_take_one(give):
     with pytest.raises(ContractError, match=r'Pass value.round\(\).astype\("int64"\)') as caught:
-        give(action=[1.0])
+        give(action=[0.5])
     names_only(caught.value, "")
     with pytest.raises(ContractError, match="space a dtype") as caught:
         give(action=[[1.5]], action_space=spaces.Box(0, 9, (1,), np.int64))

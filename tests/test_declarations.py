@@ -102,10 +102,15 @@ def test_schemas_past_the_limits_are_refused_without_being_expanded():
                 build(declaration)
 
 
-def test_keys_are_text_and_paths_are_unique():
+def test_keys_are_not_empty_and_paths_are_unique():
     field = Field((), "bool")
     assert list(Schema({"walker/joints": field}).fields) == ["walker/joints"]
-    for bad in ({1: field}, {"": field}, {"a/b": field, "a": {"b": field}}, {"a": "float32"}):
+    for bad in (
+        {1: field, "1": field},
+        {"": field},
+        {"a/b": field, "a": {"b": field}},
+        {"a": "float32"},
+    ):
         with pytest.raises(StructureError):
             Schema(bad)
 
@@ -155,7 +160,6 @@ def test_every_fixed_space_has_a_schema():
 @pytest.mark.parametrize(
     "space",
     [
-        spaces.Text(5),
         spaces.Sequence(spaces.Discrete(2)),
         spaces.Graph(spaces.Box(0, 1, (2,)), None),
         spaces.OneOf([spaces.Discrete(2), spaces.Box(0, 1)]),
@@ -239,7 +243,7 @@ def test_format_1_still_opens():
         ("[]", '"version" and "schema"'),
         ("[" * 100_000, "32 levels"),
         (" " * (1 << 25), "characters"),
-        ('{"version": 2, "schema": {}}', "upgrade"),
+        ('{"version": 3, "schema": {}}', "upgrade"),
         ('{"version": 1.0, "schema": {}}', 'Write "version": 1'),
         (
             '{"version": 1, "schema": {"dict": {}, "unknown": "Ignore"}}',

@@ -41,7 +41,7 @@ def model_cast(value, dtype, lossy):
     """The documented rules for one NumPy scalar. None if it is refused."""
     source, target, number = value.dtype, np.dtype(dtype), value.item()
     rounds = source.kind == "f" and (target.kind != "f" or target.itemsize < source.itemsize)
-    if rounds and not lossy and dtype != "float32":
+    if rounds and not lossy and dtype in ("uint8", "float16"):
         return None
     if target.kind == "f":
         with np.errstate(over="ignore", invalid="ignore"):
@@ -51,6 +51,7 @@ def model_cast(value, dtype, lossy):
         return None if overflows or inexact else result
     low, high = (0, 1) if dtype == "bool" else (np.iinfo(target).min, np.iinfo(target).max)
     fits = math.isfinite(number) and low <= round(number) <= high
+    fits = fits and (lossy or round(number) == number)
     return target.type(round(number)) if fits else None
 
 

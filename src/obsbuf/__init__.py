@@ -5,6 +5,7 @@ from obsbuf._arraydict.arraydict import ArrayDict
 from obsbuf._arraydict.pytree import register_with_torch as _register_with_torch
 from obsbuf._checked import CheckedEnv, On, shape_checked
 from obsbuf._contract.field import Field
+from obsbuf._contract.padded import Padded
 from obsbuf._contract.schema import Schema
 from obsbuf._datasets import DemoError, Demos, convert
 from obsbuf._datasets.convert import Conversion as Conversion
@@ -33,6 +34,7 @@ __all__ = [
     "Field",
     "Mixture",
     "On",
+    "Padded",
     "Prioritized",
     "ReplayBuffer",
     "RolloutBatch",

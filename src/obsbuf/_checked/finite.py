@@ -11,9 +11,9 @@ from obsbuf._checked.leaves import holds_objects, leaves_of
 from obsbuf._checked.tracing import Step
 from obsbuf._checked.verdicts import is_compiling
 from obsbuf._checked.walk import Rule, Scope, Walk
+from obsbuf._contract.faults import first_of
 from obsbuf._device.tensors import is_tensor, to_host
 from obsbuf._errors import DTypeError
-from obsbuf._memory.packing import Array
 
 
 class Finite(Rule):
@@ -30,14 +30,6 @@ class Finite(Rule):
 
     def trace_steps(self, scope: Scope) -> Step:
         return tracing.call(_is_all_finite)
-
-
-def first_of(values: Array, wrong: Any) -> tuple[tuple[int, ...], str]:
-    """The index of the first wrong value, and words for it."""
-    index = tuple(map(int, np.unravel_index(np.argmax(wrong), values.shape)))
-    count = np.count_nonzero(wrong)
-    more = f" and {count - 1} more" if count > 1 else ""
-    return index, f"{values[index]!s}{f' at {list(index)}' if index else ''}{more}"
 
 
 def _is_finite(leaf: Any) -> bool:

@@ -9,12 +9,11 @@ from gymnasium import spaces
 from obsbuf._checked import tracing
 from obsbuf._checked.arrays import field_steps
 from obsbuf._checked.containers import Fixed, Keyed
-from obsbuf._checked.finite import first_of
 from obsbuf._checked.plain import AllOf
 from obsbuf._checked.shapes import shape_fix
 from obsbuf._checked.tracing import Step
 from obsbuf._checked.walk import Rule, Scope, Walk
-from obsbuf._contract.faults import cast_fix
+from obsbuf._contract.faults import cast_fix, first_of
 from obsbuf._contract.field import DTYPES, Field, with_remedies
 from obsbuf._contract.remedies import SPACE, Remedies
 from obsbuf._contract.schema import Schema

@@ -6,12 +6,13 @@ import numpy as np
 
 from obsbuf._contract import axes
 from obsbuf._contract.field import DTYPES, Field, replaced
+from obsbuf._contract.padding import length_fault, outside
 from obsbuf._contract.reading import FieldPart
 from obsbuf._contract.remedies import FIXED, Remedies
-from obsbuf._contract.values import quick_array
+from obsbuf._contract.values import declarable, quick_array
 from obsbuf._core import native
-from obsbuf._device.tensors import dtype_name, is_tensor
-from obsbuf._errors import DTypeError, ShapeError
+from obsbuf._device.tensors import dtype_name, is_tensor, to_host
+from obsbuf._errors import ContractError, DTypeError, ShapeError
 from obsbuf._memory.packing import Array, Shape
 
 
@@ -76,23 +77,61 @@ def _option(field: Field, name: str, value: str | bool) -> str:
     return field._remedies.option.format(option=option, field=replaced(field, **{name: value}))
 
 
-def cast_fault(part: FieldPart, values: Array) -> DTypeError:
-    """For arranged `values` that the C core would not cast."""
+def cast_fault(part: FieldPart, values: Array) -> ContractError:
+    """For arranged `values` that the C core would not cast, or that are no lengths."""
     field, dtype, lossy = part.field, part.field.dtype, part.field.lossy
     if not native.copy(np.empty(0, dtype), np.empty(0, values.dtype), lossy):
         return rounding_fault(part, values)
+    if part.most is not None and (wrong := values[outside(values, part.most)]).size:
+        return length_fault(part.path, part.most, wrong[0])
+    if field.finite and (are_wrong := ~np.isfinite(values)).any():
+        fix = field._remedies.either("Find where it arises", "drop finite=True if it is meant")
+        return DTypeError(part.path, "finite values", first_of(values, are_wrong)[1], fix)
 
     suspects = values.ravel()
     while len(suspects) > 1:  # the C core alone knows the rule, so bisect with it
         first, second = np.array_split(suspects, 2)
         suspects = second if native.copy(np.empty(first.shape, dtype), first, lossy) else first
     found, remedies = f"{suspects[0]} ({values.dtype.name})", field._remedies
-    if native.copy(np.empty(1, dtype), suspects, True):
+    is_rounded = native.copy(np.empty(1, dtype), suspects, True)
+    if values.dtype.kind == "f" and takes_whole_floats(field) and (is_rounded or dtype.kind == "b"):
+        fix = _rounding_fix(part.array, _name(part.untyped), values, field, converts=True)
+        expected = "bool (0 or 1)" if dtype.kind == "b" else f"{dtype} (whole numbers)"
+        return DTypeError(part.path, expected, found, fix)
+    if is_rounded:
         cast = f"pass {_name(part.untyped)}.{_cast(part.array, dtype.name)}"
         rounded = _option(field, "lossy", True) or cast
         fix = remedies.either(remedies.dtype.format(values.dtype.name), f"{rounded} to round it")
         return DTypeError(part.path, f"integers that {dtype} holds exactly", found, fix)
     return range_fault(part.path, dtype.name, found, remedies, suspects)
+
+
+def first_of(values: Array, wrong: Any) -> tuple[tuple[int, ...], str]:
+    """The index of the first wrong value, and words for it."""
+    index = tuple(map(int, np.unravel_index(np.argmax(wrong), values.shape)))
+    count = np.count_nonzero(wrong)
+    more = f" and {count - 1} more" if count > 1 else ""
+    return index, f"{values[index]!s}{f' at {list(index)}' if index else ''}{more}"
+
+
+def takes_whole_floats(field: Field) -> bool:
+    """Whether floats become its dtype if, and only if, each is held exactly."""
+    return field.dtype.kind != "f" and field.dtype != np.uint8 and not field.lossy
+
+
+def late_fault(path: str, field: Field, when: str, most: int | None = None) -> ContractError:
+    """For a check on a device, of which the host learns only that it failed."""
+    found = f"a value beyond that {when}"
+    if most is not None:
+        return length_fault(path, most, found)
+    fault = range_fault(path, field.dtype.name, found, field._remedies)
+    if field.finite and field.dtype.kind == "f":
+        expected, fix = f"finite {fault.expected}", "Find where it arises."
+        return DTypeError(path, expected, f"NaN, infinity or {found}", fix)
+    if takes_whole_floats(field):
+        fix = f"{fault.fix} Floats must be whole."
+        return DTypeError(path, fault.expected, f"a fraction or {found}", fix)
+    return fault
 
 
 def range_fault(
@@ -126,8 +165,8 @@ def cast_fix(array: Any, field: Field, conform: str = "", *, untyped: bool = Fal
     is_allowed, can_fail = cast_rule(array, field.dtype, False)
     if field.lossy and conform:
         return remedies.either(conform)
-    if not is_allowed:
-        values = array if type(array) is np.ndarray else quick_array(array)
+    if not is_allowed or (field.dtype.kind != "f" and "float" in _declarable(array)):
+        values = to_host(array) if type(array) is np.ndarray else quick_array(array)
         return _rounding_fix(array, _name(untyped), values, field, converts=False)
     cast = f"Cast it with {_name(untyped)}.{_cast(array, dtype)}"
     if can_fail and field.dtype.kind != "f":  # NumPy and torch would wrap around
@@ -173,8 +212,7 @@ def cast_rule(array: Any, dtype: np.dtype[Any], lossy: bool) -> tuple[bool, bool
 
 
 def _declarable(array: Any) -> str:
-    name = dtype_name(array)
-    return name if name in DTYPES else "float32"  # bfloat16 and float8 widen to it exactly
+    return declarable(array) or "float32"
 
 
 def _name(untyped: bool) -> str:

@@ -20,6 +20,7 @@ DTYPES = (
     *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
     *("float16", "float32", "float64"),
 )
+OPTIONS = ("source", "lossy", "device", "history", "finite")
 _MAX_BYTES = 1 << 48
 
 
@@ -34,6 +35,7 @@ class Field:
         lossy: Allow rounding, beyond float64 to float32.
         device: Where values must be. With a device, `conform` returns tensors.
         history: The axis that stacks frames, or `(axis, frames)` if it joins them end to end.
+        finite: Refuse NaN and infinity, which only floats can hold.
     """
 
     shape: Shape
@@ -42,6 +44,7 @@ class Field:
     lossy: bool
     device: str | None
     history: str | tuple[str, int] | None
+    finite: bool
     _names: axes.Names
     _layouts: tuple[axes.Layout, ...]
     _remedies = DECLARED  # not annotated, so that it is neither compared nor hashed
@@ -56,10 +59,12 @@ class Field:
         lossy: bool = False,
         device: Any = None,
         history: str | tuple[str, int] | None = None,
+        finite: bool = False,
     ) -> None:
         names, sizes = axes.parse_shape(shape)
-        if not isinstance(lossy, bool):
-            raise DTypeError("lossy", "True or False", brief(lossy), "Pass one of them.")
+        for name, flag in (("lossy", lossy), ("finite", finite)):
+            if not isinstance(flag, bool):
+                raise DTypeError(name, "True or False", brief(flag), "Pass one of them.")
         vars(self).update(
             shape=sizes,
             dtype=_parse_dtype(dtype),
@@ -68,6 +73,7 @@ class Field:
             lossy=lossy,
             device=None if device is None else parse_device(device),
             history=_parse_history(history, names, sizes),
+            finite=finite,
             _names=names,
         )
         if math.prod(filter(None, sizes)) * self.dtype.itemsize > _MAX_BYTES:
@@ -120,7 +126,7 @@ _ATTRIBUTES = [each.name for each in fields(Field)]
 
 def arguments(field: Field) -> dict[str, Any]:
     """What `Field` needs to build it again, without the defaults."""
-    options = {name: getattr(field, name) for name in ("source", "lossy", "device", "history")}
+    options = {name: getattr(field, name) for name in OPTIONS}
     return {
         "shape": axes.shape_text(field._names, field.shape),
         "dtype": field.dtype.name,

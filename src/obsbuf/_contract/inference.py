@@ -8,20 +8,24 @@ from typing import Any
 
 from obsbuf._contract import axes
 from obsbuf._contract.field import Field, with_remedies
+from obsbuf._contract.padding import padded_branch
 from obsbuf._contract.remedies import DECLARED, read_from
-from obsbuf._contract.values import read_array
+from obsbuf._contract.values import declarable, read_array
 from obsbuf._device.names import device_of
-from obsbuf._device.tensors import dtype_name
 from obsbuf._errors import DTypeError, StructureError, brief
 from obsbuf._memory.packing import Shape
 
 _CHANNELS = (1, 3, 4)
+_UNBOUNDED_TEXT = 512  # bytes, for a space that names no limit; every MiniGrid mission fits
 _SCALARS: dict[object, str] = {bool: "bool", int: "int64", float: "float64"}
 
 
 def expand(part: Any, *, history: bool) -> object:
     """One level of `part`: a field, or a dict or tuple of further parts."""
     if is_space(part):
+        if (size := _text_bytes(part)) is not None:
+            values = _described(Field((size,), "uint8"), "the space", False)
+            return padded_branch(typing.cast(Field, values), is_text=True)
         return _described(_from_space(part, history), "the space", hasattr(part, "low"))
     if isinstance(part, type) or typing.get_origin(part) is not None:
         return _described(_from_annotation(part), "the annotation")
@@ -29,7 +33,9 @@ def expand(part: Any, *, history: bool) -> object:
         return part
     array = read_array(part, "")
     device = None if device_of(array) == "cpu" else device_of(array)
-    return _described(_field(tuple(array.shape), dtype_name(array), history, device), "the example")
+    return _described(
+        _field(tuple(array.shape), str(declarable(array)), history, device), "the example"
+    )
 
 
 def _described(part: object, description: str, takes_any_dtype: bool = True) -> object:
@@ -45,6 +51,16 @@ def is_space(value: object) -> bool:
     return gymnasium is not None and isinstance(value, gymnasium.Space)
 
 
+def _text_bytes(space: Any) -> int | None:
+    """The longest UTF-8 of a Text space, or of another space of texts. None for any other space."""
+    if getattr(getattr(space, "dtype", None), "kind", "") != "U" or space.shape:
+        return None
+    if not hasattr(space, "character_set"):
+        return _UNBOUNDED_TEXT
+    sizes = (len(character.encode(errors="replace")) for character in space.character_set)
+    return int(space.max_length) * max(sizes, default=1)
+
+
 def _from_space(space: Any, history: bool) -> object:
     from gymnasium import spaces
 
@@ -54,7 +70,7 @@ def _from_space(space: Any, history: bool) -> object:
         return _field(space.shape, str(space.dtype), history)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return Field(space.shape or (), space.dtype)
-    fix = "Wrap the env so that it gives a padded Box in its place, or leaves it out."
+    fix = "Declare a Padded in its place, or wrap the env to give a padded Box or leave it out."
     raise StructureError("", "a space of fixed size", f"a {type(space).__name__} space", fix)
 
 

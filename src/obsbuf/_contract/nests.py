@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from obsbuf._contract.tree import join
+from obsbuf._contract.tree import join, keys_of, name_of
 from obsbuf._errors import StructureError
 
 
@@ -22,7 +22,7 @@ def map_leaves(function: Callable[..., Any], value: Any, *others: Any, path: str
             raise StructureError(path, _form(value), _form(other), "Give both the same fields.")
     if not isinstance(value, Mapping | tuple):
         return function(path, value, *others)
-    keys = value if isinstance(value, Mapping) else range(len(value))
+    keys = keys_of(value) if isinstance(value, Mapping) else range(len(value))
     children = {
         key: map_leaves(function, value[key], *(o[key] for o in others), path=join(path, str(key)))
         for key in keys
@@ -95,5 +95,5 @@ def from_paths(leaves: Mapping[str, Any], tuples: Container[str] = ()) -> Any:
 
 def _form(value: Any) -> str:
     if isinstance(value, Mapping):
-        return f"the keys {sorted(value)}"
+        return f"the keys {sorted(keys_of(value), key=name_of)}"
     return f"a tuple of {len(value)}" if isinstance(value, tuple) else "an array"

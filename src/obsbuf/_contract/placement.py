@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from obsbuf._contract import faults
+from obsbuf._contract.padding import outside
 from obsbuf._contract.plan import Plan, arranged, can_fail, download_into
 from obsbuf._contract.reading import FieldPart
 from obsbuf._device.casts import checked_cast
@@ -19,7 +20,7 @@ from obsbuf._memory.packing import Shape
 
 
 class DeferredCheck(NamedTuple):
-    """A range check whose answer is still on the device."""
+    """A check of values whose answer is still on the device."""
 
     part: FieldPart
     failed: Any
@@ -80,6 +81,8 @@ def _cast(part: FieldPart, device: str | None, checks: list[DeferredCheck]) -> A
     values, field = part.array.to(device), part.field
     if not can_fail(part):
         return values.to(torch_dtype(field.dtype))
-    result, failed = checked_cast(values, field.dtype, field.lossy)
+    result, failed = checked_cast(values, field.dtype, field.lossy, field.finite)
+    if part.most is not None:
+        failed = failed | outside(result, part.most).any()
     checks.append(DeferredCheck(part, failed))
     return result

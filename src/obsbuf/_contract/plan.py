@@ -1,5 +1,6 @@
 """A tree of fields, compiled once and then run on many values."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ from obsbuf._arguments import whole_number
 from obsbuf._contract import faults
 from obsbuf._contract.axes import Layout
 from obsbuf._contract.field import DTYPES, Field
+from obsbuf._contract.padding import outside, quick_padded
 from obsbuf._contract.reading import FieldPart, read
-from obsbuf._contract.tree import Node, fields_of, nester, walk
+from obsbuf._contract.tree import Branch, Node, fields_of, nester, walk
 from obsbuf._contract.values import quick_array
 from obsbuf._core import native
 from obsbuf._device.download import download
@@ -30,14 +32,9 @@ class Plan:
         self.fields = fields_of(tree)
         self._numbers = {path: number for number, path in enumerate(self.fields)}
         self.nest = nester(tree)
-        nodes = tuple(
-            None
-            if isinstance(node, Field)
-            else (tuple(node.children), node.is_tuple, node.ignores_unknown)
-            for _, node in walk(tree)
-        )
+        nodes = tuple(None if isinstance(n, Field) else _native_node(n) for _, n in walk(tree))
         leaves = tuple(
-            (DTYPES.index(field.dtype.name), field.lossy, field.shape, field._layouts)
+            (DTYPES.index(field.dtype.name), field.lossy, field.shape, field._layouts, field.finite)
             for field in self.fields.values()
         )
         self.native = native.Plan(nodes, leaves, np.ndarray, quick_array)
@@ -99,11 +96,16 @@ class Plan:
             remote.append(part)
 
         if not self.native.write(value, leaves, -1, False):
-            read(self.tree, value, batch, visit)
+            read(self.tree, value, batch, visit, converts=True)
         return leaves, remote
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self.tree,)
+
+
+def _native_node(node: Branch) -> tuple[tuple[Any, ...], bool, bool, Any]:
+    as_dict = functools.partial(quick_padded, node) if node.padding else None
+    return tuple(map(node.key, node.children)), node.is_tuple, node.ignores_unknown, as_dict
 
 
 def conform_together(values: Sequence[tuple[Plan, object]], batch: Shape) -> list[list[Array]]:
@@ -121,7 +123,7 @@ def download_into(splits: Sequence[tuple[Plan, list[Array], list[FieldPart]]]) -
     for (leaves, number, part), array in zip(jobs, arrays, strict=True):
         leaf, layout = leaves[number], _layout_of(part)
         is_leaf = (array.shape, array.dtype) == (leaf.shape, leaf.dtype)
-        is_leaf = is_leaf and not (part.place or layout.moves_data)
+        is_leaf = is_leaf and not (part.place or layout.moves_data or can_fail(part))
         if is_leaf and array.flags.owndata and id(array) not in taken:
             leaves[number] = array
             taken.add(id(array))
@@ -164,7 +166,12 @@ def _rule(part: FieldPart) -> tuple[bool, bool]:
 
 
 def can_fail(part: FieldPart) -> bool:
-    return _rule(part)[1]
+    return _rule(part)[1] or _looks_at_values(part)
+
+
+def _looks_at_values(part: FieldPart) -> bool:
+    """Whether a value can be wrong although it has the declared dtype."""
+    return part.most is not None or (part.field.finite and part.field.dtype.kind == "f")
 
 
 def _write_part(part: FieldPart, leaf: Any, values: Array) -> None:
@@ -172,7 +179,9 @@ def _write_part(part: FieldPart, leaf: Any, values: Array) -> None:
 
 
 def _cast(part: FieldPart, target: Array, values: Array) -> None:
-    if not native.copy(target, values, part.field.lossy):
+    if not native.copy(target, values, part.field.lossy, part.field.finite) or (
+        part.most is not None and outside(target, part.most).any()
+    ):
         raise faults.cast_fault(part, values)
 
 
@@ -181,6 +190,8 @@ def _check_part(part: FieldPart) -> None:
     if array.shape != (*part.batch, *field.shape):
         raise faults.shape_fault(part)
     if part.untyped:
+        if faults.takes_whole_floats(field) and array.dtype.kind == "f":
+            raise faults.rounding_fault(part, array)
         _cast(part, np.empty(array.shape, field.dtype), array)
     elif dtype_name(array) != field.dtype.name:
         fix = faults.cast_fix(array, field, "call `conform`")
@@ -191,3 +202,7 @@ def _check_part(part: FieldPart) -> None:
         tensor = "value" if is_tensor(array) else "torch.as_tensor(value)"
         fix = f'Move it with {tensor}.to("{device}"), or call `conform`. {describe_devices(kind)}'
         raise DeviceError(part.path, device, found, fix)
+    if _looks_at_values(part) and not part.untyped:
+        fails = ~array.isfinite() if is_tensor(array) else ~np.isfinite(array)
+        if (fails if part.most is None else outside(array, part.most)).any():
+            raise faults.cast_fault(part, to_host(array))

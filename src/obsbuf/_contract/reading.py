@@ -4,13 +4,17 @@ The C core does the same for the usual kinds of value, and comes here when it me
 """
 
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from obsbuf._contract.field import Field
+from obsbuf._contract.padding import pad, values_of
 from obsbuf._contract.remedies import DECLARED, Remedies
-from obsbuf._contract.tree import Branch, Node, fields_of, join
-from obsbuf._contract.values import quick_array, read_array
+from obsbuf._contract.tree import Branch, Node, fields_of, join, keys_by_name, keys_of, name_of
+from obsbuf._contract.values import is_untyped, quick_array, read_array
 from obsbuf._device.tensors import is_tensor
 from obsbuf._errors import ContractError, ShapeError, StructureError, brief, together
 from obsbuf._memory.packing import Shape
@@ -32,11 +36,22 @@ class FieldPart(NamedTuple):
     array: Any
     untyped: bool  # it was Python numbers, so its dtype says nothing
     borrowed: bool  # it is another library's memory, as `foreign_view` gives it
+    most: int | None = None  # for the length of a `Padded`, the largest
 
 
-def read(tree: Node, value: object, batch: Shape, visit: Callable[[FieldPart], None]) -> None:
-    """Call `visit` on every part, then raise the first fault of each field, `visit`'s included."""
-    reader = _Reader(batch, visit)
+def read(
+    tree: Node,
+    value: object,
+    batch: Shape,
+    visit: Callable[[FieldPart], None],
+    *,
+    converts: bool = False,
+) -> None:
+    """Call `visit` on every part, then raise the first fault of each field, `visit`'s included.
+
+    With `converts`, a `Padded` is padded, and a tuple or a number is the array that it must mean.
+    """
+    reader = _Reader(batch, visit, converts)
     reader.descend(tree, value, "", ())
     if reader.faults:
         raise together(list(reader.faults.values()))
@@ -45,37 +60,64 @@ def read(tree: Node, value: object, batch: Shape, visit: Callable[[FieldPart], N
 class _Reader:
     """A class, since a recursive closure is a cycle, and would keep large tensors alive."""
 
-    def __init__(self, batch: Shape, visit: Callable[[FieldPart], None]) -> None:
-        self._batch, self._visit = batch, visit
+    def __init__(self, batch: Shape, visit: Callable[[FieldPart], None], converts: bool) -> None:
+        self._batch, self._visit, self._converts = batch, visit, converts
         self.faults: dict[str, ContractError] = {}
 
-    def descend(self, node: Node, value: Any, path: str, place: Shape) -> None:
+    def descend(
+        self, node: Node, value: Any, path: str, place: Shape, most: int | None = None
+    ) -> None:
         rest = self._batch[len(place) :]
+        if self._converts and _is_sequence_for(node, value, rest):
+            value = list(value)
         try:
             if rest and isinstance(value, list) and not _is_whole(node, value):
                 if len(value) != rest[0]:
                     fix = "A list holds one item for each place in the batch."
                     raise ShapeError(path, f"{rest[0]} items", f"a list of {len(value)}", fix)
                 for i, item in enumerate(value):
-                    self.descend(node, item, path, (*place, i))
+                    self.descend(node, item, path, (*place, i), most)
             elif isinstance(node, Field):
-                array = read_array(value, path)
+                array = self._array(node, value, path, rest)
                 borrowed = is_tensor(array) and not is_tensor(value)
-                self._visit(FieldPart(path, node, place, rest, array, _is_untyped(value), borrowed))
+                self._visit(
+                    FieldPart(path, node, place, rest, array, is_untyped(value), borrowed, most)
+                )
+            elif node.padding and self._converts and not isinstance(value, Mapping):
+                arrays = pad(node, value, rest, path)
+                for (name, field), array in zip(fields_of(node).items(), arrays, strict=True):
+                    self._visit(
+                        FieldPart(join(path, name), field, place, rest, array, False, False)
+                    )
             else:
                 self._descend_branch(node, value, path, place)
         except ContractError as error:
             self._note(error, place)
 
+    def _array(self, field: Field, value: Any, path: str, rest: Shape) -> Any:
+        if isinstance(value, tuple) and not self._converts:
+            fix = "Here a tuple is structure, not a row of values: pass list(value)."
+            raise StructureError(path, "an array", "a tuple", fix)
+        array = read_array(value, path)
+        if self._converts and not (rest or array.ndim) and _holds_one_number(field):
+            return array.reshape(field.shape)
+        return array
+
     def _descend_branch(self, node: Branch, value: Any, path: str, place: Shape) -> None:
+        if self._converts and _reads_both_ways(node, value, self._batch[len(place) :]):
+            fix = "Pass a list with a tuple for each item of the batch, or a tuple of lists."
+            raise StructureError(path, "tuples with one reading", "a square of tuples", fix)
         given = _children(node, value, path)
-        for key, child in node.children.items():
-            if key in given:
-                self.descend(_as_held_by(value, key, child), given[key], join(path, key), place)
+        keys = keys_by_name(given)
+        for name, child in node.children.items():
+            if name in keys or name in given:
+                most = values_of(node).shape[0] if node.padding and name == "length" else None
+                part = given[keys.get(name, name)]
+                self.descend(_as_held_by(value, name, child), part, join(path, name), place, most)
             else:
-                self._note(_missing(join(path, key), child), place)
-        for key in () if node.ignores_unknown else given:
-            if key not in node.children:
+                self._note(_missing(join(path, name), child), place)
+        for key in () if node.ignores_unknown else keys_of(given):
+            if (name := name_of(key)) not in node.children or keys[name] != key:
                 self._note(_unknown(path, key, node), place)
 
     def _note(self, error: ContractError, place: Shape) -> None:
@@ -93,13 +135,35 @@ def _as_held_by(container: object, key: str, node: Node) -> Node:
 
 
 def _is_whole(node: Node, items: list[Any]) -> bool:
-    return isinstance(node, Field) and quick_array(items) is not None
+    return (
+        isinstance(node, Field) and not _holds_one_number(node) and quick_array(items) is not None
+    )
 
 
-def _is_untyped(value: object) -> bool:
-    if isinstance(value, list):
-        return all(map(_is_untyped, value))
-    return type(value) in (bool, int, float)
+def _holds_one_number(field: Field) -> bool:
+    """As one of shape (1,) does."""
+    return bool(field.shape) and math.prod(field.shape) == 1
+
+
+def _is_sequence_for(node: Node, value: object, batch: Shape) -> bool:
+    """Whether the value means there what a list of its items would."""
+    if isinstance(node, Field):
+        return isinstance(value, tuple)
+    if node.padding and batch and isinstance(value, np.ndarray):
+        return value.ndim > 0 and value.dtype.kind in "OUT"  # ragged arrays, or texts
+    return bool(node.padding) and isinstance(value, tuple)
+
+
+def _reads_both_ways(node: Branch, value: object, batch: Shape) -> bool:
+    """Whether its tuples could be the fields' rows, and could also be the batch's items."""
+    size = len(node.children)
+    return (
+        node.is_tuple
+        and isinstance(value, tuple)
+        and batch[:1] == (len(value),) == (size,) != (1,)
+        and all(isinstance(part, tuple | list) and len(part) == size for part in value)
+        and any(map(_is_sequence_for, node.children.values(), value, itertools.repeat(batch)))
+    )
 
 
 def _children(node: Branch, value: Any, path: str) -> Mapping[Any, Any]:

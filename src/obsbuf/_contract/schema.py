@@ -9,10 +9,11 @@ from obsbuf._arguments import fixed_arguments, flag
 from obsbuf._contract import inference, serial
 from obsbuf._contract.decoding import decoded
 from obsbuf._contract.field import Field, own_remedies, replaced, with_remedies
+from obsbuf._contract.padding import padded_text
 from obsbuf._contract.placement import conform_onto
 from obsbuf._contract.plan import Plan, batch_shape
 from obsbuf._contract.remedies import DECLARED
-from obsbuf._contract.tree import Node, build_tree, fields_of, map_fields, offering
+from obsbuf._contract.tree import Branch, Node, build_tree, fields_of, map_fields, offering, walk
 from obsbuf._device.names import parse_device, resolve_device
 from obsbuf._errors import warn_unused
 from obsbuf._memory.packing import Shape
@@ -63,7 +64,7 @@ class Schema:
                     return as_schema(extra)._tree
             return inference.expand(part, history=history)
 
-        schema = cls(build_tree(description, expand))
+        schema = cls._from_tree(build_tree(description, expand))
         # An RGB image is plainly no stack. Anything else may be one that was not recognized.
         if history and not any(
             field.history or (field._names[-1:], field.shape[-1:]) == (("C",), (3,))
@@ -75,7 +76,11 @@ class Schema:
     @classmethod
     def from_json(cls, text: str | bytes) -> "Schema":
         """Read what `to_json` wrote. Nothing in the text is evaluated."""
-        return cls(serial.loads(text))
+        return cls._from_tree(serial.loads(text))
+
+    @classmethod
+    def _from_tree(cls, tree: Node) -> "Schema":
+        return cls(tree)
 
     def to_json(self) -> str:
         """The text that `from_json` and the commands' `--schema` read."""
@@ -136,20 +141,38 @@ class Schema:
     def __repr__(self) -> str:
         ignores = getattr(self._tree, "ignores_unknown", False)
         options = ", unknown='ignore'" if ignores else ""
-        return f"Schema({self._plan.nest(list(self.fields.values()))!r}{options})"
+        return f"Schema({tree_text(self._tree)}{options})"
 
     def __getstate__(self) -> State:
         remedies = [own_remedies(field) for field in fields_of(self._tree).values()]
-        return versioned({"json": self.to_json(), "remedies": remedies})
+        state: State = {"json": self.to_json(), "remedies": remedies}
+        # JSON has only the name of a key such as an Enum's member.
+        keys = {p: n.keys for p, n in walk(self._tree) if isinstance(n, Branch) and n.keys}
+        return versioned(state | {"keys": keys} if keys else state)
 
     def __setstate__(self, state: State) -> None:
         state = read_state("Schema", state)
         remedies = (DECLARED._replace(**own) for own in state["remedies"])
         tree = serial.loads(state["json"])
+        for path, node in walk(tree):
+            if path in state.get("keys", ()):
+                vars(node)["keys"] = state["keys"][path]
         self._tree = map_fields(tree, lambda field: with_remedies(field, next(remedies)))
 
 
 Field._schema_class = Schema
+
+
+def tree_text(node: Node) -> str:
+    """How the tree is written in Python."""
+    if isinstance(node, Field):
+        return repr(node)
+    if node.padding:
+        return padded_text(node)
+    parts = {name: tree_text(child) for name, child in node.children.items()}
+    if node.is_tuple:
+        return f"({', '.join(parts.values())}{',' * (len(parts) == 1)})"
+    return "{" + ", ".join(f"{node.key(name)!r}: {part}" for name, part in parts.items()) + "}"
 
 
 def as_schema(declaration: Any) -> Schema:

@@ -1,13 +1,13 @@
 """The structure of a schema: fields, nested in dicts and tuples."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal, cast
 
-from obsbuf._contract.field import Field, with_remedies
-from obsbuf._contract.remedies import Remedies
+from obsbuf._contract.field import Field, replaced, with_remedies
+from obsbuf._contract.remedies import FIXED, Remedies
 from obsbuf._errors import ContractError, StructureError, brief
 
 MAX_DEPTH = 32
@@ -17,15 +17,36 @@ _MAX_PATH_CHARACTERS = 1 << 25  # in all paths, each of which repeats the keys a
 
 @dataclass(frozen=True)
 class Branch:
+    """Children go by their names in paths. A key that is not text has `str(key)` as its name."""
+
     children: dict[str, "Node"]
     is_tuple: bool = False
     ignores_unknown: bool = False
+    keys: dict[str, Hashable] | None = None  # by name, those that are not text
+    padding: Literal["rows", "text"] | None = None  # for a `Padded`: see padding.py
+
+    def key(self, name: str) -> Hashable:
+        """What a child is called in values."""
+        return self.keys.get(name, name) if self.keys else name
 
     def __hash__(self) -> int:
         return hash(frozenset(self.children.items()))
 
 
 Node = Field | Branch
+
+
+def name_of(key: object) -> str:
+    return str.__str__(key) if isinstance(key, str) else str(key)
+
+
+def keys_by_name(value: Mapping[Any, Any]) -> dict[str, Any]:
+    """Of two keys with one name, the first."""
+    return {name_of(key): key for key in reversed(keys_of(value))}
+
+
+def keys_of(value: Mapping[Any, Any]) -> list[Any]:
+    return list(value.keys())  # a TensorDict iterates over its batch
 
 
 def join(path: str, key: str) -> str:
@@ -59,12 +80,14 @@ def build_tree(declaration: object, expand: Callable[[Any], object]) -> Node:
             return part
         if depth == MAX_DEPTH:
             raise StructureError(path, f"at most {MAX_DEPTH} levels", "more", "Flatten the schema.")
-        children = {}
+        children, keys = {}, dict(branch.keys or {})
         for key, child in branch.children.items():
-            if not isinstance(key, str) or not key:
-                raise StructureError(path, "keys that are text", brief(key), "Rename that key.")
-            children[str.__str__(key)] = build(child, join(path, key), depth + 1)
-        return replace(branch, children=children)
+            if not (name := name_of(key)):
+                raise StructureError(path, "keys that are not empty", brief(key), "Rename it.")
+            children[name] = build(child, join(path, name), depth + 1)
+            if not isinstance(key, str):
+                keys[name] = key
+        return replace(branch, children=children, keys=keys or None)
 
     return build(declaration, "", 0)
 
@@ -97,7 +120,13 @@ def map_fields(node: Node, change: Callable[[Field], Field], ignore: bool = Fals
     if isinstance(node, Field):
         return change(node)
     children = {key: map_fields(child, change, ignore) for key, child in node.children.items()}
-    return Branch(children, node.is_tuple, node.ignores_unknown or (ignore and not node.is_tuple))
+    if node.padding:  # its length is always the same field, beside its values
+        values, length = cast(list[Field], [children["values"], node.children["length"]])
+        if values.device != length.device:
+            length = replaced(length, device=values.device)
+        children["length"] = with_remedies(length, FIXED)
+    ignores = node.ignores_unknown or (ignore and not (node.is_tuple or node.padding))
+    return replace(node, children=children, ignores_unknown=ignores)
 
 
 def offering(node: Node, remedies: Remedies | None = None, **changes: str) -> Node:
@@ -105,6 +134,13 @@ def offering(node: Node, remedies: Remedies | None = None, **changes: str) -> No
     return map_fields(
         node, lambda field: with_remedies(field, (remedies or field._remedies)._replace(**changes))
     )
+
+
+def as_nest(node: Branch, parts: Mapping[str, Any]) -> Any:
+    """The parts, which are given by name, as the plain dict or tuple that the branch stands for."""
+    if node.is_tuple:
+        return tuple(parts.values())
+    return {node.key(name): part for name, part in parts.items()}
 
 
 _NESTS = Branch, tuple, dict
@@ -117,7 +153,7 @@ def nester(node: Any, numbers: Iterator[int] | None = None) -> Callable[[Sequenc
     """
     numbers = itertools.count() if numbers is None else numbers
     if isinstance(node, Branch):
-        node = tuple(node.children.values()) if node.is_tuple else node.children
+        node = as_nest(node, node.children)
     if isinstance(node, tuple) and node[1:] and not any(isinstance(c, _NESTS) for c in node):
         pick = itemgetter(*(-1 if child is None else next(numbers) for child in node))
         return lambda leaves: pick((*leaves, None))  # sooner than a call for each member

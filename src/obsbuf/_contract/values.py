@@ -7,7 +7,14 @@ import numpy as np
 from obsbuf._contract.axes import MAX_AXES
 from obsbuf._contract.field import DTYPES
 from obsbuf._core import native
-from obsbuf._device.tensors import dtype_name, from_cuda_array, from_dlpack, is_tensor, to_host
+from obsbuf._device.tensors import (
+    dtype_name,
+    from_cuda_array,
+    from_dlpack,
+    is_tensor,
+    to_host,
+    widened,
+)
 from obsbuf._errors import DTypeError, ShapeError, StructureError, brief
 from obsbuf._memory.packing import Array
 
@@ -35,8 +42,8 @@ def read_array(value: Any, path: str, depth: int = 0) -> Any:
             fix = "Pass a dense tensor that holds its values."
             raise DTypeError(path, "a dense tensor", "a meta, nested or sparse one", fix)
         array = value.detach() if value.requires_grad else value
-    elif isinstance(value, list):
-        array = quick_array(value)
+    elif isinstance(value, list | tuple):
+        array = quick_array(value := list(value))
         if array is None:
             array = _stack(value, path, depth)
     elif np.ma.isMaskedArray(value) and np.ma.is_masked(value):
@@ -49,15 +56,29 @@ def read_array(value: Any, path: str, depth: int = 0) -> Any:
         array = np.asarray(value)
     else:
         fix = "Pass an array, a tensor, a number or a list."
-        if isinstance(value, tuple):
-            fix = "A tuple is structure, never a row of values: pass list(value)."
         found = "None" if value is None else f"a {type(value).__name__}"
         raise StructureError(path, "an array", found, fix)
 
-    if dtype_name(array) not in DTYPES and not (is_tensor(array) and array.is_floating_point()):
+    if not declarable(array):
         found = brief(value) if isinstance(value, int) else dtype_name(array)
         raise _not_real(path, found)
     return array
+
+
+def declarable(array: Any) -> str | None:
+    """The dtype that a field can have for these values: theirs, or one that they widen to."""
+    if (name := dtype_name(array)) in DTYPES:
+        return name
+    if is_tensor(array):
+        return "float32" if array.is_floating_point() else None
+    return widened(array.dtype) if isinstance(array.dtype, np.dtype) else None
+
+
+def is_untyped(value: object) -> bool:
+    """Whether it is only Python's numbers, which have no dtype."""
+    if isinstance(value, list | tuple):
+        return all(map(is_untyped, value))
+    return type(value) in (bool, int, float)
 
 
 def foreign_view(value: Any, path: str) -> Any:

@@ -105,7 +105,7 @@ int write_stacks(Store *store, Pending *pending, const Track *track, const char 
 }
 
 static const char *frames_of(const Copy *copy, const char *item, char *room) {
-    return copy->plain ? item : copy_run(copy, room, item) ? room : NULL;
+    return copy->plain && !copy->cast.finite ? item : copy_run(copy, room, item) ? room : NULL;
 }
 
 static int write_stacked_track(Store *store, const Binding *step, ptrdiff_t leaf) {

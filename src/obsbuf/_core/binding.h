@@ -26,7 +26,7 @@ typedef struct {
 
 typedef struct {
     Dtype dtype;
-    bool lossy;
+    bool lossy, finite;
     int ndim, layouts;
     ptrdiff_t shape[MAX_ITEM_AXES], bytes;
     Layout layout[2];
@@ -34,6 +34,7 @@ typedef struct {
 
 typedef struct {
     PyObject *keys; /* NULL for a leaf */
+    PyObject *as_dict; /* NULL, or what turns the value and its batch shape into a dict, or into None */
     int is_tuple, ignores_unknown;
 } Node;
 

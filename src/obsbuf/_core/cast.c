@@ -34,11 +34,12 @@ INLINE bool is_float(Dtype dtype) { return dtype >= F16; }
 INLINE bool is_signed(Dtype dtype) { return dtype == I8 || dtype == I16 || dtype == I32 || dtype == I64; }
 
 bool cast_is_allowed(Cast cast) {
-    return cast.lossy || !is_float(cast.from) || cast.to >= cast.from || cast.to == F32;
+    /* A dark image on a scale of 0..1 has only whole values, so floats never become uint8 unasked. */
+    return cast.lossy || !is_float(cast.from) || (cast.to != U8 && (cast.to != F16 || cast.from == F16));
 }
 
 bool cast_can_fail(Cast cast) {
-    if (is_float(cast.from)) return cast.to < cast.from;
+    if (is_float(cast.from)) return cast.to < cast.from || cast.finite;
     if (is_signed(cast.from) && !is_signed(cast.to) && !is_float(cast.to)) return true;
     return precision[cast.to] < precision[cast.from];
 }
@@ -135,7 +136,8 @@ INLINE bool store_integers(char *restrict out, const int64_t *restrict wide, ptr
     return !bad;
 }
 
-INLINE bool store_doubles(char *restrict out, double *restrict wide, ptrdiff_t n, Dtype to, Halves halves) {
+INLINE bool store_doubles(char *restrict out, double *restrict wide, ptrdiff_t n, Cast cast, Halves halves) {
+    Dtype to = cast.to;
     if (to == F16) return halves_from_doubles(out, wide, n, halves);
     if (to == F32) return floats_from_doubles(out, (char *)wide, n);
     if (to == F64) return memcpy(out, wide, (size_t)n * sizeof *wide), true;
@@ -143,8 +145,9 @@ INLINE bool store_doubles(char *restrict out, double *restrict wide, ptrdiff_t n
     double end = ldexp(1, precision[to]), low = is_signed(to) ? -end : 0;
     int64_t good = 1;
     EACH {
-        wide[i] = nearbyint(wide[i]);
-        good &= (wide[i] >= low) & (wide[i] < end); /* NaN fails both */
+        double whole = nearbyint(wide[i]);
+        good &= (whole >= low) & (whole < end) & (cast.lossy | (whole == wide[i])); /* NaN is in no range */
+        wide[i] = whole;
     }
     if (!good) return false;
     switch (to == BOOL8 ? U8 : to) {
@@ -181,7 +184,7 @@ INLINE bool cast_block(char *out, const char *in, ptrdiff_t n, Cast cast, Halves
         if (!is_float(cast.to)) return store_integers(out, whole, n, cast);
         if (!round_integers(wide, whole, n, cast) && !cast.lossy) return false;
     }
-    return store_doubles(out, wide, n, cast.to, halves);
+    return store_doubles(out, wide, n, cast, halves);
 }
 
 INLINE bool cast_any(char *restrict out, const char *restrict in, ptrdiff_t n, Cast cast, Halves halves) {
@@ -199,8 +202,52 @@ INLINE bool cast_any(char *restrict out, const char *restrict in, ptrdiff_t n, C
     return true;
 }
 
+/* For the floats that fill a word: the top bit of each, and the lowest bit of its exponent. Adding
+   that to an exponent of all ones, which NaN and infinity have, carries into the top bit. */
+static const struct { uint64_t sign, unit; } float_bits[DTYPES] = {
+    [F16] = {0x8000800080008000, 0x0400040004000400},
+    [F32] = {0x8000000080000000, 0x0080000000800000},
+    [F64] = {0x8000000000000000, 0x0010000000000000},
+};
+
+/* Copies the floats too, if `copies`. */
+INLINE bool scan_floats(char *restrict out, const char *restrict in, ptrdiff_t bytes, Dtype dtype, bool copies) {
+    uint64_t sign = float_bits[dtype].sign, unit = float_bits[dtype].unit, carries = 0;
+    for (ptrdiff_t i = 0; i < bytes / 8; i++) {
+        carries |= (get_uint64_t(in, i) & (sign - unit)) + unit;
+        if (copies) put_uint64_t(out, i, get_uint64_t(in, i));
+    }
+    ptrdiff_t at = bytes & ~7;
+    if (bytes & 4) {
+        carries |= (get_uint32_t(in + at, 0) & (sign - unit)) + unit;
+        if (copies) memcpy(out + at, in + at, 4);
+        at += 4;
+    }
+    if (bytes & 2) {
+        carries |= (get_uint16_t(in + at, 0) & (sign - unit)) + unit;
+        if (copies) memcpy(out + at, in + at, 2);
+    }
+    return !(carries & sign);
+}
+
+/* Looks at each block of the result while it is in the first-level cache. */
+INLINE bool cast_checked(char *out, const char *in, ptrdiff_t n, Cast cast, Halves halves) {
+    bool scans = cast.finite && is_float(cast.to);
+    if (scans && cast.from == cast.to) return kernels.copy_finite(out, in, n * size_of(cast.to), cast.to);
+    for (ptrdiff_t count; n; n -= count, out += count * size_of(cast.to), in += count * size_of(cast.from)) {
+        count = scans ? MIN_OF(n, BLOCK) : n;
+        if (!cast_any(out, in, count, cast, halves)) return false;
+        if (scans && !scan_floats(NULL, out, count * size_of(cast.to), cast.to, false)) return false;
+    }
+    return true;
+}
+
 bool cast_portable(char *out, const char *in, ptrdiff_t n, Cast cast) {
-    return cast_any(out, in, n, cast, halves_portable);
+    return cast_checked(out, in, n, cast, halves_portable);
+}
+
+bool copy_finite_portable(char *out, const char *in, ptrdiff_t bytes, Dtype dtype) {
+    return scan_floats(out, in, bytes, dtype, true);
 }
 
 #ifdef AVX2
@@ -221,6 +268,10 @@ AVX2 static bool halves_avx2(char *out, const char *in, ptrdiff_t n) {
 }
 
 AVX2 bool cast_avx2(char *out, const char *in, ptrdiff_t n, Cast cast) {
-    return cast_any(out, in, n, cast, halves_avx2);
+    return cast_checked(out, in, n, cast, halves_avx2);
+}
+
+AVX2 bool copy_finite_avx2(char *out, const char *in, ptrdiff_t bytes, Dtype dtype) {
+    return scan_floats(out, in, bytes, dtype, true);
 }
 #endif

@@ -30,6 +30,7 @@ static Axis take_axis(Copy *copy, int index) {
 
 void copy_prepare(Copy *copy) {
     ptrdiff_t in = size_of(copy->cast.from), out = size_of(copy->cast.to);
+    copy->cast.finite &= copy->cast.from >= F16 && copy->cast.to >= F16;
     copy->plain = false;
     copy->method = EMPTY;
     if (!merge_axes(copy)) return;
@@ -128,15 +129,16 @@ static bool run_from(const Copy *copy, int depth, char *out, const char *in, boo
         return kernels.matches(out, in, copy->run.size, pixels_of(copy, copy->channels.out, ahead));
     if (compare || !out) return run_in_blocks(copy, out, in, compare);
     if (copy->method == CONTIGUOUS) return kernels.cast(out, in, copy->run.size, copy->cast);
-    if (!is_verbatim(copy->cast)) return run_in_blocks(copy, out, in, false);
+    if (!is_verbatim(copy->cast) || copy->cast.finite) return run_in_blocks(copy, out, in, false);
     arrange(copy, out, copy->channels.out, in, copy->run.size);
     return true;
 }
 
 bool copy_run(const Copy *copy, char *out, const char *in) {
     if (copy->method == EMPTY || (!out && !cast_can_fail(copy->cast))) return true;
-    if (copy->plain) return memcpy(out, in, (size_t)(copy->run.size * copy->run.out)), true;
-    return run_from(copy, 0, out, in, false, 0);
+    if (!copy->plain || !out) return run_from(copy, 0, out, in, false, 0);
+    ptrdiff_t bytes = copy->run.size * copy->run.out;
+    return copy->cast.finite ? kernels.copy_finite(out, in, bytes, copy->cast.to) : (memcpy(out, in, (size_t)bytes), true);
 }
 
 bool copy_matches(const Copy *copy, const char *out, const char *in, ptrdiff_t ahead) {

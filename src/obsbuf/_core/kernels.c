@@ -180,9 +180,9 @@ static bool take(Kernels candidate, const char *forced) {
 
 bool choose_kernels(const char *forced) {
 #ifdef AVX2
-    Kernels avx2 = {"avx2", cast_avx2, split_avx2, matches_avx2, join_avx2, stream_avx2};
+    Kernels avx2 = {"avx2", cast_avx2, copy_finite_avx2, split_avx2, matches_avx2, join_avx2, stream_avx2};
     if (has_avx2() && take(avx2, forced)) return true;
 #endif
-    Kernels portable = {"portable", cast_portable, split_portable, matches_portable, join_portable, stream_portable};
+    Kernels portable = {"portable", cast_portable, copy_finite_portable, split_portable, matches_portable, join_portable, stream_portable};
     return take(portable, forced);
 }

@@ -36,6 +36,7 @@ typedef struct {
     Dtype from, to;
     bool swapped; /* the input has the other byte order */
     bool lossy;
+    bool finite; /* NaN and infinity do not fit. It says nothing unless both types are floats. */
 } Cast;
 
 bool cast_is_allowed(Cast cast); /* by the types alone */
@@ -52,6 +53,8 @@ typedef struct {
     const char *name;
     /* `n` contiguous values in native byte order. False if one does not fit. */
     bool (*cast)(char *out, const char *in, ptrdiff_t n, Cast cast);
+    /* memcpy for floats of one type. False if one is NaN or infinite. */
+    bool (*copy_finite)(char *out, const char *in, ptrdiff_t bytes, Dtype dtype);
     void (*split)(char *planes, const char *pixels, ptrdiff_t n, Pixels format);
     /* Whether `split` would leave `planes` as they are. */
     bool (*matches)(const char *planes, const char *pixels, ptrdiff_t n, Pixels format);
@@ -66,7 +69,9 @@ extern Kernels kernels;
 bool choose_kernels(const char *forced);
 
 bool cast_portable(char *out, const char *in, ptrdiff_t n, Cast cast);
+bool copy_finite_portable(char *out, const char *in, ptrdiff_t bytes, Dtype dtype);
 #ifdef AVX2
+AVX2 bool copy_finite_avx2(char *out, const char *in, ptrdiff_t bytes, Dtype dtype);
 AVX2 bool cast_avx2(char *out, const char *in, ptrdiff_t n, Cast cast);
 #endif
 
@@ -83,14 +88,15 @@ typedef struct {
     Axis axes[MAX_AXES + 1];
     enum { EMPTY, CONTIGUOUS, STRIDED, SPLIT, JOIN } method;
     Axis run, channels; /* what one kernel call covers; `axes` keeps the loops around it */
-    bool plain;         /* the whole copy is one memcpy */
+    bool plain;         /* the whole copy is one memcpy, or one `copy_finite` */
 } Copy;
 
 void copy_prepare(Copy *copy);
 /* False if a value does not fit, with `out` partly written. A NULL `out` only checks. */
 bool copy_run(const Copy *copy, char *out, const char *in);
 /* Whether the copy would succeed and leave `out` as it is. The caller writes next at `out + ahead`,
-   which is fetched meanwhile: a comparison alone would leave the memory bus idle. */
+   which is fetched meanwhile: a comparison alone would leave the memory bus idle. `out` is taken
+   to hold values that fit. */
 bool copy_matches(const Copy *copy, const char *out, const char *in, ptrdiff_t ahead);
 
 /* How a batch is gathered. */

@@ -9,21 +9,23 @@ MAX_FRAME_BYTES: int
 SLACK_BYTES: int
 
 _Shape = tuple[int, ...]
+_AsDict = Callable[[Any, _Shape], object]
 
 @final
 class Plan:
     def __new__(
         cls,
-        nodes: tuple[tuple[tuple[str, ...], bool, bool] | None, ...],
-        leaves: tuple[tuple[int, bool, _Shape, tuple[tuple[_Shape, _Shape], ...]], ...],
+        nodes: tuple[tuple[tuple[Any, ...], bool, bool, _AsDict | None] | None, ...],
+        leaves: tuple[tuple[int, bool, _Shape, tuple[tuple[_Shape, _Shape], ...], bool], ...],
         ndarray: type,
         as_array: Callable[[object], object],
         /,
     ) -> Plan:
-        """Nodes come parents first: (keys, is_tuple, ignores_unknown), or None for the next leaf.
+        """Nodes come parents first: (keys, is_tuple, ignores_unknown, as_dict), or None for a leaf.
 
-        A leaf is (dtype number, lossy, shape, layouts). `as_array` converts whatever is neither an
-        `ndarray` nor a Python number, or returns None.
+        A leaf is (dtype number, lossy, shape, layouts, finite). `as_array` converts whatever is
+        neither an `ndarray` nor a Python number, and `as_dict` a node's value, given the batch
+        shape. Either may return None.
         """
 
     def write(self, value: object, targets: list[Any], row: int, careful: bool, /) -> bool:
@@ -168,7 +170,7 @@ class Reading:
 def decode_frames(out: Any, ranges: Any, encoded: Any, base: int, size: int, pixel: int, /) -> bool:
     """False if a range, with its slack, is not within `encoded`, whose first byte is `base`."""
 
-def copy(target: Any, source: Any, lossy: bool, /) -> bool:
+def copy(target: Any, source: Any, lossy: bool, finite: bool = False, /) -> bool:
     """Cast an array into another of its shape. False if the types or a value do not allow it."""
 
 def cast_rule(source: int, target: int, lossy: bool, /) -> tuple[bool, bool]:
@@ -219,7 +221,8 @@ def untouched_bytes(mapping: Buffer, /) -> int:
 
 def gae(outputs: list[Any], inputs: list[Any], gamma: float, decay: float, /) -> None:
     """Fill advantage and returns, from reward, value, final_value, terminated, truncated and mask,
-    each `(steps, lanes)`, and last_value. `decay` is gamma * lambda."""
+    each `(steps, lanes)`, and last_value. All but the flags may have further axes, for the
+    components of a reward. `decay` is gamma * lambda."""
 
 def take_rows(targets: list[Any], columns: list[Any], rows: Any, threads: int, /) -> None:
     """Copy the int64 `rows` of each column into its target, which gives the size of a row."""

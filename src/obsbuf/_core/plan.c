@@ -61,7 +61,7 @@ static int bind_leaf(Binding *binding, PyObject *value) {
     const Leaf *leaf = &binding->plan->leaves[binding->count];
     Source *source = &binding->sources[binding->count++];
     source->view.obj = NULL;
-    source->cast = (Cast){.to = leaf->dtype, .lossy = leaf->lossy};
+    source->cast = (Cast){.to = leaf->dtype, .lossy = leaf->lossy, .finite = leaf->finite};
     int taken = take_number(source, value) ? 1 : take_array(source, binding->plan, value);
     if (taken != 1) return taken;
     if (!cast_is_allowed(source->cast)) return 0;
@@ -77,10 +77,9 @@ static int bind_leaf(Binding *binding, PyObject *value) {
     return 0;
 }
 
-static int bind_node(Binding *binding, PyObject *value) {
-    const Node *node = &binding->plan->nodes[binding->node++];
-    if (!node->keys) return bind_leaf(binding, value);
+static int bind_node(Binding *binding, PyObject *value);
 
+static int bind_children(Binding *binding, const Node *node, PyObject *value) {
     Py_ssize_t count = PyTuple_Size(node->keys);
     if (node->is_tuple ? !PyTuple_Check(value) || PyTuple_Size(value) != count
                        : !PyDict_Check(value) || (PyDict_Size(value) != count && !node->ignores_unknown))
@@ -96,6 +95,21 @@ static int bind_node(Binding *binding, PyObject *value) {
         if (status != 1) return status;
     }
     return 1;
+}
+
+static int bind_node(Binding *binding, PyObject *value) {
+    const Node *node = &binding->plan->nodes[binding->node++];
+    if (!node->keys) return bind_leaf(binding, value);
+    if (!node->as_dict) return bind_children(binding, node, value);
+
+    PyObject *batch = PyTuple_New(binding->batch_ndim), *size;
+    for (int i = 0; batch && i < binding->batch_ndim; i++)
+        if (!(size = PyLong_FromSsize_t(binding->batch[i])) || PyTuple_SetItem(batch, i, size)) Py_CLEAR(batch);
+    PyObject *parts = batch ? PyObject_CallFunctionObjArgs(node->as_dict, value, batch, NULL) : NULL;
+    int status = parts ? bind_children(binding, node, parts) : -1;
+    Py_XDECREF(batch);
+    Py_XDECREF(parts);
+    return status;
 }
 
 int bind_value(Binding *binding, const Plan *plan, PyObject *value, int batch_ndim, const Py_ssize_t *batch) {
@@ -153,14 +167,16 @@ static bool read_layout(Layout *layout, const Leaf *leaf, PyObject *description)
 }
 
 static bool read_leaf(Leaf *leaf, PyObject *description) {
-    int dtype, lossy;
+    int dtype, lossy, finite = 0;
     PyObject *shape, *layouts;
-    if (!PyArg_Parse(description, "(ipOO!)", &dtype, &lossy, &shape, &PyTuple_Type, &layouts) ||
+    if (!require(PyTuple_Check(description), "bad leaf") ||
+        !PyArg_ParseTuple(description, "ipOO!|p", &dtype, &lossy, &shape, &PyTuple_Type, &layouts, &finite) ||
         !require(dtype >= 0 && dtype < DTYPES && PyTuple_Size(layouts) <= 2, "bad leaf") ||
         (leaf->ndim = read_axes(shape, leaf->shape)) < 0)
         return false;
     leaf->dtype = dtype;
     leaf->lossy = lossy;
+    leaf->finite = finite;
     ptrdiff_t bound = leaf->bytes = size_of(dtype); /* `bound` counts an empty axis as one element */
     for (int i = 0; i < leaf->ndim; i++) {
         if (!require(leaf->shape[i] >= 0 && leaf->shape[i] <= PTRDIFF_MAX / bound, "bad shape")) return false;
@@ -176,16 +192,18 @@ static bool read_leaf(Leaf *leaf, PyObject *description) {
 static bool read_tree(Plan *plan, PyObject *nodes, PyObject *leaves) {
     Py_ssize_t awaited = 1, leaf_count = 0;
     for (Py_ssize_t i = 0; i < plan->node_count; i++, awaited--) {
-        PyObject *description = PyTuple_GetItem(nodes, i), *keys;
+        PyObject *description = PyTuple_GetItem(nodes, i), *keys, *as_dict = Py_None;
         Node *node = &plan->nodes[i];
         if (!require(awaited > 0, "the nodes are not one tree")) return false;
         if (description == Py_None) {
             leaf_count++;
             continue;
         }
-        if (!PyArg_Parse(description, "(O!pp)", &PyTuple_Type, &keys, &node->is_tuple, &node->ignores_unknown))
+        if (!require(PyTuple_Check(description), "bad node") ||
+            !PyArg_ParseTuple(description, "O!pp|O", &PyTuple_Type, &keys, &node->is_tuple, &node->ignores_unknown, &as_dict))
             return false;
         node->keys = Py_NewRef(keys);
+        node->as_dict = as_dict == Py_None ? NULL : Py_NewRef(as_dict);
         awaited += PyTuple_Size(keys);
     }
     if (!require(!awaited && leaf_count == plan->leaf_count, "the nodes are not one tree")) return false;
@@ -212,7 +230,10 @@ static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
 
 static void plan_dealloc(PyObject *self) {
     Plan *plan = (Plan *)self;
-    for (Py_ssize_t i = 0; plan->nodes && i < plan->node_count; i++) Py_XDECREF(plan->nodes[i].keys);
+    for (Py_ssize_t i = 0; plan->nodes && i < plan->node_count; i++) {
+        Py_XDECREF(plan->nodes[i].keys);
+        Py_XDECREF(plan->nodes[i].as_dict);
+    }
     Py_DECREF(plan->ndarray);
     Py_DECREF(plan->as_array);
     PyMem_Free(plan->nodes);

@@ -31,31 +31,37 @@ static bool is_array_of(const Py_buffer *view, Dtype dtype, ptrdiff_t count) {
 enum { ADVANTAGE, RETURNS, OUTPUTS };
 enum { REWARD, VALUE, FINAL_VALUE, TERMINATED, TRUNCATED, MASK, LAST_VALUE, INPUTS };
 
-/* What lies past an episode's end is left out, not multiplied by 0, so a NaN there stays there. */
-static void estimate(const Py_buffer *out, const Py_buffer *in, ptrdiff_t lanes, ptrdiff_t count, float gamma, float decay) {
+/* What lies past an episode's end is left out, not multiplied by 0, so a NaN there stays there.
+   A step has `width` floats of each kind and the rollout `count`; the `components` of a row share its flags. */
+INLINE void estimate(const Py_buffer *out, const Py_buffer *in, ptrdiff_t width, ptrdiff_t count, ptrdiff_t components,
+                     float gamma, float decay) {
     float *advantage = out[ADVANTAGE].buf, *returns = out[RETURNS].buf;
     const float *reward = in[REWARD].buf, *value = in[VALUE].buf, *final_value = in[FINAL_VALUE].buf;
     const float *last_value = in[LAST_VALUE].buf;
     const char *terminated = in[TERMINATED].buf, *truncated = in[TRUNCATED].buf, *mask = in[MASK].buf;
-    for (ptrdiff_t i = count - 1, last_step = count - lanes; i >= 0; i--) {
-        float next_value = i < last_step ? value[i + lanes] : last_value[i - last_step];
-        float later = i < last_step ? advantage[i + lanes] : 0;
-        if (terminated[i] | truncated[i]) next_value = terminated[i] ? 0 : final_value[i], later = 0;
+    for (ptrdiff_t i = count - 1, last_step = count - width; i >= 0; i--) {
+        ptrdiff_t row = i / components;
+        float next_value = i < last_step ? value[i + width] : last_value[i - last_step];
+        float later = i < last_step ? advantage[i + width] : 0;
+        if (terminated[row] | truncated[row]) next_value = terminated[row] ? 0 : final_value[i], later = 0;
         float delta = reward[i] + gamma * next_value - value[i];
-        advantage[i] = mask[i] ? delta + decay * later : 0;
+        advantage[i] = mask[row] ? delta + decay * later : 0;
         returns[i] = advantage[i] + value[i];
     }
 }
 
 static bool estimate_checked(const Held *out, const Held *in, float gamma, float decay) {
     if (!require(out->count == OUTPUTS && in->count == INPUTS, "expected 2 outputs and 7 inputs")) return false;
-    ptrdiff_t lanes = in->views[LAST_VALUE].len / 4, count = in->views[REWARD].len / 4;
-    bool good = lanes && count % lanes == 0 && is_array_of(&in->views[LAST_VALUE], F32, lanes);
+    ptrdiff_t width = in->views[LAST_VALUE].len / 4, count = in->views[REWARD].len / 4, rows = in->views[MASK].len;
+    ptrdiff_t components = rows ? count / rows : 1;
+    bool good = width && components && count == rows * components && count % width == 0 && width % components == 0 &&
+                is_array_of(&in->views[LAST_VALUE], F32, width);
     for (int i = 0; i < OUTPUTS; i++) good &= is_array_of(&out->views[i], F32, count);
-    for (int i = 0; i < LAST_VALUE; i++) good &= is_array_of(&in->views[i], i < TERMINATED ? F32 : BOOL8, count);
+    for (int i = 0; i < LAST_VALUE; i++) good &= i < TERMINATED ? is_array_of(&in->views[i], F32, count) : is_array_of(&in->views[i], BOOL8, rows);
     if (!require(good, "the arrays do not hold one rollout")) return false;
     PyThreadState *state = release_gil_for(4 * count);
-    estimate(out->views, in->views, lanes, count, gamma, decay);
+    if (components == 1) estimate(out->views, in->views, width, count, 1, gamma, decay); /* with no division */
+    else estimate(out->views, in->views, width, count, components, gamma, decay);
     restore_gil(state);
     return true;
 }

@@ -93,7 +93,7 @@ PyObject *plan_write(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
     return status < 0 ? NULL : PyBool_FromLong(status);
 }
 
-static int copy_buffer(const Py_buffer *out, const Py_buffer *in, bool lossy) {
+static int copy_buffer(const Py_buffer *out, const Py_buffer *in, bool lossy, bool finite) {
     Copy copy;
     Cast target;
     bool good = read_format(out, &target) && !target.swapped && read_format(in, &copy.cast) &&
@@ -105,6 +105,7 @@ static int copy_buffer(const Py_buffer *out, const Py_buffer *in, bool lossy) {
     if (!require(good, "expected two separate numeric arrays of one shape")) return -1;
     copy.cast.to = target.from;
     copy.cast.lossy = lossy;
+    copy.cast.finite = finite;
     if (!cast_is_allowed(copy.cast)) return 0;
     copy_prepare(&copy);
     PyThreadState *state = release_gil_for(out->len);
@@ -116,11 +117,11 @@ static int copy_buffer(const Py_buffer *out, const Py_buffer *in, bool lossy) {
 PyObject *copy_array(PyObject *module, PyObject *args) {
     PyObject *target, *source;
     Py_buffer out, in;
-    int lossy, status = -1;
-    if (!PyArg_ParseTuple(args, "OOp", &target, &source, &lossy) || PyObject_GetBuffer(target, &out, PyBUF_RECORDS))
+    int lossy, finite = 0, status = -1;
+    if (!PyArg_ParseTuple(args, "OOp|p", &target, &source, &lossy, &finite) || PyObject_GetBuffer(target, &out, PyBUF_RECORDS))
         return NULL;
     if (!PyObject_GetBuffer(source, &in, PyBUF_RECORDS_RO)) {
-        status = copy_buffer(&out, &in, lossy);
+        status = copy_buffer(&out, &in, lossy, finite);
         PyBuffer_Release(&in);
     }
     PyBuffer_Release(&out);

@@ -7,7 +7,9 @@ import numpy as np
 from obsbuf._device.tensors import dtype_name, torch_dtype
 
 
-def checked_cast(values: Any, dtype: np.dtype[Any], lossy: bool) -> tuple[Any, Any]:
+def checked_cast(
+    values: Any, dtype: np.dtype[Any], lossy: bool, finite: bool = False
+) -> tuple[Any, Any]:
     """Cast values that may not all fit. Returns them, and a bool tensor: whether any did not."""
     import torch
 
@@ -17,11 +19,12 @@ def checked_cast(values: Any, dtype: np.dtype[Any], lossy: bool) -> tuple[Any, A
     if values.is_floating_point() and dtype.kind == "f":
         through = _round_to_odd(values) if values.itemsize == 8 and dtype.itemsize == 2 else values
         result = through.to(target)
-        bad = result.isinf() & ~values.isinf()
+        bad = ~result.isfinite() if finite else result.isinf() & ~values.isinf()
     elif values.is_floating_point():
         whole = values.round()
         low, high = _span(dtype)
         bad = ~((whole >= float(low)) & (whole < float(high + 1)))  # powers of two; NaN fails both
+        bad = bad if lossy else bad | (whole != values)
         result = whole.masked_fill(bad, 0).to(target)
     else:
         # torch cannot compare its wider unsigned types. A uint64 past 2**63 reads as negative here.

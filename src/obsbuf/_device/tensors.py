@@ -12,6 +12,8 @@ from obsbuf._device.cuda import TO_HOST, gpu_for
 from obsbuf._device.names import backend_of
 from obsbuf._memory.packing import Array
 
+_ADDED_TO_NUMPY = 2  # as a dtype's `isbuiltin`
+
 
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
@@ -22,6 +24,14 @@ def dtype_name(array: Any) -> str:
     """NumPy's name for the dtype of an array or a tensor, whatever its byte order."""
     dtype = array.dtype
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+
+
+def widened(dtype: np.dtype[Any]) -> str | None:
+    """For a type that ml_dtypes adds to NumPy, such as JAX's bfloat16, one that holds it."""
+    if dtype.isbuiltin != _ADDED_TO_NUMPY:
+        return None
+    wider = "int8" if dtype.name.startswith(("int", "uint")) else "float32"
+    return wider if np.can_cast(dtype, wider) else None
 
 
 @functools.cache
@@ -45,7 +55,10 @@ def viewed_like(result: Any, leaf: Any) -> Any:
 
 def from_dlpack(producer: Any) -> Any:
     """An array for a producer on the CPU, else a tensor, ordered after the producer's stream."""
-    if producer.__dlpack_device__()[0] == 1:
+    is_on_host, dtype = producer.__dlpack_device__()[0] == 1, getattr(producer, "dtype", None)
+    if isinstance(dtype, np.dtype) and widened(dtype) and (is_on_host or dtype.name != "bfloat16"):
+        return np.asarray(producer)  # DLPack cannot bring this type to NumPy, or to torch
+    if is_on_host:
         return np.from_dlpack(producer)
     from torch.utils import dlpack
 
@@ -78,6 +91,8 @@ def concatenate(parts: Sequence[Any]) -> Any:
 def to_host(value: Any) -> Array:
     """An array's or a tensor's values as an array, which may share its memory."""
     if isinstance(value, np.ndarray):
+        if value.dtype.isbuiltin == _ADDED_TO_NUMPY and (wider := widened(value.dtype)):
+            return value.astype(wider)
         return value
     if not value.is_cpu:
         if gpu := gpu_for(str(value.device)):

@@ -1,5 +1,6 @@
 """The arguments of `add` and `update`, for buffers and for their writers."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan, conform_together, may_be_remote
-from obsbuf._contract.tree import Branch, Node, join
+from obsbuf._contract.tree import Branch, Node, join, keys_by_name, keys_of, name_of
 from obsbuf._device.tensors import to_host
 from obsbuf._errors import StructureError, brief
 from obsbuf._memory.packing import Array
@@ -109,15 +110,17 @@ _plan_of = functools.lru_cache(16)(Plan)
 
 
 def _only_given(node: Node, value: Any, path: str) -> Node:
-    if isinstance(node, Field) or node.is_tuple or not isinstance(value, Mapping):
+    if isinstance(node, Field) or node.is_tuple or node.padding or not isinstance(value, Mapping):
         return node
-    if not node.ignores_unknown and (unknown := [k for k in value if k not in node.children]):
+    keys = keys_by_name(value)
+    unknown = [key for key in keys_of(value) if name_of(key) not in node.children]
+    if unknown and not node.ignores_unknown:
         expected, found = f"some of {brief([*node.children])}", f"the key {brief(unknown[0])}"
         fix = "Declare it in the buffer's extras=, or leave it out."
         raise StructureError(join(path, str(unknown[0])), expected, found, fix)
     children = {
-        key: _only_given(child, value[key], join(path, key))
-        for key, child in node.children.items()
-        if key in value
+        name: _only_given(child, value[keys[name]], join(path, name))
+        for name, child in node.children.items()
+        if name in keys
     }
-    return Branch(children, ignores_unknown=node.ignores_unknown)
+    return dataclasses.replace(node, children=children)

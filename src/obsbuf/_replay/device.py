@@ -18,6 +18,7 @@ import numpy as np
 from obsbuf._contract.field import Field
 from obsbuf._contract.placement import conform_onto, place
 from obsbuf._contract.plan import Plan
+from obsbuf._contract.tree import Branch
 from obsbuf._device.faults import watched
 from obsbuf._device.names import device_of
 from obsbuf._device.tensors import indexable, to_host, torch_dtype
@@ -46,10 +47,13 @@ class DeviceStorage(Storage):
     def __init__(self, settings: Settings, device: str) -> None:
         super().__init__(settings)
         self._device, self._fields = device, settings.plan.fields
-        faults = range_faults(self._fields, "whose step was dropped; all other steps are kept")
-        faults |= range_faults(KEEP.fields, "whose step was dropped")
-        updatable = settings.fields("action", "reward", "extras") | {"mask": KEEP.fields["keep"]}
-        late = range_faults(updatable, "which changed nothing", call="update")
+        faults = range_faults(
+            settings.plan.tree, "whose step was dropped; all other steps are kept"
+        )
+        faults |= range_faults(KEEP.tree, "whose step was dropped")
+        updatable = {name: settings.parts[name] for name in ("action", "reward", "extras")}
+        updatable["mask"] = KEEP.fields["keep"]
+        late = range_faults(Branch(updatable), "which changed nothing", "an `update`")
         faults |= {f"update {path}": fault for path, fault in late.items()}
         faults |= {"index": bad_index("another"), "mass": bad_priority("another, in an update")}
         faults["priority"] = bad_priority("another, whose step was dropped", "priority")

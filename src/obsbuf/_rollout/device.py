@@ -12,7 +12,7 @@ from typing import Any
 from obsbuf._contract.faults import range_fault
 from obsbuf._contract.placement import place
 from obsbuf._contract.plan import Plan
-from obsbuf._contract.tree import Branch, fields_of
+from obsbuf._contract.tree import Branch
 from obsbuf._device.faults import watched
 from obsbuf._device.tensors import indexable, to_host, torch_dtype
 from obsbuf._device.transfer import upload
@@ -37,7 +37,7 @@ _FLAG_PLAN = Plan(Branch({name: storable(name, FLAG) for name in _FLAGS}, is_tup
 
 class DeviceRolloutColumns(RolloutColumns):
     def __init__(self, settings: RolloutSettings, device: str) -> None:
-        faults = range_faults(fields_of(Branch(settings.parts)) | KEEP.fields, _SPOILT)
+        faults = range_faults(Branch(settings.parts | KEEP.fields), _SPOILT)
         faults["timeout"] = missing_final_value(f"None in an `add`, {_SPOILT}")
         found = f"a value beyond that in a `finish`, {_SPOILT}"
         faults["last_value"] = range_fault("last_value", "float32", found)

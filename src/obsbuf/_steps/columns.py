@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from obsbuf._contract.field import Field
-from obsbuf._contract.tree import Branch, Node, fields_of, join, walk
+from obsbuf._contract.tree import Branch, Node, as_nest, fields_of, join, walk
 from obsbuf._errors import brief, printable
 
 _LISTED_PATHS = 30
@@ -64,7 +64,7 @@ def select(
         kept = {key: child for key, child in children.items() if child is not None}
         if not kept and path not in owners:
             return None
-        return tuple(children.values()) if node.is_tuple else kept
+        return as_nest(node, children if node.is_tuple else kept)
 
     return chosen, prune(root, "") or {}
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._contract.faults import range_fault
-from obsbuf._contract.field import Field
+from obsbuf._contract.faults import late_fault
+from obsbuf._contract.padding import values_of
 from obsbuf._contract.placement import DeferredCheck
+from obsbuf._contract.tree import Branch, Node, fields_of, join, walk
 from obsbuf._device.cuda import gpu_for
 from obsbuf._device.faults import is_synchronous, watched
 from obsbuf._device.tensors import dtype_name, indexable, to_host, torch_dtype
@@ -21,12 +22,14 @@ from obsbuf._memory.packing import Array, Spec
 _MOST_CONSTANTS, _LARGEST_CONSTANT = 64, 1 << 17  # bytes
 
 
-def range_faults(
-    fields: Mapping[str, Field], outcome: str, call: str = "add"
-) -> dict[str, ContractError]:
-    """The error for a late range check of each field."""
-    found = f"a value beyond that in an `{call}`, {outcome}"
-    return {path: range_fault(path, f.dtype.name, found, f._remedies) for path, f in fields.items()}
+def range_faults(tree: Node, outcome: str, call: str = "an `add`") -> dict[str, ContractError]:
+    """The error for a late check of each field."""
+    padded = {path: n for path, n in walk(tree) if isinstance(n, Branch) and n.padding}
+    most = {join(path, "length"): values_of(node).shape[0] for path, node in padded.items()}
+    return {
+        path: late_fault(path, field, f"in {call}, {outcome}", most.get(path))
+        for path, field in fields_of(tree).items()
+    }
 
 
 class DeviceMemory:
