@@ -7,7 +7,7 @@ from obsbuf._checked import CheckedEnv, On, shape_checked
 from obsbuf._contract.field import Field
 from obsbuf._contract.padded import Padded
 from obsbuf._contract.schema import Schema
-from obsbuf._datasets import DemoError, Demos, convert
+from obsbuf._datasets import DemoError, Demos, Recorder, convert
 from obsbuf._datasets.convert import Conversion as Conversion
 from obsbuf._datasets.episodes import Episode as Episode
 from obsbuf._device.doctor import doctor
@@ -36,6 +36,7 @@ __all__ = [
     "On",
     "Padded",
     "Prioritized",
+    "Recorder",
     "ReplayBuffer",
     "RolloutBatch",
     "RolloutBuffer",

@@ -37,7 +37,11 @@ def _options(
         list[str] | None,
         _option("Keep, rename or concatenate fields. Repeat it.", metavar="NAME[=SOURCE,...]"),
     ] = None,
-    split: Annotated[str | None, _option("Keep the episodes of one mask.")] = None,
+    resize: Annotated[
+        list[str] | None,
+        _option("Resize all frames, or those of NAME. Repeat it.", metavar="[NAME=]HEIGHTxWIDTH"),
+    ] = None,
+    split: Annotated[str | None, _option("Keep the episodes of one mask or split.")] = None,
     successful: Annotated[bool, _option("Keep successful episodes.", "--successful")] = False,
     successful_by: Annotated[
         str | None, _option("Keep episodes whose last row of this is 1.", metavar="COLUMN")
@@ -56,7 +60,10 @@ def _options(
     drop_last: Annotated[
         bool, _option("Leave out last steps that have no successor.", "--drop-last")
     ] = False,
-    reward: Annotated[float | None, _option("The reward, if the file has none.")] = None,
+    reward: Annotated[
+        str | None,
+        _option("The reward if the file has none, or a sparse one.", metavar="NUMBER|success|last"),
+    ] = None,
     terminated: Annotated[
         _Flag | None,
         _option("If the file lacks it: never set, or on last steps.", case_sensitive=False),
@@ -68,6 +75,8 @@ def _options(
         "obs": _schema(given.pop("schema")),
         "action": _schema(given.pop("action_schema")),
         "fields": _fields(given.pop("field") or []),
+        "resize": dict(map(_size, resize)) if resize else None,
+        "reward": reward if reward in (None, "success", "last") else _number(str(reward)),
         "successful": successful if given.pop("successful_by") is None else successful_by,
         **{name: False for name in ("terminated", "truncated") if given[name] == "false"},
     }
@@ -109,6 +118,22 @@ def _schema(path: Path | None) -> Schema | None:
         return None if path is None else Schema.from_json(read_text(path))
     except ContractError as error:
         raise with_origin(error, shown(path or "")) from None
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise DemoError(
+            f"--reward: expected a number, success or last, found {brief(text)}."
+        ) from None
+
+
+def _size(text: str) -> tuple[str, tuple[int, int]]:
+    side = r"\s*([1-9][0-9]{0,8})\s*"
+    if not (match := re.fullmatch(rf"(?:(.*)=)?{side}[xX×,]{side}", text)):
+        raise DemoError(f"--resize: expected 96x128 or NAME=96x128, found {brief(text)}.")
+    return (match[1] or "").strip(), (int(match[2]), int(match[3]))
 
 
 def _fields(texts: list[str]) -> dict[str, str | list[str]] | None:

@@ -13,26 +13,29 @@ from obsbuf._datasets.options import Options, checked
 from obsbuf._errors import printable
 from obsbuf._memory.limits import in_units
 
+_LENGTHS = "{min:,} to {max:,} steps, median {median:,.10g}"
+_TASKS = 10
+
 
 @with_demo_options
 def inspect(
-    file: Annotated[Path, typer.Argument(help="A file or a folder.", metavar="FILE")],
+    files: Annotated[list[Path], typer.Argument(help="Files or folders.", metavar="FILE...")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     scan_all: Annotated[bool, typer.Option("--all", help="Check every value.")] = False,
     sheet: Annotated[Path | None, typer.Option(help="Draw a contact sheet, as .png.")] = None,
-    video: Annotated[Path | None, typer.Option(help="Draw an episode, as .gif or .webp.")] = None,
+    video: Annotated[Path | None, typer.Option(help="Draw an episode, as .mp4 or .gif.")] = None,
     episode: Annotated[int | None, typer.Option(min=0, help="Which episode to draw.")] = None,
     *,
     options: Options,
 ) -> None:
-    """Describe a demonstration file or a saved buffer."""
+    """Describe demonstrations or a saved buffer. Several are taken together, as by `convert`."""
     from obsbuf._datasets import pictures
     from obsbuf._datasets.loading import load
     from obsbuf._datasets.report import report
 
     if sheet and video and sheet.resolve() == video.resolve():
         raise DemoError(f"--sheet and --video: expected two names, found {shown(sheet)} for both.")
-    collection, handles = load([file], checked(options), skip_odd_lengths=True)
+    collection, handles = load(files, checked(options), skip_odd_lengths=True)
     if episode is not None and not (sheet or video):
         collection.findings.ignored.append(
             "--episode has no effect, as it is for --sheet and --video"
@@ -57,9 +60,14 @@ def _lines(results: dict[str, Any]) -> list[tuple[str, str]]:
         ("format", results["format"]),
         ("episodes", f"{results['episodes']:,}{successful}"),
         ("steps", f"{results['steps']:,}"),
+        *([("lengths", _LENGTHS.format(**results["lengths"]))] if results["lengths"] else []),
         ("in memory", in_units(results["bytes"])),
         *(("split", f"{shown(name)}: {count:,}") for name, count in results["splits"].items()),
     ]
+    tasks = list(results["tasks"].items())
+    lines += [("task", f"{shown(text)}: {count:,}") for text, count in tasks[:_TASKS]]
+    if len(tasks) > _TASKS:
+        lines.append(("task", f"and {len(tasks) - _TASKS:,} more, which --json lists"))
     width = min(60, max((len(shown(path)) for path in fields), default=0))
     for path, field in fields.items():
         if not path.startswith("next_obs"):

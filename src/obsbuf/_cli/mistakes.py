@@ -16,6 +16,8 @@ _MISTAKES: tuple[type[Exception], ...] = (ContractError, MemoryError, gymnasium.
 def reported(*others: type[Exception]) -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        raise typer.Exit from None
     except _MISTAKES + others as error:
         text = str(error)
         if isinstance(error, OSError) and error.filename and error.strerror:

@@ -24,6 +24,7 @@ from obsbuf._memory.packing import Spec
 FRAMES, UPRIGHT, UPSIDE_DOWN = "the way up of frames", "upright", "upside down"
 TIMING = "the timing of observations"
 BEFORE_ACTION, AFTER_ACTION = "before the action", "after the action"
+ORIGINAL = "the original format"
 JOINING = "the order of the parts of"  # starts the name of one
 
 

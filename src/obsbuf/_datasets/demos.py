@@ -4,7 +4,9 @@ import functools
 import operator
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -14,13 +16,14 @@ from obsbuf._arguments import fixed_arguments, flag, whole_number
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Node
 from obsbuf._datasets.collection import Collection
-from obsbuf._datasets.episodes import Episode, nesting, read_episode, transitions
+from obsbuf._datasets.episodes import Episode, finish_reading, nesting, read_episode, transitions
 from obsbuf._datasets.errors import DemoError, listed, warn_of_ignored
 from obsbuf._datasets.findings import UNSEEN_FLAGS
 from obsbuf._datasets.inputs import input_paths
 from obsbuf._datasets.options import FileName, Options, checked
-from obsbuf._datasets.registry import READERS, Reader
+from obsbuf._datasets.registry import READERS, PathReader, Reader
 from obsbuf._datasets.source import DemoSource
+from obsbuf._datasets.statistics import statistics_by_path
 from obsbuf._device.names import resolve_device
 from obsbuf._errors import warn
 from obsbuf._memory.packing import Array
@@ -58,11 +61,23 @@ class Demos(ReadCalls):
         seed: int,
         n_step: int = 1,
     ) -> None:
-        self._arguments, self._gamma = (paths, options, device, gamma, seed, n_step), gamma
+        self._load((paths, options, device, gamma, seed, n_step), None)
+
+    def _load(self, arguments: tuple[Any, ...], only: Container[Path] | None) -> None:
+        self._arguments = (*arguments, 1)[:6]  # older pickles have no n_step
+        paths, options, _, self._gamma, *_ = arguments
         with delaying_exit():
             from obsbuf._datasets.loading import load
 
-            self._collection, self._handles = load(paths, options)
+            collection, self._handles = load(paths, options, only=only)
+        self._sharers: weakref.WeakSet[Demos] = weakref.WeakSet()  # those open on these handles
+        self._handed_out: weakref.WeakSet[Episode] = weakref.WeakSet()
+        self._hold(collection, None)
+
+    def _hold(self, collection: Collection, numbers: list[int] | None) -> None:
+        """`numbers` are those that a selection's episodes have in the files."""
+        self._collection, self._numbers = collection, numbers
+        self._sharers.add(self)
         self._has_unseen_flags = UNSEEN_FLAGS in self._collection.findings.notes
         # Not `cached_property`, whose lock a fork in another thread would leave held on 3.11.
         self._schema = functools.cache(functools.partial(_schema_of, self._collection))
@@ -119,9 +134,12 @@ class Demos(ReadCalls):
         return demos
 
     @staticmethod
-    def register(name: str, reader: Reader) -> None:
-        """Add a format. Given an `h5py.File`, `reader` gives a dict for each episode, or None."""
-        READERS[name] = reader
+    def register(name: str, reader: Reader, *, path: bool = False) -> None:
+        """Add a format. Given an `h5py.File`, `reader` gives a dict for each episode, or None.
+
+        With `path`, it is given the `Path` of each input instead, which may be any file or folder.
+        """
+        READERS[name] = PathReader(reader) if flag("path", path) else reader
 
     @property
     def format(self) -> str:
@@ -161,10 +179,35 @@ class Demos(ReadCalls):
 
     @delaying_exit()
     def __getitem__(self, index: int) -> Episode:
-        return read_episode(self._open().episodes[operator.index(index)], self._nest())
+        episode = read_episode(self._open().episodes[operator.index(index)], self._nest())
+        self._handed_out.add(episode)
+        return episode
 
     def __iter__(self) -> Iterator[Episode]:
         return (self[index] for index in range(len(self)))
+
+    def select(self, episodes: Iterable[int]) -> Self:
+        """The episodes with these numbers, in this order, as demonstrations of their own.
+
+        They draw a random stream of their own, and the files stay open until all are closed.
+        """
+        whole, numbers = self._open(), _episode_numbers(episodes, len(self))
+        paths, options, device, gamma, seed, n_step = self._arguments
+        part = object.__new__(type(self))
+        vars(part).update(vars(self))
+        part._arguments = paths, options, device, gamma, random_state(seed, *numbers), n_step
+        in_files = [(self._numbers or range(len(self)))[number] for number in numbers]
+        part._hold(replace(whole, episodes=[whole.episodes[n] for n in numbers]), in_files)
+        return part
+
+    @delaying_exit()
+    def stats(self, paths: str | Iterable[str] = ("action", "obs")) -> dict[str, dict[str, Array]]:
+        """The `mean`, `std`, `min`, `max`, `q01` and `q99` of each field at or below these paths.
+
+        They are over all steps, in float64 and in the stored units. Each has the shape of one
+        item, or for camera frames is `(C,)`. No other field is read.
+        """
+        return statistics_by_path(self._open(), [paths] if isinstance(paths, str) else paths)
 
     def sample(
         self,
@@ -251,14 +294,16 @@ class Demos(ReadCalls):
                 item["task"] = task
         return items
 
-    def _transitions(self, extras: Node | None = None) -> Iterator[dict[str, Any]]:
+    def _transitions(
+        self, extras: Node | None = None, obs: Node | None = None
+    ) -> Iterator[dict[str, Any]]:
         """For `extend`: every step that has a successor, in order and in bounded pieces."""
         collection = self._open()
         self._warn_of_unseen_flags(True)
         least = 1 + collection.typical.lacks_last_obs
         if all(episode.steps < least for episode in collection.episodes):
             warn("obsbuf: nothing was added, as no step has a successor.")
-        pieces = transitions(collection, extras)
+        pieces = transitions(collection, extras, obs)
         return iter(delaying_exit()(lambda: next(pieces, None)), None)
 
     def _warn_of_unseen_flags(self, needs_successors: bool) -> None:
@@ -273,13 +318,17 @@ class Demos(ReadCalls):
         return self._gamma if has_discount else None
 
     def _open(self) -> Collection:
-        if self._handles.is_closed:
+        if self not in self._sharers:
             raise DemoError("The demonstrations are closed.")
         return self._collection
 
     def close(self) -> None:
         """Close the files. Episodes and batches that were handed out stay valid."""
-        self._handles.close()
+        self._sharers.discard(self)
+        if not self._sharers:
+            for episode in list(self._handed_out):
+                finish_reading(episode)
+            self._handles.close()
         self._made_source.cache_clear()
 
     def __enter__(self) -> Self:
@@ -291,7 +340,7 @@ class Demos(ReadCalls):
     def __reduce__(self) -> tuple[Any, ...]:
         self._open()
         readers = {name: reader for name, reader in READERS.items() if name == self.format}
-        return _reopen, (type(self), self._arguments, readers, self._handles.stamps)
+        return _reopen, (type(self), self._arguments, readers, self._handles.stamps, self._numbers)
 
     def __repr__(self) -> str:
         return f"<Demos: {len(self):,} {self.format} episodes of {self.steps:,} steps in all>"
@@ -301,11 +350,32 @@ def _schema_of(collection: Collection, role: str) -> Schema | None:
     return Schema(tree) if (tree := collection.tree(role)) else None
 
 
-def _reopen(kind: type[Demos], arguments: Any, readers: dict[str, Reader], stamps: Any) -> Demos:
+def _episode_numbers(episodes: Iterable[int], count: int) -> list[int]:
+    numbers = []
+    for number in episodes:
+        if isinstance(number, bool | np.bool_) or "bool" in str(getattr(number, "dtype", "")):
+            raise TypeError("select: expected numbers, found a mask. Pass np.flatnonzero(mask).")
+        if not -count <= (number := operator.index(number)) < count:
+            raise IndexError(f"select: there is no episode {number} among {count:,}.")
+        numbers.append(number % count)
+    return numbers
+
+
+def _reopen(
+    kind: type[Demos],
+    arguments: Any,
+    readers: dict[str, Reader],
+    stamps: Any,
+    numbers: list[int] | None = None,
+) -> Demos:
     READERS.update(readers)
-    demos = kind(*arguments)
+    demos = kind.__new__(kind)
+    demos._load(arguments, stamps)
     if demos._handles.stamps != stamps:
         raise DemoError("The files have changed since they were opened. Open them again.")
+    if numbers is not None:
+        whole = demos._collection
+        demos._hold(replace(whole, episodes=[whole.episodes[n] for n in numbers]), numbers)
     demos._draw_in(None)
     return demos
 

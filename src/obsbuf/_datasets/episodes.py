@@ -1,29 +1,60 @@
 """Reads episodes in order: one whole, or all of them a piece at a time."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from obsbuf._contract.tree import Node, fields_of, join, nester
 from obsbuf._datasets.collection import Collection, nested
 from obsbuf._datasets.columns import NotRepeatedError, ReadAhead, rows_per_piece
-from obsbuf._datasets.errors import listed
+from obsbuf._datasets.errors import DemoError, listed
+from obsbuf._datasets.frames import channel_axis
 from obsbuf._datasets.lazy_episode import LazyEpisode
 from obsbuf._datasets.roles import SCALARS, role_of
-from obsbuf._errors import StructureError
+from obsbuf._datasets.transforms.stacking import stacker_for
+from obsbuf._errors import ContractError, StructureError
 from obsbuf._memory.limits import require_memory
 from obsbuf._steps.columns import FLAGS
+from obsbuf._threads import delaying_exit
 
 _NESTS = ("obs", "next_obs", "action", "reward")
 _ABSENT = dict.fromkeys((*FLAGS, *_NESTS))
+_WITH_FRAMES = ("obs", "next_obs", "extras")
+_IN_PARTS = "Read it in parts, with `sample_sequences` or `dataset`."
 Nest = Callable[[dict[str, Any]], dict[str, Any]]
 
 
+class _Deferred:
+    """Attributes that are left unset until one of them is wanted."""
+
+    __slots__ = ("__weakref__", "_read_rest")
+    _read_rest: Callable[[str], dict[str, Any]]
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in _WITH_FRAMES:
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            for key, value in self._read_rest(name).items():
+                try:
+                    object.__getattribute__(
+                        self, key
+                    )  # the user, or another thread, may have set it
+                except AttributeError:
+                    setattr(self, key, value)
+            return object.__getattribute__(self, name)
+
+
 @dataclass(slots=True, eq=False)
-class Episode:
-    """One episode as NumPy arrays, with time first. What the file lacks is None."""
+class Episode(_Deferred):
+    """One episode as NumPy arrays, with time first. What the file lacks is None.
+
+    Observations and extras that hold camera frames are read when they are first used.
+    """
 
     obs: Any
     """T + 1 rows for T actions, or T where the file has no last observation."""
@@ -40,36 +71,68 @@ class Episode:
     metadata: dict[str, Any]
     task: str | None = None
     """The instruction that the episode follows."""
+    source: str | None = None
+    """The path of the file that it came from, before any conversion."""
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        return None, {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        Episode.__init__(self, **state[1])  # older pickles have no `task`
+        Episode.__init__(self, **state[1])  # older pickles have no `task` or `source`
 
 
 def read_episode(episode: LazyEpisode, nest: Nest) -> Episode:
-    sizes = {path: column.rows * column.item.nbytes for path, column in episode.columns.items()}
-    require_memory(episode.title, sizes, "Read it in parts, with `sample_sequences` or `dataset`.")
-    arrays = {path: c.whole() for path, c in episode.of("action", *SCALARS).items()}
-    try:
-        arrays |= {path: c.whole() for path, c in episode.without_next_obs().of("obs").items()}
-    except NotRepeatedError:
-        arrays |= {path: c.whole() for path, c in episode.of("obs", "next_obs").items()}
-    extras = nested({path: column.whole() for path, column in episode.of("extras").items()})
-    return Episode(
-        **_ABSENT | nest(arrays),
-        extras=extras.get("extras", {}),
-        name=episode.name,
-        success=episode.succeeded(),
-        metadata=episode.metadata(),
-        task=episode.task,
+    sizes = {path: c.rows * c.item.nbytes for path, c in episode.of("action", *SCALARS).items()}
+    require_memory(episode.title, sizes, _IN_PARTS)
+    arrays = {path: episode.columns[path].whole() for path in sizes}
+    details = episode.name, episode.succeeded(), episode.metadata(), episode.task, episode.source
+    parts = _ABSENT | nest(arrays)
+    result = Episode(None, *(parts[role] for role in ("action", *SCALARS)), None, {}, *details)
+    result._read_rest = functools.partial(_read_rest, episode, nest)
+    del result.obs, result.next_obs, result.extras
+    for role in ("obs", "extras"):
+        if all(channel_axis(column.item) is None for column in episode.of(role).values()):
+            getattr(result, role)
+    return result
+
+
+def finish_reading(episode: Episode) -> None:
+    """Before its file is closed. What cannot be read raises when it is used."""
+    for role in ("obs", "extras"):
+        with contextlib.suppress(DemoError, ContractError, MemoryError):
+            getattr(episode, role)
+
+
+@delaying_exit()
+def _read_rest(episode: LazyEpisode, nest: Nest, role: str) -> dict[str, Any]:
+    columns = episode.of(role) if role == "extras" else episode.of("obs", "next_obs")
+    require_memory(
+        episode.title, {p: c.rows * c.item.nbytes for p, c in columns.items()}, _IN_PARTS
     )
+    if role == "extras":
+        return {role: nested({path: c.whole() for path, c in columns.items()}).get(role, {})}
+    try:
+        arrays = {path: c.whole() for path, c in episode.without_next_obs().of("obs").items()}
+    except NotRepeatedError:
+        arrays = {path: column.whole() for path, column in columns.items()}
+    return {"obs": None, "next_obs": None} | nest(arrays)
 
 
-def transitions(collection: Collection, extras: Node | None) -> Iterator[dict[str, Any]]:
-    """Every step that has a stored successor, with the extras that are declared."""
+def transitions(
+    collection: Collection, extras: Node | None, obs: Node | None
+) -> Iterator[dict[str, Any]]:
+    """Every step that has a stored successor, with the declared extras and frame stacks."""
     typical, nest, roles = collection.typical, nesting(collection), (*_NESTS, *FLAGS)
     names = _extra_paths(collection, extras) if extras else []
     columns = [c for path, c in typical.columns.items() if role_of(path) in roles or path in names]
     ahead, size = ReadAhead(columns), rows_per_piece(columns) if columns else 1
+    declared = {join("obs", path): field for path, field in fields_of(obs).items()} if obs else {}
+    stackers = {
+        path: stacker
+        for path, column in typical.of("obs").items()
+        if path in declared and (stacker := stacker_for(declared[path], column.item.shape))
+    }
+    size = max(1, size // max([1, *(stacker.depth for stacker in stackers.values())]))
     for episode in collection.episodes:
         steps = episode.steps - typical.lacks_last_obs
         shifted = {} if episode.of("next_obs") else episode.of("obs")
@@ -82,6 +145,9 @@ def transitions(collection: Collection, extras: Node | None) -> Iterator[dict[st
             for path, column in shifted.items():
                 rows = np.concatenate([last[path], column.read(start + 1, stop + 1, ahead)])
                 arrays[path], arrays[f"next_{path}"], last[path] = rows[:-1], rows[1:], rows[-1:]
+            for path, stacker in stackers.items():
+                frames = arrays[path], arrays[f"next_{path}"]
+                arrays[path], arrays[f"next_{path}"] = stacker.stacks(*frames, is_start=not start)
             piece = _ABSENT | nest(arrays) | {"first": np.arange(start, stop) == 0}
             if extras:
                 leaves = [episode.columns[name].read(start, stop, ahead) for name in names]

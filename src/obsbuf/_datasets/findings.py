@@ -6,7 +6,7 @@ from typing import NamedTuple
 from obsbuf._datasets.errors import listed
 
 UNSEEN_FLAGS = (
-    '"last" sets a flag on steps that have no stored successor;'
+    '"last" or "success" sets a value on steps that have no stored successor;'
     " drop_last=True (--drop-last) sets it on the steps before them"
 )
 

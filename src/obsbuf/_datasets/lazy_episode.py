@@ -22,6 +22,8 @@ class LazyEpisode:
     splits: tuple[str, ...] = ()
     stated_task: str | Callable[[], str | None] | None = None
     """A function, where finding it means reading data."""
+    source: str | None = None
+    """The file that it was first read from."""
 
     @property
     def task(self) -> str | None:

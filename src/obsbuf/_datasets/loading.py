@@ -1,6 +1,6 @@
 """From names of files and options to one collection of episodes that agree."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from obsbuf._datasets.collection import Collection
@@ -10,11 +10,14 @@ from obsbuf._datasets.errors import DemoError, listed, shown
 from obsbuf._datasets.findings import Fault, Findings
 from obsbuf._datasets.inputs import input_files, passed_over
 from obsbuf._datasets.layouts import read_file
+from obsbuf._datasets.layouts.registered import read_path
 from obsbuf._datasets.options import Options, spelled
+from obsbuf._datasets.recorder import RECORDING
 from obsbuf._datasets.transforms.corrections import correct, fill_in
 from obsbuf._datasets.transforms.merging import merged
 from obsbuf._datasets.transforms.outliers import drop_outliers
 from obsbuf._datasets.transforms.reshaping import reshape
+from obsbuf._datasets.transforms.resizing import resize
 from obsbuf._datasets.transforms.selection import keep_split, keep_successful
 from obsbuf._steps.columns import FLAGS
 
@@ -31,12 +34,19 @@ _IDLE_WHEN = {
 
 
 def load(
-    paths: list[Path], options: Options, *, skip_odd_lengths: bool = False
+    paths: list[Path],
+    options: Options,
+    *,
+    skip_odd_lengths: bool = False,
+    only: Container[Path] | None = None,
 ) -> tuple[Collection, Handles]:
-    """The episodes, and the files to close afterwards. Those that were skipped are in `faults`."""
+    """The episodes, and the files to close afterwards. Those that were skipped are in `faults`.
+
+    With `only`, other files in a folder are passed over, as a recorder may have added them since.
+    """
     handles = Handles()
     try:
-        inputs = [_read(path, options, handles, is_alone=len(paths) == 1) for path in paths]
+        inputs = [_read(path, options, handles, only, len(paths) == 1) for path in paths]
         whole = _apply(options, inputs)
         if whole.findings.faults and not (skip_odd_lengths or options.get("skip_bad")):
             raise _refusal(whole.findings.faults)
@@ -47,16 +57,30 @@ def load(
     return whole, handles
 
 
-def _read(path: Path, options: Options, handles: Handles, *, is_alone: bool) -> Collection:
-    parts = []
-    for file in (files := input_files(path)):
+def _read(
+    path: Path, options: Options, handles: Handles, only: Container[Path] | None, is_alone: bool
+) -> Collection:
+    if known := read_path(path, options, handles):
+        return _with_source(known, path)
+    parts, files = [], input_files(path)
+    files = [file for file in files if only is None or file in only] or files
+    for file in files:
         try:
-            parts.append(read_file(open_container(file, handles), options))
+            known = None if file == path else read_path(file, options, handles)
+            part = known or read_file(open_container(file, handles), options)
+            parts.append(_with_source(part, file))
         except DemoError as error:
             if is_alone and len(files) == 1:
                 raise
             parts.append(Collection(findings=Findings([Fault(shown(file.name), str(error))])))
-    return merged(parts)
+    headers = [part for part in parts if part.file == RECORDING and not part.episodes]
+    return merged([part for part in parts if part not in headers] or parts)
+
+
+def _with_source(collection: Collection, file: Path) -> Collection:
+    for episode in collection.episodes:
+        episode.source = episode.source or str(file)
+    return collection
 
 
 def _apply(options: Options, inputs: list[Collection]) -> Collection:
@@ -77,6 +101,8 @@ def _apply(options: Options, inputs: list[Collection]) -> Collection:
         if not each.episodes:
             continue
         correct(each, options)
+        if "resize" in options:
+            resize(each, options["resize"], options.get("fields"))
         if "obs" in options or options.get("fields"):
             reshape(each, "obs", options.get("obs"), options.get("fields"))
         if "action" in options:

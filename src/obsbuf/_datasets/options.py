@@ -30,10 +30,11 @@ class Options(TypedDict, total=False):
     realign: bool
     dones: Literal["terminated", "truncated"] | None
     drop_last: bool
-    reward: float | None
+    reward: float | Literal["success", "last"] | None
     terminated: Literal[False, "last"] | None
     truncated: Literal[False, "last"] | None
     # What to make of them
+    resize: Mapping[str, Sequence[int]] | Sequence[int] | None
     fields: Mapping[str, str | Sequence[str]] | None
     obs: Any
     action: Any
@@ -50,7 +51,7 @@ _CHOICES = {
 _TYPES: dict[str, Any] = {
     "mapping": str | os.PathLike,
     "split": str,
-    "reward": int | float | np.integer | np.floating,
+    "reward": int | float | np.integer | np.floating | str,
     "fields": Mapping,
 }
 
@@ -70,11 +71,28 @@ def checked(options: Options) -> Options:
             raise DemoError(f"{name}: expected a name, found ''.")
         if name == "successful" and not isinstance(value, str):
             given[name] = flag(name, value)
-        if name == "reward" and not _is_float32(value):
+        if name == "reward" and isinstance(value, str):
+            if value not in ("success", "last"):
+                expected = 'a number, "success" or "last"'
+                raise TypeError(f"reward: expected {expected}, found {brief(value)}.")
+        elif name == "reward" and not _is_float32(value):
             raise DemoError(f"reward: expected a finite float32, found {brief(value)}.")
+        if name == "resize":
+            given[name] = _sizes(value)
         if name in ("max_steps", "limit"):
             given[name] = whole_number(name, value, least=1)
     return Options(**given)  # type: ignore[typeddict-item]
+
+
+def _sizes(value: Any) -> Any:
+    def size_of(size: Any) -> tuple[int, ...]:
+        if not isinstance(size, Sequence | np.ndarray) or len(size) != 2:
+            raise TypeError(f"resize: expected (height, width), found {brief(size)}.")
+        return tuple(whole_number("resize", side, least=1) for side in size)
+
+    if isinstance(value, Mapping):
+        return {str(name): size_of(size) for name, size in value.items()}
+    return size_of(value)
 
 
 def _is_float32(number: Any) -> bool:

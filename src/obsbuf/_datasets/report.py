@@ -1,6 +1,7 @@
 """What `obsbuf inspect` says about a file. It reads the values, to find what is odd in them."""
 
 from collections import Counter
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,8 @@ def report(collection: Collection, *, scan_all: bool) -> dict[str, Any]:
         "format": collection.format,
         "episodes": len(episodes),
         "steps": collection.steps,
+        "lengths": _lengths([episode.steps for episode in episodes]),
+        "tasks": dict(Counter(filter(None, (each.task for each in episodes))).most_common()),
         "schema": schemas.get("obs"),
         "action_schema": schemas.get("action"),
         "fields": fields,
@@ -45,6 +48,10 @@ def report(collection: Collection, *, scan_all: bool) -> dict[str, Any]:
         "skipped": skipped,
         "warnings": [*collection.findings.warnings, *(f"not counted: {line}" for line in skipped)],
     }
+
+
+def _lengths(steps: list[int]) -> dict[str, float] | None:
+    return {"min": min(steps), "median": median(steps), "max": max(steps)} if steps else None
 
 
 def _scan(collection: Collection, path: str, most: int) -> None:

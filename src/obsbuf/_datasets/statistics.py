@@ -1,16 +1,41 @@
 """Means, spreads and quantiles of columns, in one pass and bounded memory."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from obsbuf._datasets.collection import Collection
 from obsbuf._datasets.columns import Column, pieces
+from obsbuf._datasets.errors import DemoError, listed
 from obsbuf._datasets.frames import channel_axis
+from obsbuf._errors import brief
 from obsbuf._memory.packing import Array, Spec
 
 QUANTILES = {"q01": 0.01, "q99": 0.99}
 _KEPT_BYTES = 1 << 24
+
+
+def statistics_by_path(collection: Collection, paths: Iterable[str]) -> dict[str, dict[str, Array]]:
+    """Over steps, so an episode's last observation does not count as `obs`."""
+    episodes = [episode.with_next_obs() for episode in collection.episodes if episode.steps]
+    if not episodes:
+        raise DemoError("stats: there are no steps.")
+    known = [
+        path
+        for path in episodes[0].columns
+        if all(path in e.columns and 0 <= e.columns[path].rows - e.steps <= 1 for e in episodes)
+    ]
+    wanted = []
+    for name in paths:
+        if not (found := [path for path in known if f"{path}/".startswith(f"{name}/")]):
+            offer = listed(known, 30)
+            raise DemoError(f"stats: there is no path {brief(name)}. Choose from: {offer}.")
+        wanted += found
+    return {
+        path: statistics([episode.columns[path].part(0, episode.steps) for episode in episodes])
+        for path in dict.fromkeys(wanted)
+    }
 
 
 def statistics(

@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+_PREFIX = ".obsbuf-"
+
 
 @contextlib.contextmanager
 def draft_for(target: Path) -> Iterator[Path]:
@@ -17,11 +19,8 @@ def draft_for(target: Path) -> Iterator[Path]:
     Beside it lies a lock that the kernel drops when its holder dies, which is how earlier drafts of
     this target are known to be abandoned. Where locks do not work, they stay.
     """
-    prefix = f".obsbuf-{zlib.crc32(os.fsencode(target.name)):08x}-"
-    for earlier in list(target.parent.glob(f"{prefix}*.lock")):
-        with contextlib.suppress(OSError), earlier.open("rb+") as file:
-            if _take(file.fileno(), wait=False):
-                _clear(earlier)
+    prefix = f"{_PREFIX}{zlib.crc32(os.fsencode(target.name)):08x}-"
+    clear_abandoned(target.parent, prefix)
     lock = target.with_name(f"{prefix}{secrets.token_hex(8)}.lock")
     with lock.open("xb") as file:
         try:
@@ -31,6 +30,13 @@ def draft_for(target: Path) -> Iterator[Path]:
             if sys.platform == "win32":  # which removes no open file
                 file.close()
             _clear(lock)
+
+
+def clear_abandoned(folder: Path, prefix: str = _PREFIX) -> None:
+    for earlier in list(folder.glob(f"{prefix}*.lock")):
+        with contextlib.suppress(OSError), earlier.open("rb+") as file:
+            if _take(file.fileno(), wait=False):
+                _clear(earlier)
 
 
 def _take(fd: int, *, wait: bool) -> bool:

@@ -54,7 +54,9 @@ def pieces_of(given: dict[str, Any], settings: Settings) -> Iterator[tuple[objec
     if is_demos:
         extras = settings.parts["extras"]
         is_wanted = given["extras"] is None and fields_of(extras)
-        pieces: Iterable[Any] = given.pop("obs")._transitions(extras if is_wanted else None)
+        pieces: Iterable[Any] = given.pop("obs")._transitions(
+            extras if is_wanted else None, settings.parts["obs"]
+        )
     elif given["next_obs"] is not None:
         pieces = [given]
         given = {}

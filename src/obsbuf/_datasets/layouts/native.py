@@ -54,7 +54,7 @@ def _read(root: Group, into: Builder) -> None:
     wholes = [*columns.values(), root.find("index/metadata")]
     counts = _whole(root.find("index/rows"))
     stops = np.cumsum(np.maximum(counts, 0), axis=0)
-    if stops[-1].tolist() != [whole.rows for whole in wholes]:
+    if stops[-1:].sum(0).tolist() != [whole.rows for whole in wholes]:
         raise ValueError("the counts of rows differ")
     for entry, lengths, ends in zip(header["episodes"], counts, stops, strict=True):
         *parts, notes = (
@@ -64,7 +64,9 @@ def _read(root: Group, into: Builder) -> None:
         present = {path: part for path, part in zip(columns, parts, strict=True) if part}
         task = as_task(entry["task"]) if "task" in entry else partial(_older_task, notes, fallback)
         details = partial(_json, notes), entry["success"], tuple(entry["splits"]), task
-        into.result.episodes.append(LazyEpisode(into.file, str(entry["name"]), present, *details))
+        episode = LazyEpisode(into.file, str(entry["name"]), present, *details)
+        episode.source = as_task(entry.get("source"))
+        into.result.episodes.append(episode)
 
 
 def _older_task(metadata: Any, fallback: str | None) -> str | None:

@@ -20,7 +20,7 @@ from obsbuf._datasets.frames import channel_axis
 from obsbuf._datasets.lazy_episode import LazyEpisode
 from obsbuf._datasets.options import Options, spelled
 from obsbuf._datasets.roles import FLAG, SCALARS, role_of
-from obsbuf._memory.packing import Spec
+from obsbuf._memory.packing import Array, Spec
 from obsbuf._steps.columns import FLAGS
 
 _FLIP_CHANNELS_LAST, _FLIP_CHANNELS_FIRST = (partial(np.flip, axis=axis) for axis in (1, 2))
@@ -47,13 +47,19 @@ def fill_in(collection: Collection, options: Options) -> None:
     typical = collection.typical
     drops_last = options.get("drop_last") and typical.lacks_last_obs
     lacking = [name for name in SCALARS if name in options and not typical.of(name)]
+    if isinstance(options.get("reward"), str) and "reward" not in lacking:
+        collection.findings.note("the file's own rewards are replaced", collection.file)
+        lacking.append("reward")
     collection.findings.used.update(lacking)
     for episode in collection.episodes:
+        steps = episode.steps
         if drops_last:
-            _keep_steps(episode, 0, max(episode.steps - 1, 0))
+            _keep_steps(episode, 0, max(steps - 1, 0))
         for name in lacking:
-            episode.columns[name] = _filler(name, episode.steps, options.get(name))
-    flags = [name for name in lacking if options.get(name) == "last"]
+            for path in episode.of(name):
+                del episode.columns[path]
+            episode.columns[name] = _filler(name, episode, options.get(name), steps)
+    flags = [name for name in lacking if options.get(name) in ("last", "success")]
     if flags and typical.lacks_last_obs and not drops_last:
         collection.findings.note(UNSEEN_FLAGS, *flags)
 
@@ -105,9 +111,30 @@ def _as_timeouts(collection: Collection) -> None:
         episode.columns["terminated"] = constant(flags[0].rows, FLAG)
 
 
-def _filler(name: str, steps: int, value: object) -> Column:
-    if name == "reward":
-        return constant(steps, Spec((), np.dtype(np.float32)), value)
-    flags = np.zeros(steps, bool)
-    flags[-1:] = value == "last"
-    return InMemory(flags)
+def _filler(name: str, episode: LazyEpisode, value: object, steps: int) -> Column:
+    if name == "reward" and not isinstance(value, str):
+        return constant(episode.steps, Spec((), np.dtype(np.float32)), value)
+    rows = np.zeros(episode.steps, np.float32 if name == "reward" else bool)
+    if value == "success" and episode.steps:
+        _mark_successes(episode, rows, steps)
+    else:
+        rows[-1:] = value == "last"
+    return InMemory(rows)
+
+
+def _mark_successes(episode: LazyEpisode, rows: Array, steps: int) -> None:
+    """Each step that the file calls a success, and the last as the whole episode is judged.
+
+    `steps` is their number before `drop_last`.
+    """
+    if (verdict := episode.succeeded()) is None:
+        raise DemoError(
+            f"reward: {episode.title} does not record success. If every episode succeeds, pass"
+            f" {spelled('reward', 'last')}, which rewards each last step."
+        )
+    if isinstance(column := episode.success, Column):
+        # Its rows end with the episode's, and it may have one more, from before the first action.
+        flags = column.whole().reshape(column.rows, -1) == 1
+        flags = flags.all(1)[max(column.rows - steps, 0) :][: len(rows)]
+        rows[: len(flags)] = flags
+    rows[-1] = verdict

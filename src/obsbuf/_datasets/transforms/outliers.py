@@ -13,7 +13,8 @@ from obsbuf._datasets.columns import Column, Derived, constant
 from obsbuf._datasets.errors import listed, shown
 from obsbuf._datasets.findings import Fault
 from obsbuf._datasets.lazy_episode import LazyEpisode
-from obsbuf._datasets.roles import ROLES, role_of
+from obsbuf._datasets.options import spelled
+from obsbuf._datasets.roles import ROLES, SCALARS, role_of
 from obsbuf._memory.packing import Spec
 
 _MAIN = ROLES[:-1]
@@ -100,7 +101,10 @@ def _difference(episode: LazyEpisode, typical: LazyEpisode) -> str | None:
         if found[path] != expected.get(path, found[path])
     ][:3]
     if reasons:
-        return f"it disagrees with {typical.title}: {'; '.join(reasons)}."
+        odd = [name for name in SCALARS if name in more + fewer and episode.file != typical.file]
+        fills = " and ".join(spelled(name, 0.0 if name == "reward" else False) for name in odd)
+        fix = f" To fill in what an input lacks, pass {fills}." if fills else ""
+        return f"it disagrees with {typical.title}: {'; '.join(reasons)}.{fix}"
     now = {f"next_{path}": column.item.shape for path, column in episode.of("obs").items()}
     later = {path: column.item.shape for path, column in episode.of("next_obs").items()}
     if later and (odd := sorted({path for path, _ in now.items() ^ later.items()})):
@@ -132,7 +136,8 @@ def _odd_end(episode: LazyEpisode, typical: LazyEpisode) -> str | None:
     counts = [
         f"{each.rows('obs'):,} rows for {each.steps:,} actions" for each in (episode, typical)
     ]
-    return f"mismatched lengths: obs has {counts[0]}, but in {typical.title} {counts[1]}."
+    fix = f" {spelled('drop_last')} gives every step a successor." * (episode.file != typical.file)
+    return f"mismatched lengths: obs has {counts[0]}, but in {typical.title} {counts[1]}.{fix}"
 
 
 def _unify_dtypes(collection: Collection) -> None:

@@ -85,14 +85,28 @@ def _named(typical: LazyEpisode, fields: Mapping[str, str | Sequence[str]]) -> _
     return sources
 
 
+def sources_of(typical: LazyEpisode, name: str, fields: Mapping[str, Any]) -> list[str]:
+    """The file's columns that a name stands for, as the file has it or as `fields` gives it."""
+    made, start = _named(typical, fields), join("obs", name)
+    paths = [path for path in made if f"{path}/".startswith(f"{start}/")]
+    return [each for path in paths for each in made[path]] or [*_found(typical, name).values()]
+
+
 def _below(typical: LazyEpisode, name: str) -> dict[str, str]:
+    if found := _found(typical, name):
+        return found
+    offer = _offer(typical.of("obs", "extras"))
+    raise StructureError("fields", "a field of the file", brief(name), offer)
+
+
+def _found(typical: LazyEpisode, name: str) -> dict[str, str]:
     """The columns at or below a name, by what is left of their paths."""
     columns = typical.of("obs", "extras")
     for start in (join("obs", name), name):
         paths = (path for path in columns if path == start or path.startswith(f"{start}/"))
         if found := {path[len(start) + 1 :]: path for path in paths}:
             return found
-    raise StructureError("fields", "a field of the file", brief(name), _offer(columns))
+    return {}
 
 
 def _offer(columns: Columns) -> str:

@@ -22,6 +22,7 @@ def write(collection: Collection, output: Output) -> None:
         "metadata": collection.metadata,
         "episodes": [
             {"name": e.name, "success": e.succeeded(), "splits": e.splits, "task": e.task}
+            | {"source": e.source}
             for e in episodes
         ],
     }
