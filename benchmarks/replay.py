@@ -20,8 +20,10 @@ from benchmarks.contenders import (
 from benchmarks.results import NEAR_MEMCPY, Figure, Row, aim, faster, under, within
 from benchmarks.timing import memcpy, overlap, race
 from benchmarks.workloads import ATARI, RGBD, STATE
+from obsbuf._contract.field import replaced
 
 _FRAME_BYTES = ATARI.obs_bytes // 4
+_MANY_STATES = dataclasses.replace(STATE, envs=64)
 
 
 def _filled(workload, peers):
@@ -77,6 +79,21 @@ def prioritized():
     }
     label = "prioritized `sample` and update, `state`"
     yield Row(label, race(jobs), [faster(5)], headline="prioritized sample")
+
+
+def finite():
+    """Every float of `obs` is checked."""
+    plain = "without `finite=True`"
+    for workload in (STATE, _MANY_STATES, RGBD.holding(2_400)):
+        fields = {path: _finite(field) for path, field in workload.schema.fields.items()}
+        checked = dataclasses.replace(workload, schema=obsbuf.Schema(fields.get("", fields)))
+        buffers = {"obsbuf": with_obsbuf(checked), plain: with_obsbuf(workload)}
+        label = f"`add` with `finite=True`, `{workload.name}`, {workload.envs} envs"
+        yield Row(label, race_call("add", buffers), [within(1.1, plain)], references=[plain])
+
+
+def _finite(field):
+    return replaced(field, finite=field.dtype.kind == "f")
 
 
 def capacity():

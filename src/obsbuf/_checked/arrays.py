@@ -11,17 +11,20 @@ import numpy as np
 
 from obsbuf._checked import tracing
 from obsbuf._checked.devices import device_name
+from obsbuf._checked.finite import is_finite
+from obsbuf._checked.leaves import holds_objects
 from obsbuf._checked.plain import kind_fault
 from obsbuf._checked.shapes import Pattern
 from obsbuf._checked.tracing import Step
 from obsbuf._checked.walk import Rule, Scope, Walk
 from obsbuf._contract.faults import cast_fix
 from obsbuf._contract.field import DTYPES, Field, is_ambiguous, with_remedies
+from obsbuf._contract.padding import outside, values_of
 from obsbuf._contract.plan import MAX_BATCH_AXES
 from obsbuf._contract.remedies import ANNOTATION
 from obsbuf._contract.schema import Schema
-from obsbuf._contract.tree import Node, offering
-from obsbuf._contract.values import read_array
+from obsbuf._contract.tree import Branch, Node, keys_by_name, offering
+from obsbuf._contract.values import declarable, read_array
 from obsbuf._device.names import device_of
 from obsbuf._device.tensors import dtype_name, is_tensor
 from obsbuf._errors import ContractError, DTypeError, ShapeError
@@ -84,6 +87,9 @@ class ArrayRule(Rule):
     def _conform(self, value: Any, walk: Walk) -> Any:
         """Faults in its shape are left for `check`."""
         array = value if self._is_array(value) or is_tensor(value) else read_array(value, "")
+        sizes = [] if array.shape else [a.rpartition("=")[2] for a in self._pattern.text.split()]
+        if set(sizes) == {"1"}:  # a number can mean only that array
+            array = value = array.reshape((1,) * len(sizes))
         order = self._transposition(tuple(array.shape), walk)
         fits = self._takes(array.dtype)
         if (fits and not order and self._is_array(value)) or not (fits or self._dtype):
@@ -93,7 +99,7 @@ class ArrayRule(Rule):
         as_tensor = is_tensor(array) if self.kinds is object else self.kinds is not np.ndarray
         if fits and is_tensor(array) == as_tensor:
             return array.contiguous() if as_tensor else array.copy()
-        dtype = dtype_name(array) if fits else self._dtype
+        dtype = (declarable(array) or dtype_name(array)) if fits else self._dtype
         result = _field(tuple(array.shape), dtype, as_tensor and device_of(array)).conform(array)
         if as_tensor and is_tensor(array) and array.requires_grad:
             return array.to(result.dtype).contiguous()  # the same values, and still in the graph
@@ -178,32 +184,46 @@ def _node_steps(node: Node, batches: Iterator[Step | None]) -> Step:
     """`batches` has the step for the leading axes of each field in turn, or None for none."""
     if isinstance(node, Field):
         wanted = [tracing.call(lambda _: device_name(node.device))] if node.device else []
+        wanted += [tracing.call(is_finite)] if node.finite else []
         batch, own = next(batches), map(tracing.fixed, node.shape)
         shape = tracing.axes(batch, *own, many=0) if batch else tracing.NOTE
         return tracing.every(field_steps(shape), *wanted)
     parts = {key: _node_steps(child, batches) for key, child in node.children.items()}
-    by_key = [tracing.item(key, part) for key, part in parts.items()]
+    if node.padding:
+        most = values_of(node).shape[0]
+        is_outside = tracing.call(lambda length: bool(outside(length, most).any()))
+        parts["length"] = tracing.every(parts["length"], is_outside)
+    by_key = [tracing.item(node.key(name), part) for name, part in parts.items()]
+    # A key that is not text may also arrive as its name.
+    by_key += [tracing.item(name, parts[name]) for name in node.keys or ()]
     by_place = [tracing.item(i, part, i) for i, part in enumerate(parts.values())]
     otherwise = tracing.if_instance(list, tracing.call(tracing.untraceable))  # an item for each env
     if node.is_tuple:
         otherwise = tracing.if_instance(tuple, tracing.LENGTH, *by_place, otherwise=otherwise)
-    return tracing.if_instance((dict, Mapping), tracing.LENGTH, *by_key, otherwise=otherwise)
+    return tracing.if_instance((dict, Mapping), tracing.KEY_COUNT, *by_key, otherwise=otherwise)
 
 
 def _batches(node: Node, value: Any, lead: Shape = ()) -> Iterator[Shape]:
     """The leading axes of each field whose own axes fit. The schema then holds all to one."""
-    if isinstance(value, list) and value:
+    is_array = isinstance(node, Field) or (node.padding and not isinstance(value, Mapping))
+    shape = (*lead, *getattr(value, "shape", ()))
+    if isinstance(value, (list, tuple) if is_array else list) and value:
         yield from _batches(node, value[0], (*lead, len(value)))
+    elif is_array and isinstance(node, Branch):
+        is_whole = node.padding == "text" or isinstance(value, list | tuple) or holds_objects(value)
+        yield (shape if is_whole else shape[: -len(values_of(node).shape)])[:MAX_BATCH_AXES]
     elif isinstance(node, Field):
-        shape = (*lead, *getattr(value, "shape", ()))
         for own in (node.shape, *(layout.shape for layout in node._layouts)):
             if 0 <= (cut := len(shape) - len(own)) <= MAX_BATCH_AXES and shape[cut:] == own:
                 yield shape[:cut]
+        if shape == lead and set(node.shape) == {1}:  # a number for each item
+            yield lead[:MAX_BATCH_AXES]
     elif isinstance(value, Mapping | tuple):
         parts = dict(zip(node.children, value, strict=False)) if isinstance(value, tuple) else value
-        for key, child in node.children.items():
-            if key in parts:
-                yield from _batches(child, parts[key], lead)
+        keys = keys_by_name(parts)
+        for name, child in node.children.items():
+            if name in keys:
+                yield from _batches(child, parts[keys[name]], lead)
 
 
 @functools.lru_cache(maxsize=256)

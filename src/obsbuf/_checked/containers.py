@@ -8,7 +8,7 @@ from obsbuf._checked.leaves import with_parts
 from obsbuf._checked.plain import kind_fault
 from obsbuf._checked.tracing import Kind, Step
 from obsbuf._checked.walk import Rule, Scope, Walk
-from obsbuf._contract.tree import join
+from obsbuf._contract.tree import join, keys_of
 from obsbuf._errors import StructureError, brief
 
 OLD_STEP = (
@@ -136,14 +136,14 @@ class Keyed(Container):
                 walk.faults.append(
                     StructureError(self._path(path, key), "a value", "no such key", fix)
                 )
-        for key in [key for key in value if key not in self._rules][:MAX_FAULTS]:
+        for key in [key for key in keys_of(value) if key not in self._rules][:MAX_FAULTS]:
             expected, found = f"only {brief(list(self._rules))}", f"the key {brief(key)}"
             fix = f"Remove it, or add it to {self._name}."
             walk.faults.append(StructureError(self._path(path, key), expected, found, fix))
 
     def trace_steps(self, scope: Scope) -> Step:
         items = [tracing.item(key, rule.trace_steps(scope)) for key, rule in self._rules.items()]
-        return tracing.if_instance(self.kinds, tracing.LENGTH, *items)
+        return tracing.if_instance(self.kinds, tracing.KEY_COUNT, *items)
 
 
 class Record(Container):

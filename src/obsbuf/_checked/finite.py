@@ -12,7 +12,7 @@ from obsbuf._checked.tracing import Step
 from obsbuf._checked.verdicts import is_compiling
 from obsbuf._checked.walk import Rule, Scope, Walk
 from obsbuf._contract.faults import first_of
-from obsbuf._device.tensors import is_tensor, to_host
+from obsbuf._device.tensors import is_tensor, to_host, widened
 from obsbuf._errors import DTypeError
 
 
@@ -20,7 +20,7 @@ class Finite(Rule):
     """No NaN or infinity anywhere in the value, whatever its annotation says."""
 
     def check(self, value: Any, path: str, walk: Walk) -> Any:
-        wrong = [(place, leaf) for place, leaf in leaves_of(value, path) if not _is_finite(leaf)]
+        wrong = [(place, leaf) for place, leaf in leaves_of(value, path) if not is_finite(leaf)]
         for place, leaf in wrong[:MAX_FAULTS]:
             values = to_host(_plain(leaf)) if is_tensor(leaf) else np.asarray(leaf)
             found = first_of(values, ~np.isfinite(values))[1]
@@ -32,11 +32,12 @@ class Finite(Rule):
         return tracing.call(_is_all_finite)
 
 
-def _is_finite(leaf: Any) -> bool:
+def is_finite(leaf: Any) -> bool:
     if isinstance(leaf, float | complex):
         return cmath.isfinite(leaf)
     if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype.kind not in "fc" or not np.count_nonzero(~np.isfinite(leaf))
+        is_float = leaf.dtype.kind in "fc" or widened(leaf.dtype)
+        return not is_float or not np.count_nonzero(~np.isfinite(leaf))
     if is_tensor(leaf) and (leaf.is_floating_point() or leaf.is_complex()) and not leaf.is_meta:
         return is_compiling() or bool(_plain(leaf).isfinite().all())
     return True
@@ -49,5 +50,5 @@ def _plain(tensor: Any) -> Any:
 
 def _is_all_finite(value: Any) -> bool:
     if isinstance(value, float | np.ndarray) and not holds_objects(value):  # the usual, quickly
-        return _is_finite(value)
-    return all(_is_finite(leaf) for _, leaf in leaves_of(value, ""))
+        return is_finite(value)
+    return all(is_finite(leaf) for _, leaf in leaves_of(value, ""))

@@ -51,7 +51,7 @@ class Number(Rule):
         is_flag = "bool" in str(getattr(value, "dtype", type(value)))
         is_number = isinstance(value, int | float | np.generic | np.ndarray) or is_tensor(value)
         is_alike = is_number and is_flag == (self._kind is bool)
-        if is_alike and walk.conform:
+        if walk.conform and (is_alike or (is_number and self._kind is bool)):
             with walk.noting(path):
                 return self._field.conform(value).item()
         elif not is_number:

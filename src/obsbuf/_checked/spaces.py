@@ -63,7 +63,14 @@ class Numbers(Rule):
 
     def check(self, value: Any, path: str, walk: Walk) -> Any:
         with walk.noting(path):
-            array = _read(value)
+            array = read_array(value, "")
+            is_number = not array.ndim and set(self._shape) == {1}
+            needs_cast = array.shape == self._shape and not self._takes(dtype_name(array))
+            if walk.conform and (is_number or needs_cast):
+                device = device_of(value) if is_tensor(value) else None
+                field = Field(self._shape, self._dtype, device=device)
+                result = with_remedies(field, self._remedies()).conform(value)
+                return result if device else result[()]
             if (shape := tuple(array.shape)) != self._shape:
                 raise ShapeError("", self._shape, shape, self._shape_fix(array))
             if not self._takes(found := dtype_name(array)):
@@ -103,7 +110,7 @@ class Exact(Numbers):
         if not walk.conform:
             return super().check(value, path, walk)
         with walk.noting(path):
-            array = _read(value)
+            array = read_array(value, "")
             if tuple(array.shape) == self._shape and self._takes(dtype_name(array)):
                 return value
             device = device_of(value) if is_tensor(value) else None
@@ -116,10 +123,6 @@ class Exact(Numbers):
 
     def _remedies(self) -> Remedies:
         return SPACE
-
-
-def _read(value: Any) -> Any:
-    return read_array(list(value) if isinstance(value, tuple) else value, "")
 
 
 @functools.lru_cache(maxsize=256)
@@ -137,7 +140,7 @@ class Bounds(Rule):
         self._range = range(int(low), int(high) + 1) if self._is_whole and not low.ndim else None
 
     def check(self, value: Any, path: str, walk: Walk) -> Any:
-        values = to_host(_read(value))
+        values = to_host(read_array(value, ""))
         if not (inside := self._inside(values)).all():
             index, found = first_of(values, ~inside)
             noun = "whole numbers" if self._is_whole and values.dtype.kind == "f" else "values"
@@ -152,7 +155,9 @@ class Bounds(Rule):
     def _holds(self, value: Any) -> bool:
         if self._range and isinstance(value, int | np.integer):
             return int(value) in self._range
-        inside = self._inside(value if type(value) is np.ndarray else to_host(_read(value)))
+        inside = self._inside(
+            value if type(value) is np.ndarray else to_host(read_array(value, ""))
+        )
         return bool(np.count_nonzero(inside) == inside.size)
 
     def _inside(self, values: Array) -> Any:

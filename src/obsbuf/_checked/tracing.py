@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
+from obsbuf._contract.tree import keys_of
+
 
 class Kind(enum.IntEnum):
     """In the order of Kind in _core/trace.c.
@@ -90,6 +92,10 @@ def first(name: str) -> Step:
 
 def size(name: str, plus: int = 0) -> Step:
     return Step(Kind.SIZE, sys.intern(name), plus)
+
+
+# The `len` of a TensorDict is that of its batch.
+KEY_COUNT = if_instance(dict, LENGTH, otherwise=call(lambda mapping: len(keys_of(mapping))))
 
 
 def untraceable(value: object) -> NoReturn:

@@ -53,7 +53,7 @@ def stop(connection: Connection) -> None:
             ray.kill(actor)
 
 
-def placement(size: int, shards: int, given: Mapping[str, Any]) -> dict[str, Any]:
+def placement(size: int, shards: int, given: Mapping[str, Any], advice: str = "") -> dict[str, Any]:
     """A shard asks for its memory and no CPU, so that it never keeps a collector from starting."""
     if kept := sorted({"max_concurrency", "max_task_retries", "lifetime", "name"} & set(given)):
         raise ValueError(f"actor_options: obsbuf sets {kept} itself. Leave them out.")
@@ -63,7 +63,8 @@ def placement(size: int, shards: int, given: Mapping[str, Any]) -> dict[str, Any
     if "memory" not in given and (fit := int(sum(each // size for each in free))) < shards:
         raise MemoryError(
             f"The cluster has room for {fit} of {shards} shards of {size / 1e9:,.2f} GB. Lower the "
-            'capacity or add nodes. To wait for an autoscaler, set "memory" in actor_options.'
+            f'capacity or add nodes.{advice} To wait for an autoscaler, set "memory" in '
+            "actor_options."
         )
     usual = {"num_cpus": 0, "memory": size, "scheduling_strategy": "SPREAD", "max_restarts": -1}
     return usual | dict(given)

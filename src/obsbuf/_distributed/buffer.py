@@ -24,6 +24,7 @@ from obsbuf._errors import brief, warn_unused
 from obsbuf._replay import saved
 from obsbuf._replay.adding import AddCall
 from obsbuf._replay.buffer import _AS_SAVED, ReplayBuffer
+from obsbuf._replay.image_advice import image_advice
 from obsbuf._replay.settings import Settings
 from obsbuf._steps.batch import Batch
 from obsbuf._steps.calls import SampleCalls
@@ -136,7 +137,8 @@ class ShardedReplayBuffer(AddCall, SampleCalls):
 
         counts = np.diff(first_envs(envs, shards)).tolist()
         buffers = [options | {"capacity": count * each, "num_envs": count} for count in counts]
-        placing = actors.placement(max(counts) * each * step_bytes, shards, actor_options or {})
+        size = max(counts) * each * step_bytes
+        placing = actors.placement(size, shards, actor_options or {}, image_advice(settings))
         connection = actors.start(buffers, placing, state, saves, timeout)
         self.__setstate__((connection, settings, sampler))
         self._learner.seed, self._learner.draws = state["seed"], state["draws"]

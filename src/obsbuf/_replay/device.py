@@ -28,6 +28,7 @@ from obsbuf._replay.device_columns import put, take
 from obsbuf._replay.device_draws import DeviceDraws
 from obsbuf._replay.device_lanes import DeviceLanes, last_writers
 from obsbuf._replay.device_masses import DeviceMasses
+from obsbuf._replay.image_advice import image_advice
 from obsbuf._replay.settings import Settings
 from obsbuf._replay.storage import ColumnReader, LaneState, Storage
 from obsbuf._steps.batch import Batch
@@ -57,8 +58,9 @@ class DeviceStorage(Storage):
         faults |= {f"update {path}": fault for path, fault in late.items()}
         faults |= {"index": bad_index("another"), "mass": bad_priority("another, in an update")}
         faults["priority"] = bad_priority("another, whose step was dropped", "priority")
+        advice = image_advice(settings, "For images on the host")
         # The counters are the steps refused in each lane.
-        self._memory = memory = DeviceMemory(device, faults, counters=settings.envs + 1)
+        self._memory = memory = DeviceMemory(device, faults, settings.envs + 1, advice)
 
         what = f"A buffer of {settings.envs * settings.capacity:,} steps"
         self._lanes = DeviceLanes(settings, memory, what)

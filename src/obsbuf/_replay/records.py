@@ -22,6 +22,7 @@ from obsbuf._memory.limits import (
 )
 from obsbuf._memory.packing import Spec
 from obsbuf._memory.private import private_block
+from obsbuf._replay.image_advice import image_advice
 from obsbuf._replay.settings import Settings
 from obsbuf._steps.declarations import adapter_capacity
 from obsbuf._steps.frames import frame_spec, pixel_bytes, stack_of
@@ -101,9 +102,9 @@ class Records:
         fix = "Lower the capacity, declare smaller fields, or use a disk with storage=Path(...)."
         fix = f"Lower {name}." if (name := adapter_capacity(plan.fields.values())) else fix
         if self.path is None:
-            require_memory(what, by_field, fix)
+            require_memory(what, by_field, fix + image_advice(settings))
         elif sum(by_field.values()) > (free := shutil.disk_usage(_folder(self.path)).free):
-            fix = "Lower the capacity, or choose another disk."
+            fix = "Lower the capacity, or choose another disk." + image_advice(settings)
             raise OSError(errno.ENOSPC, str(shortage(what, by_field, free, fix)))
 
     @property
@@ -133,6 +134,7 @@ class Records:
             room += native.untouched_bytes(memoryview(self.mapping)[: self._promised_bytes])
             if needed > room:
                 fix = "Lower the capacity, or use a disk with storage=Path(...)."
+                fix += image_advice(self._settings)
                 raise shortage(f"Extending by {steps:,} steps", {"steps": needed}, room, fix)
             self.store.lend(True)
         self._extendable = size + _GRANT_BYTES
@@ -144,6 +146,7 @@ class Records:
         grant = max(_GRANT_BYTES, 2 * self.store.allowance)
         if grant + _HEADROOM > (available := self._available()):
             fix = f"{outcome} {_LENT if self.store.lend(False) else reason}"
+            fix += image_advice(self._settings)
             raise shortage("The buffer", {"further steps": grant + _HEADROOM}, available, fix)
         self._granted += (
             grant := max(grant, int(min(self._granted // 4, _HEADROOM, available / 4)))

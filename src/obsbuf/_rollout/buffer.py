@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import numpy as np
 
 from obsbuf._arguments import autoreset_name, fixed_arguments, whole_number
+from obsbuf._contract.field import Field, replaced, with_remedies
+from obsbuf._contract.remedies import FIXED, Remedies
+from obsbuf._contract.schema import as_schema
 from obsbuf._device.names import resolve_device
-from obsbuf._errors import StructureError, brief
+from obsbuf._errors import ShapeError, StructureError, brief
 from obsbuf._memory.packing import Array
 from obsbuf._rollout.columns import RolloutColumns, RolloutSettings
 from obsbuf._rollout.device import DeviceRolloutColumns
@@ -18,6 +21,8 @@ from obsbuf._steps.declarations import FLAG, SCALAR, fraction, random_state, sto
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_REWARD = with_remedies(SCALAR, Remedies("reward="))
 
 
 @dataclass(slots=True, eq=False)
@@ -33,7 +38,7 @@ class RolloutBatch(Rows):
     value: "Tensor"
     log_prob: "Tensor"
     advantage: "Tensor"
-    """Not normalized."""
+    """Not normalized. Like `value` and `returns`, it has the axes of the reward."""
     returns: "Tensor"
     """The critic's target: `advantage + value`."""
     extras: Any = None
@@ -53,6 +58,7 @@ class RolloutBuffer:
         num_steps: Steps of each env.
         obs, action, extras: One env's value, as a schema, a field or a space.
         hidden: Likewise, the state that a recurrent policy takes in with `obs`.
+        reward: One field. If it has a shape, so do values, advantages and returns.
         num_envs: The leading axis of every argument of `add`.
         device: Where batches arrive, as tensors. With `None` they are NumPy arrays.
         storage: Where the steps live: `"cpu"` or a GPU.
@@ -70,6 +76,7 @@ class RolloutBuffer:
         *,
         obs: Any,
         action: Any,
+        reward: Any = _REWARD,
         extras: Any = None,
         hidden: Any = None,
         num_envs: int = 1,
@@ -82,9 +89,10 @@ class RolloutBuffer:
     ) -> None:
         optional = {"extras": extras, "hidden": hidden}
         self._optional = [name for name, part in optional.items() if part is not None]
-        declared = {"obs": obs, "action": action, "reward": SCALAR}
+        declared = {"obs": obs, "action": action, "reward": (reward := _reward_field(reward))}
         declared |= {"terminated": FLAG, "truncated": FLAG}
-        declared |= {"value": SCALAR, "log_prob": SCALAR, "final_value": SCALAR}
+        value = with_remedies(Field(reward.shape, "float32"), FIXED)
+        declared |= {"value": value, "log_prob": SCALAR, "final_value": value}
         declared |= {name: optional[name] for name in self._optional}
         self._settings = settings = RolloutSettings(
             parts={name: storable(name, part) for name, part in declared.items()},
@@ -293,6 +301,17 @@ class RolloutBuffer:
 
     def __repr__(self) -> str:
         return f"<RolloutBuffer for {self.num_steps:,} steps of each of {self.num_envs} envs>"
+
+
+def _reward_field(declaration: Any) -> Field:
+    """Advantages are computed in float32, so that is what a reward is conformed to."""
+    field = as_schema(declaration)._tree
+    if not isinstance(field, Field):
+        fix = 'Stack its components into one field, such as Field("2", "float32").'
+        raise StructureError("reward", "one field", brief(declaration), fix)
+    if not all(field.shape):
+        raise ShapeError("reward", "at least one component", field.shape, "Check the sizes.")
+    return with_remedies(replaced(field, dtype="float32"), field._remedies._replace(dtype=""))
 
 
 def _paths(read: Any) -> tuple[str, ...]:

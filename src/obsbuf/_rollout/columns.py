@@ -20,13 +20,12 @@ from obsbuf._device.tensors import to_host
 from obsbuf._errors import StructureError
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._steps.columns import select
-from obsbuf._steps.declarations import FLAG, SCALAR, storable
+from obsbuf._steps.declarations import FLAG, storable
 
-LAST_VALUE = Plan(Branch({"last_value": storable("last_value", SCALAR)}, is_tuple=True))
 KEEP = Plan(Branch({"keep": storable("keep", FLAG)}, is_tuple=True))
 GAE_INPUTS = ("reward", "value", "final_value", "terminated", "truncated", "mask")
 _ONLY_FOR_GAE = ("reward", "terminated", "truncated", "final_value")
-_ESTIMATES = {"advantage": SCALAR, "returns": SCALAR}
+_ESTIMATES = ("advantage", "returns")
 _MARKS = {"first": FLAG, "mask": FLAG}  # known a step ahead, so they have one more
 
 
@@ -54,10 +53,13 @@ class RolloutColumns(ABC):
     def __init__(self, settings: RolloutSettings) -> None:
         self.settings, parts = settings, settings.parts
         self.plan = Plan(Branch(parts, is_tuple=True))
+        value = self.plan.fields["value"]
+        self.last_value_plan = Plan(Branch({"last_value": value}, is_tuple=True))
+        estimates = dict.fromkeys(_ESTIMATES, value)
         self.steps = 0
         self.is_finished = False
         self.serial = 1  # of the rollout
-        of_steps = {name: parts[name] for name in parts if name not in _ONLY_FOR_GAE} | _ESTIMATES
+        of_steps = {name: parts[name] for name in parts if name not in _ONLY_FOR_GAE} | estimates
         self._readable = of_steps | _MARKS
         self._layouts = {1: _minibatch_layout(of_steps), 2: _minibatch_layout(self._readable)}
         self._selected = functools.lru_cache(16)(functools.partial(_selection, self._readable))
@@ -67,9 +69,9 @@ class RolloutColumns(ABC):
 
         specs = {
             path: Spec((settings.steps + (path in _MARKS), settings.lanes, *f.shape), f.dtype)
-            for path, f in (self.plan.fields | _ESTIMATES | _MARKS).items()
+            for path, f in (self.plan.fields | estimates | _MARKS).items()
         }
-        specs["zeros"] = Spec((1, settings.lanes), SCALAR.dtype)
+        specs["zeros"] = Spec((1, settings.lanes, *value.shape), value.dtype)
         self.nbytes = sum(spec.nbytes for spec in specs.values())
         what = f"A rollout of {settings.steps * settings.lanes:,} steps"
         self.columns = dict(zip(specs, self._allocate(what, specs), strict=True))

@@ -19,7 +19,6 @@ from obsbuf._device.transfer import upload
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._rollout.columns import (
     KEEP,
-    LAST_VALUE,
     BatchLayout,
     RolloutColumns,
     RolloutSettings,
@@ -86,7 +85,7 @@ class DeviceRolloutColumns(RolloutColumns):
 
     def _conform_last(self, last_value: Any) -> Any:
         lanes, devices = (self.settings.lanes,), [self._memory.device]
-        (leaf,), checks = place(LAST_VALUE, (last_value,), lanes, devices, copy=False)
+        (leaf,), checks = place(self.last_value_plan, (last_value,), lanes, devices, copy=False)
         self._spoil(self._memory.any_failed(checks))
         return leaf
 
@@ -97,7 +96,9 @@ class DeviceRolloutColumns(RolloutColumns):
     def _estimate(self, inputs: list[Any], last_value: Any, gamma: float, decay: float) -> None:
         import torch
 
-        reward, value, final_value, terminated, truncated, mask = inputs
+        reward, value, final_value, *flags = inputs
+        components = (None,) * (reward.ndim - 2)  # which share their row's flags
+        terminated, truncated, mask = (f[(..., *components)] if components else f for f in flags)
         next_value = torch.cat([value[1:], last_value[None]])
         next_value = final_value.where(truncated, next_value).masked_fill_(terminated, 0)
         advantage = reward + gamma * next_value - value

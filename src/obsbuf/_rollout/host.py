@@ -14,7 +14,6 @@ from obsbuf._memory.packing import Array, Packing, Shape, Spec
 from obsbuf._memory.private import lose_when_dropped, private_block
 from obsbuf._rollout.columns import (
     KEEP,
-    LAST_VALUE,
     BatchLayout,
     RolloutColumns,
     RolloutSettings,
@@ -84,7 +83,7 @@ class HostRolloutColumns(RolloutColumns):
         return keep
 
     def _conform_last(self, last_value: Any) -> Any:
-        return LAST_VALUE.conform((last_value,), (self.settings.lanes,))[0]
+        return self.last_value_plan.conform((last_value,), (self.settings.lanes,))[0]
 
     def _estimate(self, inputs: list[Any], last_value: Any, gamma: float, decay: float) -> None:
         outputs = [self.columns[name][: self.steps] for name in ("advantage", "returns")]
@@ -106,7 +105,7 @@ class HostRolloutColumns(RolloutColumns):
     def _look_for_reset_rows(self, suspects: int) -> None:
         """Gymnasium gives them no reward, which tells only where the other rows have one."""
         kept = self.columns["mask"][1 : self.steps]
-        rewarded = self.columns["reward"][1 : self.steps][kept] != 0
+        rewarded = self._is_rewarded()[1:][kept]
         after_end = rewarded[self._follows_an_end()[kept]]
         if after_end.any():
             self._suspects = None
@@ -114,10 +113,14 @@ class HostRolloutColumns(RolloutColumns):
             self._suspect(suspects + after_end.size, _RESET_ROWS)
 
     def _look_for_real_rows(self, suspects: int) -> None:
-        reward, mask = (self.columns[name][: self.steps] for name in ("reward", "mask"))
+        reward, mask = self._is_rewarded(), self.columns["mask"][: self.steps]
         # The mask does not tell a reset row from one that the caller dropped.
         left_out = reward[1:][self._follows_an_end()] if self.was_given_keep else reward[~mask]
         self._suspect(suspects + len(left_out) if left_out.all() else 0, _REAL_ROWS)
+
+    def _is_rewarded(self) -> Any:
+        nonzero = self.columns["reward"][: self.steps] != 0
+        return nonzero.any(tuple(range(2, nonzero.ndim))) if nonzero.ndim > 2 else nonzero
 
     def _follows_an_end(self) -> Any:
         """For each step but the first."""

@@ -38,11 +38,14 @@ class DeviceMemory:
     A check that depends on values adds to a tally on the device. The tallies travel to the host
     behind the work, and `report` raises `faults[cause]` for each that has grown. `counters` more
     numbers travel with them, for the owner to add to and to read back from `known_counters`.
+    `advice` ends the message of a `MemoryError`.
     """
 
-    def __init__(self, device: str, faults: Mapping[str, ContractError], counters: int = 0) -> None:
+    def __init__(
+        self, device: str, faults: Mapping[str, ContractError], counters: int = 0, advice: str = ""
+    ) -> None:
         self.device, self.gpu = device, gpu_for(device)
-        self._faults = faults
+        self._faults, self._advice = faults, advice
         self._numbers = {cause: number for number, cause in enumerate(faults)}
         self._using = threading.RLock()
         self._tensors: list[Any] = []
@@ -69,7 +72,7 @@ class DeviceMemory:
                 self._tensors += [tensor.zero_() for tensor in tensors]
         except torch.OutOfMemoryError:
             sizes = {name: spec.nbytes for name, spec in specs.items()}
-            fix = 'Store fewer steps, or use storage="cpu".'
+            fix = f'Store fewer steps, or use storage="cpu".{self._advice}'
             raise shortage(f"{what} on {self.device}", sizes, None, fix) from None
         self._note_use()
         return tensors
