@@ -68,8 +68,14 @@ nav:
       - recipes.md
       - rollout-buffer.md
       - saving.md
+  - Datasets:
       - demos.md
       - demo-formats.md
+      - lerobot.md
+      - lerobot-export.md
+      - array-formats.md
+      - mappings.md
+      - recorder.md
   - Scale up: [devices.md, processes.md, signals.md, ray.md]
   - Frameworks:
       - sb3.md

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.demos.files import dataset
 from tests.support import ROOT
 
 
@@ -27,3 +28,20 @@ def test_bit_flipping_is_learned_with_hindsight_and_not_without():
 
     assert best_percentage() > 80
     assert best_percentage("--no-hindsight") < 5
+
+
+@pytest.mark.slow
+def test_pusht_is_learned_from_zarr_and_from_lerobot_with_the_same_batches():
+    def lines(*options):
+        command = [sys.executable, ROOT / "examples/pusht.py", dataset("zarr/pusht_x356.zarr")]
+        command += ["--steps", "120", *options]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=85)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.splitlines()
+
+    (zarr, *training), (lerobot, *again) = lines(), lines("--lerobot")
+    assert "zarr episodes" in zarr
+    assert "lerobot episodes" in lerobot
+    assert training == again
+    first, *_, last = map(float, re.findall(r"error +([\d.]+)", "".join(training)))
+    assert last < 0.7 * first
