@@ -112,6 +112,14 @@ class Kept:
         self._values: dict[tuple[Member, Hashable], list[Any]] = {}
         self._sizes: dict[int, tuple[tuple[Member, Hashable], int]] = {}  # by id, oldest first
         self._bytes = 0
+        self._streams: tuple[Member | None, int, dict[Any, Any]] = None, 0, {}
+
+    def streams(self, file: Member, part: int) -> dict[Any, Any]:
+        """For readers that are too large to count: those of one part of one file stay."""
+        with self._lock:
+            if self._streams[:2] != (file, part):
+                self._streams = file, part, {}
+            return self._streams[2]
 
     def take(
         self, file: Member, key: Hashable, rank: Callable[[Any], float] = lambda value: 0
@@ -135,6 +143,8 @@ class Kept:
             for number, ((file, _), _) in list(self._sizes.items()):
                 if file.folder is folder:
                     self._remove(number)
+            if self._streams[0] and self._streams[0].folder is folder:
+                self._streams = None, 0, {}
 
     def _remove(self, number: int) -> Any:
         key, size = self._sizes.pop(number)

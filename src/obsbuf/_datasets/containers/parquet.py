@@ -232,20 +232,18 @@ class ParquetFile(TableFile):
                 yield block[max(first - number * size, 0) : last - number * size]
 
     def _block(self, leaf: Leaf, group: int, number: int, size: int) -> Array:
-        places = _places_of(os.getpid())
-        with places.lock:  # a page may be very large, so one is inflated at a time
+        with _lock_of(os.getpid()):  # a page may be very large, so one is inflated at a time
             block = kept().take(self.file, (leaf.path, group, number))
             if block is None:
-                return self._inflate(places, leaf, group, number, size)
+                return self._inflate(leaf, group, number, size)
             self._keep(block, leaf, group, number)
             return block  # type: ignore[no-any-return]
 
-    def _inflate(self, places: "_Places", leaf: Leaf, group: int, number: int, size: int) -> Array:
+    def _inflate(self, leaf: Leaf, group: int, number: int, size: int) -> Array:
         rows = self._starts[group + 1] - self._starts[group]
-        if rows > size and places.group != (self.file, group):
-            places.group, places.by_path = (self.file, group), {}
+        streams = kept().streams(self.file, group) if rows > size else {}
         with self._reader() as reader:
-            at, arrays = places.by_path.pop(leaf.path, (0, None)) if rows > size else (0, None)
+            at, arrays = streams.pop(leaf.path, (0, None))
             if arrays is None or at > number:
                 own = reader if rows <= size else _open(self.file, reader.metadata)
                 at, arrays = 0, _batches(own, group, leaf.path, size)
@@ -256,7 +254,7 @@ class ParquetFile(TableFile):
                     kept().take(self.file, (leaf.path, group, at))
                     self._keep(block := self._values(leaf, array), leaf, group, at)
         if (number + 1) * size < rows:
-            places.by_path[leaf.path] = number + 1, arrays
+            streams[leaf.path] = number + 1, arrays
         return block
 
     def _keep(self, block: Array, leaf: Leaf, group: int, number: int) -> None:
@@ -272,16 +270,7 @@ class ParquetFile(TableFile):
         kept().put(self.file, "reader", reader, size)
 
 
-class _Places:
-    """For each column of one row group, the number of the next block, and the blocks to come."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.group: tuple[Member, int] | None = None
-        self.by_path: dict[Path, tuple[int, Any]] = {}
-
-
-_places_of = functools.cache(lambda pid: _Places())
+_lock_of = functools.cache(lambda pid: threading.Lock())
 
 
 @functools.lru_cache(64)

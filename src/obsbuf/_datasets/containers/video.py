@@ -104,9 +104,11 @@ class _Decoder:
     def __init__(self, video: Video) -> None:
         self._video, self._container = video, _open(video.file)
         self._stream = stream = self._container.streams.video[0]
-        self._codec = stream.codec_context
-        self._codec.thread_count = 1  # runs are decoded side by side, and a fork has no threads
-        self._codec.options = {"err_detect": "explode", "max_pixels": str(MAX_ITEM_BYTES)}
+        codec = stream.codec_context
+        codec.thread_count = 1  # runs are decoded side by side, and a fork has no threads
+        # H.264 marks damaged frames, and would also stop at the harmless faults after a seek.
+        on_damage = "0" if codec.name == "h264" else "explode"
+        codec.options = {"err_detect": on_damage, "max_pixels": str(MAX_ITEM_BYTES)}
         self._origin, self._ticks = stream.start_time or 0, 1 / (video.rate * stream.time_base)
         self._frames: Iterator[Any] = iter(())
         self._frame: Any = None
@@ -158,12 +160,15 @@ class _Decoder:
             self._video.keyframe_gap = round(self._place - self._keyframe) + 1
 
 
-def _open(file: Member) -> Any:
+def _open(file: Member, options: dict[str, str] = _NO_PROBING) -> Any:
     """As MP4 alone: other formats, such as playlists, can name any file or address."""
-    container = av.open(file.path, format="mp4", options=_NO_PROBING, metadata_errors="replace")
+    container = av.open(file.path, format="mp4", options=options, metadata_errors="replace")
     if not container.streams.video or container.streams.video[0].codec_context is None:
         container.close()
-        raise file.error("holds no video that PyAV can decode.")
+        raise file.unreadable("an MP4 video", "it has no stream that PyAV can decode")
+    if options is _NO_PROBING and not container.streams.video[0].codec_context.height:
+        container.close()  # MPEG-4 Part 2 has the size only in its frames
+        return _open(file, {"max_pixels": str(MAX_ITEM_BYTES)})
     return container
 
 
