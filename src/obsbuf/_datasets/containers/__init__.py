@@ -40,7 +40,15 @@ def is_container_name(name: str) -> bool:
 
 
 def is_container_folder(path: Path) -> bool:
-    return _marked(path) is not None
+    """A Zarr store counts by its name too, so that one that lost its hidden files is told so."""
+    return path.suffix.lower() == ".zarr" or _marked(path) is not None
+
+
+def containers_among(paths: list[Path]) -> list[list[Path]]:
+    """Those of each kind that occurs, first those that are known by their names."""
+    kinds = {path: _named(path.name) or _marked(path) for path in paths if path.name[0] != "."}
+    groups = filter(None, ([path for path in kinds if kinds[path] is kind] for kind in _KINDS))
+    return sorted(groups, key=lambda group: not any(_named(path.name) for path in group))
 
 
 def _named(name: str) -> _Kind | None:

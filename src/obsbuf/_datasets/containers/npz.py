@@ -22,7 +22,7 @@ from obsbuf._datasets.containers.base import (
     place,
 )
 from obsbuf._datasets.containers.ranges import File
-from obsbuf._datasets.containers.zips import Member, entries
+from obsbuf._datasets.containers.zips import ZipMember, entries
 from obsbuf._datasets.errors import DemoError, shown
 from obsbuf._memory.limits import in_units
 from obsbuf._memory.packing import Array, Shape
@@ -39,13 +39,13 @@ class NpzFile(Container):
             key, node = sys.intern(name.removesuffix(".npy")), NonColumn("not an array")
             try:
                 if key != name:
-                    node = self._entry(key, Member(file, name, entry, self._handles))
+                    node = self._entry(key, ZipMember(file, name, entry, self._handles))
                 place(root, key, node)
             except DemoError as error:
                 place(root, key, DemoError(*error.args))
         return root
 
-    def _entry(self, name: str, member: Member) -> Any:
+    def _entry(self, name: str, member: ZipMember) -> Any:
         try:
             header = _header(member)
         except DemoError:
@@ -75,7 +75,7 @@ class _Header(NamedTuple):
     is_fortran: bool
 
 
-def _header(member: Member) -> _Header:
+def _header(member: ZipMember) -> _Header:
     head = member.head(128)
     lead = struct.Struct("<6s2xH" if head[6] == 1 else "<6s2xI")
     mark, length = lead.unpack_from(head)
@@ -94,7 +94,7 @@ def _parsed(text: bytes, size: int) -> _Header:
     return _Header(size, shape, dtype, bool(header["fortran_order"]) and len(shape) > 1)
 
 
-def _whole(member: Member, header: _Header) -> Array:
+def _whole(member: ZipMember, header: _Header) -> Array:
     values = np.frombuffer(member.read(header.size, member.size), header.dtype)
     return values.reshape(header.shape, order="F" if header.is_fortran else "C")
 
@@ -102,7 +102,7 @@ def _whole(member: Member, header: _Header) -> Array:
 class _NpyColumn(StoredColumn):
     __slots__ = ("_file", "_header", "_member")
 
-    def __init__(self, file: Container, name: str, member: Member, header: _Header) -> None:
+    def __init__(self, file: Container, name: str, member: ZipMember, header: _Header) -> None:
         super().__init__(header.shape[0], item_of(header.shape, header.dtype))
         self._file, self._member, self._header = file, member, header
         self._folder, self._key = "", name

@@ -85,7 +85,7 @@ def _widened(extra: bytes, *numbers: int) -> list[int]:
     return [next(wide) if number == _WIDE else number for number in numbers]
 
 
-class Member:
+class ZipMember:
     """Its checksum is compared once it has been read from start to end."""
 
     __slots__ = ("_checked", "_entry", "_file", "_handles", "_name", "_start", "size")
@@ -136,7 +136,7 @@ class Member:
         while not (mark := marks.get((key, first))) and first:
             first -= 1
         if mark:
-            inflater, used, crc = mark[0].copy(), *mark[1:]
+            inflater, used, crc = mark[0].copy(), mark[1], mark[2]
         else:  # only zlib's can be copied
             inflater, used, crc = (zlib if count > 1 else fast).decompressobj(-15), 0, 0
         for after in range(first + 1, number + 2):

@@ -165,5 +165,10 @@ def _add_file(
         if role_of(path) != "obs":
             columns[path] = column.part(1, rows)
     into.result.episodes.append(LazyEpisode(into.file, into.file, columns))
-    if (match := name.fullmatch(root.container.path.stem)) and int(match[1]) != rows - uncounted:
+    if not (match := name.fullmatch(root.container.path.stem)):
+        fix = "if they are real, pass a mapping"
+        into.note(
+            f"the zeros in row 0 of action and reward are taken for dummies; {fix}", into.file
+        )
+    elif int(match[1]) != rows - uncounted:
         into.note("the length in the file's name is not that of its arrays", into.file)

@@ -8,6 +8,7 @@ import numpy as np
 
 from obsbuf._datasets.columns import Column, Derived
 from obsbuf._datasets.containers.base import Group
+from obsbuf._datasets.containers.zarr import MISSING
 from obsbuf._datasets.errors import listed, shown
 from obsbuf._datasets.layouts.builder import Builder
 from obsbuf._datasets.layouts.ends import common_rows, spans_between
@@ -29,6 +30,10 @@ def read(root: Group, into: Builder) -> None:
     store, obs, ends = root.container, dict(root["data"]), root.find("meta/episode_ends")
     if not isinstance(ends, Column):
         raise store.error("meta/episode_ends is not an array of numbers.")
+    if ends.rows and any(
+        name.startswith("meta/episode_ends ") for name in store.doubts.get(MISSING, ())
+    ):
+        raise store.error("a chunk of meta/episode_ends is missing. Copy the store again.")
     into.result.metadata = root.attributes() | root["meta"].attributes()
     if others := [f"meta/{key}" for key in root["meta"] if key != "episode_ends"]:
         into.note("left out, as it has no row for each step", *others)

@@ -21,12 +21,12 @@ _CHUNK_CACHE = 1 << 19  # for each open dataset
 _METADATA_CACHE = 1 << 20  # for each open file; it takes many times that in memory
 _LOOKALIKES = {
     b"\x1f\x8b": "a gzip archive: unpack it",
-    b"PK\x03\x04": "a zip archive, such as .npz",
-    b"\x93NUMPY": "a NumPy array",
-    b"PAR1": "a Parquet file",
+    b"PK\x03\x04": "a zip archive: if it is npz or Zarr, end its name with .npz or .zarr.zip",
+    b"\x93NUMPY": "one NumPy array: save the arrays together, with np.savez",
+    b"PAR1": "a Parquet file: name the folder of its LeRobot or Minari dataset",
     b"\x80": "perhaps a pickle, which is never loaded",
     b"<": "perhaps a web page: download it again",
-    b"{": "perhaps JSON: name the HDF5 file beside it",
+    b"{": "perhaps JSON: name the HDF5 file beside it, or its dataset's folder",
 }
 
 
@@ -78,6 +78,8 @@ def _why_not(path: Path, error: Exception) -> str:
         return f"is truncated: it has {int(sizes[1]):,} of {int(sizes[2]):,} bytes. Copy it again."
     if "signature not found" not in str(error):
         return _damage(error)
+    if ".tfrecord" in path.name:
+        return "is one shard of a TensorFlow dataset. Name its folder, which has features.json."
     kind = next((f" (it is {k})" for magic, k in _LOOKALIKES.items() if head.startswith(magic)), "")
     return f"is not an HDF5 file{kind if head else ' (it is empty)'}."
 

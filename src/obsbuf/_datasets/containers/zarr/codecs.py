@@ -57,12 +57,12 @@ def without_crc32c(data: bytes) -> bytes:
 
 def strings(data: Array, count: int) -> Array:
     """The items of a chunk whose codec is one of the `vlen` kind."""
-    if struct.unpack_from("<I", data)[0] != count or 4 * count > len(data):
+    if struct.unpack_from("<I", data.data)[0] != count or 4 * count > len(data):
         raise ValueError("it has another number of items")
     items, stop = np.empty(count, object), 4
     for i in range(count):
         start = stop + 4
-        stop = start + struct.unpack_from("<I", data, stop)[0]
+        stop = start + struct.unpack_from("<I", data.data, stop)[0]
         items[i] = data[start:stop]
     if stop != len(data):
         raise ValueError("its items have other lengths")

@@ -15,7 +15,7 @@ from obsbuf._datasets.containers.ranges import Cache, File
 from obsbuf._datasets.containers.zarr.codecs import blosc_part, strings, without_crc32c
 from obsbuf._datasets.containers.zarr.keys import Keys
 from obsbuf._datasets.containers.zarr.metadata import Metadata
-from obsbuf._datasets.containers.zips import Member
+from obsbuf._datasets.containers.zips import ZipMember
 from obsbuf._datasets.errors import DemoError, shown
 from obsbuf._datasets.frames import assign
 from obsbuf._datasets.pool import run_in_parallel
@@ -31,7 +31,7 @@ _LARGE_CHUNK = 1 << 23  # too large to decode several at once
 _WORTH_THREADS = 1 << 13
 _ONE_AT_A_TIME = fork_safe_lock()
 _LEFT_OUT = 2**64 - 1  # in the index of a shard
-_Span = tuple[File | Member, int, int]  # where a chunk's bytes start and stop
+_Span = tuple[File | ZipMember, int, int]  # where a chunk's bytes start and stop
 
 
 class ZarrColumn(StoredColumn):
@@ -76,7 +76,7 @@ class ZarrColumn(StoredColumn):
         grid = [-(-whole // part) for whole, part in zip(array.shape, array.files, strict=True)]
         size = math.prod(map(min, array.files, array.shape)) * array.dtype.itemsize
         for start in range(0, total := math.prod(grid), 4096):
-            numbers, places = np.arange(start, min(start + 4096, total)), []
+            numbers, places = np.arange(start, min(start + 4096, total)), list[Any]()
             for side in reversed(grid):
                 numbers, place = np.divmod(numbers, min(side, 1 << 62))
                 places.insert(0, place.tolist())
@@ -85,10 +85,11 @@ class ZarrColumn(StoredColumn):
             missing = np.flatnonzero(~self._keys.has([self._prefix + name for name in names]))
             if len(missing):
                 count, first = count + len(missing), first or names[missing[0]]
-            if count > _MAX_MISSING_FILES or count * size > _MAX_MISSING_BYTES:
+            least = max(count, total - self._keys.count)  # so that a vast shape is refused at once
+            if least > _MAX_MISSING_FILES or least * size > _MAX_MISSING_BYTES:
                 most = f"{in_units(_MAX_MISSING_BYTES)} or {_MAX_MISSING_FILES:,} chunks"
                 found = f"has a missing part that is too large: the limit is {most}"
-                raise DemoError(f"of shape {array.shape} {found}.")
+                raise DemoError(f"of shape {array.shape} {found}. Copy the store again.")
         kind = "shards" if array.index else "chunks"
         return first and f"{count:,} of {total:,} {kind}, first {first}, read as {self._fill}"
 
@@ -171,9 +172,10 @@ class ZarrColumn(StoredColumn):
             return np.frombuffer(data, array.dtype).reshape(len(rows), *array.chunks[1:])
 
     def _chunk(self, place: Shape) -> Array | None:
-        array, chunk = self._array, self._cache.get((self, place))
+        array = self._array
+        chunk: Array | None = self._cache.get((self, place))
         if chunk is not None:
-            return chunk  # type: ignore[no-any-return]
+            return chunk
         with self._decoding(place):
             if not (span := self._span(place)):
                 return None
@@ -196,7 +198,7 @@ class ZarrColumn(StoredColumn):
             self._cache.put((self, place), chunk, len(data) + is_varying * 120 * chunk.size)
         return chunk
 
-    def _file(self, place: Shape) -> File | Member | None:
+    def _file(self, place: Shape) -> File | ZipMember | None:
         name = self._array.file_name(tuple(map(int.__floordiv__, place, self._inside)))
         return self._keys.get(self._prefix + name)
 

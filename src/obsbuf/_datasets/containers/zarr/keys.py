@@ -12,7 +12,7 @@ import numpy as np
 from obsbuf._contract.tree import join
 from obsbuf._datasets.containers.base import Handles, member
 from obsbuf._datasets.containers.ranges import File
-from obsbuf._datasets.containers.zips import Entry, Member, entries
+from obsbuf._datasets.containers.zips import Entry, ZipMember, entries
 from obsbuf._datasets.errors import DemoError, shown
 from obsbuf._memory.packing import Array
 
@@ -44,20 +44,21 @@ class Keys:
         self._order = np.argsort(hashes, kind="stable")
         self._hashes = np.asarray(hashes)[self._order]
         self._entries = np.asarray(numbers).reshape(-1, len(Entry._fields) if self._zip else 2)
-        self.stamp = (len(hashes), *self._entries.sum(0).tolist())
+        self.count = len(hashes)
+        self.stamp = (self.count, *self._entries.sum(0).tolist())
 
     def has(self, names: list[str]) -> Array:
         hashes = np.array([hash(name) for name in names], np.int64)
         found: Array = self._hashes[self._hashes.searchsorted(hashes, "right") - 1] == hashes
         return found
 
-    def get(self, name: str) -> File | Member | None:
+    def get(self, name: str) -> File | ZipMember | None:
         at = int(self._hashes.searchsorted(hash(name), "right")) - 1
         if at < 0 or self._hashes[at] != hash(name):
             return None
         numbers = self._entries[self._order[at]].tolist()
         if self._zip:
-            return Member(self._zip, name, Entry(*numbers), self._handles)
+            return ZipMember(self._zip, name, Entry(*numbers), self._handles)
         return File(f"{self._path}/{name}", *numbers)
 
 

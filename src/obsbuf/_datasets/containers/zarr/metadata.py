@@ -118,7 +118,8 @@ def _version_3(document: dict[str, Any]) -> Metadata:
             raise ValueError(f"{brief(order)} is no order of the axes")
         axes = tuple(axes[axis] for axis in order)
     for _, options in (codec for codec in codecs if codec[0] == "bytes"):
-        dtype = dtype.newbyteorder({"little": "<", "big": ">"}[options.get("endian", "little")])
+        is_big = {"little": False, "big": True}[options.get("endian", "little")]
+        dtype = dtype.newbyteorder(">" if is_big else "<")
     codecs = [codec for codec in codecs if codec[0] != "bytes"]
     name, options = _named(document["chunk_key_encoding"])
     start, separator = {"default": (("c",), "/"), "v2": ((), ".")}[name]
