@@ -16,14 +16,21 @@ from obsbuf._datasets.errors import shown
 from obsbuf._datasets.options import Options
 from obsbuf._errors import printable
 
-_Format = StrEnum("_Format", "obsbuf robomimic minari")
+_Format = StrEnum("_Format", "obsbuf robomimic minari lerobot")
 
 
 @with_demo_options
 def convert(
     inputs: Annotated[list[Path], typer.Argument(help="Files or folders.", metavar="IN...")],
-    out: Annotated[Path, typer.Argument(help="A file, or for Minari a folder.", metavar="OUT")],
+    out: Annotated[Path, typer.Argument(help="A file, or a dataset's folder.", metavar="OUT")],
     to: Annotated[_Format, typer.Option(help="The format to write.")] = _Format.obsbuf,
+    fps: Annotated[float | None, typer.Option(help="For LeRobot: steps per second.")] = None,
+    task: Annotated[
+        str | None, typer.Option(help="For LeRobot: the task of episodes that have none.")
+    ] = None,
+    lossless: Annotated[
+        bool, typer.Option("--lossless", help="For LeRobot: PNG images, not lossy video.")
+    ] = False,
     compression: Annotated[int, typer.Option(min=0, max=9, help="The gzip level.")] = 1,
     force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
     *,
@@ -40,6 +47,7 @@ def convert(
 
     try:
         settings: Any = {"to": to.value, "compression": compression, "force": force, **options}
+        settings |= {"fps": fps, "task": task, "lossless": lossless}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Ignored: |obsbuf: ")  # the result has them too
             result = convert_files(inputs, out, progress=show, **settings)

@@ -1,6 +1,8 @@
 """Draws a file's frames, so that a scrambled layout or exchanged colours are seen at once."""
 
+import contextlib
 import io
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,15 +17,16 @@ from obsbuf._datasets.columns import ReadAhead
 from obsbuf._datasets.errors import DemoError, shown
 from obsbuf._datasets.frames import channel_axis
 from obsbuf._datasets.lazy_episode import LazyEpisode
+from obsbuf._datasets.mp4 import Mp4Writer, is_fps
 from obsbuf._files.atomic import replacing
-from obsbuf._memory.packing import Array, Spec
+from obsbuf._memory.packing import Array, Spec, round_up
 
 _SHEETS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
-_VIDEOS = {".gif": "GIF", ".webp": "WEBP", ".png": "PNG", ".apng": "PNG"}
+_VIDEOS = {".mp4": "MP4", ".gif": "GIF", ".webp": "WEBP", ".png": "PNG", ".apng": "PNG"}
 _COLUMNS, _EPISODES, _MOST_VIEWS = 8, 4, 16
 _LEAST_SIDE, _MOST_SIDE, _LABEL = 96, 320, 14
 _VIDEO_PIXELS = 1 << 25  # Pillow holds every frame until it writes
-_FRAME_MS = 50
+_FRAME_MS, _KEYFRAME_EVERY = 50, 20
 
 
 def sheet(collection: Collection, path: Path, episode: int | None) -> None:
@@ -44,17 +47,23 @@ def sheet(collection: Collection, path: Path, episode: int | None) -> None:
 
 
 def video(collection: Collection, path: Path, episode: int | None) -> None:
-    """One episode, its cameras side by side. A long one loses frames evenly."""
+    """One episode, its cameras side by side. But for MP4, a long one loses frames evenly."""
     kind, cameras = _kind(path, _VIDEOS), _cameras(collection)
     first = next(i for i, each in enumerate(collection.episodes) if each.rows("obs"))
     chosen = _pick(collection, first if episode is None else episode)
     pixels = sum(math.prod(view.size) for view in next(_views(chosen, cameras, [0])).values())
-    rows = _evenly(chosen.rows("obs"), max(2, _VIDEO_PIXELS // pixels))
-    head, *rest = (
+    count = chosen.rows("obs")
+    rows = _evenly(count, count if kind == "MP4" else max(2, _VIDEO_PIXELS // pixels))
+    images = (
         _labelled(_beside(list(views.values())), f"{row}  {chosen.name}")
         for row, views in zip(rows, _views(chosen, cameras, rows), strict=True)
     )
-    _save(path, head, kind, save_all=True, append_images=rest, duration=_FRAME_MS, loop=0)
+    if kind == "MP4":
+        fps = collection.metadata.get("fps")
+        _save_mp4(path, images, float(fps) if is_fps(fps) else 1000 / _FRAME_MS)
+    else:
+        head, *rest = images
+        _save(path, head, kind, save_all=True, append_images=rest, duration=_FRAME_MS, loop=0)
 
 
 def _kind(path: Path, kinds: dict[str, str]) -> str:
@@ -144,5 +153,20 @@ def _labelled(image: Image.Image, text: str) -> Image.Image:
 
 def _save(path: Path, image: Image.Image, kind: str, **options: Any) -> None:
     image.save(data := io.BytesIO(), kind, **options)
+    _write(path, data)
+
+
+def _save_mp4(path: Path, images: Iterator[Image.Image], fps: float) -> None:
+    head = next(images)
+    width, height = (round_up(side, 2) for side in head.size)
+    writer = Mp4Writer(data := io.BytesIO(), height, width, fps, _KEYFRAME_EVERY)
+    with contextlib.closing(writer):
+        for image in itertools.chain([head], images):
+            writer.add(np.asarray(image.crop((0, 0, width, height))))
+        writer.finish()
+    _write(path, data)
+
+
+def _write(path: Path, data: io.BytesIO) -> None:
     with replacing(path) as file, open(file.fileno(), "wb", closefd=False) as buffered:
         buffered.write(data.getbuffer())

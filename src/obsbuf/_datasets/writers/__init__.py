@@ -5,15 +5,20 @@ from dataclasses import replace
 
 from obsbuf._datasets.collection import Collection
 from obsbuf._datasets.columns import NotRepeatedError
-from obsbuf._datasets.writers import minari, native, robomimic
+from obsbuf._datasets.writers import lerobot, minari, native, robomimic
 from obsbuf._datasets.writers.hdf5 import Output
 
-WRITERS = {"obsbuf": native.write, "robomimic": robomimic.write, "minari": minari.write}
+WRITERS = {
+    "obsbuf": native.write,
+    "robomimic": robomimic.write,
+    "minari": minari.write,
+    "lerobot": lerobot.write,
+}
 
 
 def write_collection(collection: Collection, to: str, output: Output) -> Collection:
     """Returns what was written: a copy, since a writer may drop episodes."""
-    if to != "robomimic" and collection.typical.of("next_obs"):
+    if to in ("obsbuf", "minari") and collection.typical.of("next_obs"):
         try:
             chained = replace(
                 collection, episodes=[each.without_next_obs() for each in collection.episodes]

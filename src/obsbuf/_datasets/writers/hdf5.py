@@ -36,6 +36,11 @@ class Output(NamedTuple):
     level: int
     check_vacant: Callable[[], None]
     progress: Callable[[int, int], object]
+    # For LeRobot
+    fps: float | None = None
+    task: str | None = None
+    lossless: bool = False
+    has_renamed_fields: bool = False
 
 
 class Writer:

@@ -53,16 +53,16 @@ def set_attributes(target: Any, values: Mapping[str, Any]) -> None:
     """What HDF5 has no type for goes in as JSON."""
     for key, value in values.items():
         if value is not None:
-            target.attrs[_as_text(key) or "_"] = _as_attribute(value)
+            target.attrs[as_text(key) or "_"] = _as_attribute(value)
 
 
 def _as_attribute(value: Any) -> Any:
     if isinstance(value, str):
-        return _as_text(value)
+        return as_text(value)
     with contextlib.suppress(ValueError):
         return read_array(value, "")  # which refuses numbers that no one dtype holds exactly
     return as_json(value)
 
 
-def _as_text(text: str) -> str:
+def as_text(text: str) -> str:
     return text.encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")

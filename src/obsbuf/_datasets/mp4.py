@@ -1,0 +1,64 @@
+"""Encodes RGB frames as H.264 in MP4, which every player and LeRobot decode."""
+
+import numbers
+import os
+from fractions import Fraction
+from typing import Any, BinaryIO, TypeGuard
+
+import numpy as np
+
+from obsbuf._datasets.errors import needing
+from obsbuf._memory.limits import available_cores
+from obsbuf._memory.packing import Array
+
+CODEC, PIXEL_FORMAT = "h264", "yuv420p"
+LEAST_FPS, MOST_FPS = 0.01, 10_000
+_ENCODER = "libx264"  # as exact as LeRobot's AV1 at these settings, in a fraction of the memory
+_SETTINGS = {"crf": "20", "preset": "veryfast", "bf": "0"}
+_MOST_THREADS = 4  # each holds frames of its own
+
+
+def is_fps(value: Any) -> TypeGuard[float]:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and bool(LEAST_FPS <= value <= MOST_FPS)
+
+
+class Mp4Writer:
+    """Both sides of a frame must be even. The file is complete after `finish`."""
+
+    def __init__(
+        self,
+        target: os.PathLike[str] | BinaryIO,
+        height: int,
+        width: int,
+        fps: float,
+        keyframe_every: int,
+    ) -> None:
+        with needing("video", "Writing MP4"):
+            import av
+
+        self._frame = av.VideoFrame.from_ndarray
+        self._file = av.open(
+            os.fspath(target) if isinstance(target, os.PathLike) else target, "w", format="mp4"
+        )
+        threads = min(available_cores(), _MOST_THREADS)
+        settings = _SETTINGS | {"g": str(keyframe_every), "threads": str(threads)}
+        rate = Fraction(fps).limit_denominator(1001)
+        self._stream = stream = self._file.add_stream(_ENCODER, rate, options=settings)
+        stream.height, stream.width, stream.pix_fmt = height, width, PIXEL_FORMAT
+        self.frames = self.nbytes = 0
+
+    def add(self, frame: Array, *, is_keyframe: bool = False) -> None:
+        picture = self._frame(np.ascontiguousarray(frame), "rgb24").reformat(format=PIXEL_FORMAT)
+        picture.pts, picture.pict_type = self.frames, int(is_keyframe)
+        packets = self._stream.encode(picture)
+        self.frames += 1
+        self.nbytes += sum(packet.size for packet in packets)
+        self._file.mux(packets)
+
+    def finish(self) -> None:
+        self._file.mux(self._stream.encode())
+        self.close()
+
+    def close(self) -> None:
+        self._file.close()
