@@ -1,4 +1,4 @@
-"""Judges the output's name, and what lies there. In `obsbuf convert day*.hdf5` it is a recording."""
+"""Judges the output's name and what lies there, which in `convert day*.hdf5` is a recording."""
 
 import os
 import re

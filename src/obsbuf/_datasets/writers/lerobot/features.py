@@ -187,7 +187,7 @@ def _extras(collection: Collection) -> Iterator[Feature]:
 
 
 def _is_storable(item: Spec) -> bool:
-    return item.dtype.kind in "biuf" and 0 < item.nbytes and len(item.shape) <= _MOST_AXES
+    return item.dtype.kind in "biuf" and item.nbytes > 0 and len(item.shape) <= _MOST_AXES
 
 
 def _check(features: list[Feature]) -> None:

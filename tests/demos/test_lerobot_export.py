@@ -1,0 +1,401 @@
+"""Writing LeRobot datasets: round trips, what cannot be held, and LeRobot's own loader."""
+
+import json
+import os
+import subprocess
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from obsbuf import DemoError, Demos, Field, convert
+from obsbuf._datasets import columns, encoded
+from tests.demos.files import dataset, demo, frames, jpeg, maniskill, robomimic, run, write
+from tests.support import assert_same, linux_only, run_script
+
+av = pytest.importorskip("av", reason="needs the lerobot extra")
+pq = pytest.importorskip("pyarrow.parquet", reason="needs the lerobot extra")
+files = pytest.importorskip("obsbuf._datasets.writers.lerobot.files")
+
+LEROBOT = {"to": "lerobot", "fps": 30, "task": "lift"}
+LENGTHS = (9, 1, 14, 6, 7)
+TOP = "observation.images.top"
+
+
+@pytest.fixture
+def out(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out" / "set"
+
+
+@pytest.fixture
+def small_files(monkeypatch):
+    monkeypatch.setattr(files, "FILES_PER_CHUNK", 2)
+    monkeypatch.setattr(files, "DATA_MB", 0.001)
+    monkeypatch.setattr(files, "_VIDEO_SECONDS", 0.5)
+    monkeypatch.setattr(columns, "PIECE_BYTES", 50_000)
+
+
+def scenes(serials, sides=(32, 48)):
+    """Smooth enough for video, and each far from the next."""
+    y, x, channel = np.ogrid[: sides[0], : sides[1], :3]
+    return np.stack([20 + s * 37 % 120 + y + x // 2 + 20 * channel for s in serials]).astype("u1")
+
+
+def recording(path, **others):
+    """Episodes with T + 1 observations. `others` makes further observations of serial numbers."""
+    tree = {}
+    for number, steps in enumerate(LENGTHS):
+        serials, is_last = 20 * number + np.arange(steps + 1), np.arange(steps) == steps - 1
+        obs = {"images": {"top": scenes(serials)}, "state": np.float32(serials[:, None] * [1, -2])}
+        tree[f"traj_{number}"] = {
+            "obs": obs | {key: make(serials) for key, make in others.items()},
+            "actions": np.float32(serials[:-1, None] * [1, 2, 3]),
+            "rewards": np.float32(serials[:-1] / 2),
+            "terminated": is_last & (number % 2 == 0),
+            "truncated": is_last & (number % 2 == 1),
+            "success": is_last & (number % 2 == 0),
+        }
+    return write(path, tree)
+
+
+def meta(out, name):
+    return json.loads((out / "meta" / f"{name}.json").read_text())
+
+
+def assert_close_frames(found, expected):
+    assert found.shape == expected.shape
+    assert np.abs(found.astype(float) - expected).mean((1, 2, 3)).max() < 4
+
+
+@pytest.mark.parametrize("lossless", [False, True])
+def test_a_round_trip_over_many_files_keeps_each_step(tmp_path, out, small_files, lossless):
+    source = recording(tmp_path / "in.h5")
+    result = convert(source, out, lossless=lossless, **LEROBOT)
+    assert (result.episodes, result.steps) == (5, 37)
+    assert any("video is lossy" in text for text in result.warnings) != lossless
+    assert any("observation after each last step" in text for text in result.warnings)
+    assert (out / "data/chunk-001/file-000.parquet").exists()
+    assert len(list(out.rglob("*.mp4"))) == (0 if lossless else 3)
+    back = Demos.open(out)
+    assert (back.format, back.warnings, back.metadata["fps"]) == ("lerobot", [], 30)
+    for found, given in zip(back, Demos.open(source), strict=True):
+        for part in ("action", "reward", "terminated", "truncated"):
+            assert_same(getattr(found, part), getattr(given, part))
+        assert (found.task, found.success) == ("lift", given.success)
+        assert_same(found.obs["state"], given.obs["state"][:-1])
+        check = assert_same if lossless else assert_close_frames
+        check(found.obs["images"]["top"], given.obs["images"]["top"][:-1])
+
+
+def test_statistics_are_those_of_the_written_steps(tmp_path, out, small_files):
+    episodes = list(Demos.open(source := recording(tmp_path / "in.h5")))
+    convert(source, out, **LEROBOT)
+    tables = map(pq.read_table, sorted(out.glob("meta/episodes/*/*")))
+    rows = [row for table in tables for row in table.to_pylist()]
+    whole = {f"stats/{k}/{n}": v for k, each in meta(out, "stats").items() for n, v in each.items()}
+    for found, chosen in [
+        *zip(rows, ([each] for each in episodes), strict=True),
+        (whole, episodes),
+    ]:
+        pixels = np.concatenate([each.obs["images"]["top"][:-1] for each in chosen]) / 255
+        for key, values in {
+            "action": np.concatenate([each.action for each in chosen]).astype(float),
+            "next.reward": np.concatenate([each.reward for each in chosen])[:, None].astype(float),
+            TOP: pixels.reshape(-1, 3, 1, 1),
+        }.items():
+            expected = {name: getattr(values, name)(0) for name in ("min", "max", "mean", "std")}
+            expected |= {f"q{n:02}": np.percentile(values, n, 0) for n in (1, 10, 50, 90, 99)}
+            assert found[f"stats/{key}/count"] == [len(pixels)]
+            for name, figure in expected.items():
+                np.testing.assert_allclose(found[f"stats/{key}/{name}"], figure, strict=True)
+
+
+def thrice(rows):
+    return np.repeat(rows.reshape(*rows.shape[:3], 1), 3, -1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "expected", "warning"),
+    [
+        ((3, 9, 11), "u1", lambda a: {"images": {"x": a.transpose(0, 2, 3, 1)}}, "as PNG"),
+        ((33, 40, 3), "u1", lambda a: {"images": {"x": a}}, "odd-sized"),
+        ((2, 2, 3), "u1", lambda a: {"images": {"x": a}}, "tiny"),
+        ((32, 32), "u1", lambda a: {"images": {"x": thrice(a)}}, "repeated"),
+        ((1, 8, 9), "u1", lambda a: {"images": {"x": thrice(a[:, 0])}}, "repeated"),
+        ((8, 9, 6), "u1", lambda a: {"images": {"x_0": a[..., :3], "x_1": a[..., 3:]}}, "split"),
+        ((32, 32, 4), "u1", lambda a: {"x": a}, "as arrays"),
+        ((32, 32, 1), "u2", lambda a: {"x": a}, "as arrays"),
+        ((3, 32, 32), "f4", lambda a: {"x": a}, "as arrays"),
+        ((2, 8, 8, 3), "u1", lambda a: {"x": a}, "no observation.state"),
+        ((5,), "f2", lambda a: {"x": a}, "no observation.state"),
+    ],
+)
+def test_what_suits_no_video_is_kept_exactly(tmp_path, out, shape, dtype, expected, warning):
+    rows = frames(range(3), shape).astype(dtype)
+    result = convert(robomimic(tmp_path / "a.h5", demo(0, 3, obs={"x": rows})), out, **LEROBOT)
+    assert_same(Demos.open(out)[0].obs, expected(rows))
+    assert warning in " ".join(result.warnings)
+
+
+def test_nests_extras_and_empty_episodes(tmp_path, out):
+    def episode(steps, **others):
+        rows = np.arange(2.0 * steps).reshape(steps, 2)
+        parts = {
+            "obs": rows,
+            "next_obs": -rows,
+            "actions": {"arm": rows, "hand": {"open": rows + 1}},
+        }
+        return parts | {"states": np.ones((steps + 1, 2)), "index": rows * np.nan, **others}
+
+    source = robomimic(tmp_path / "a.h5", episode(3, rare=np.ones(3)), episode(0), episode(2))
+    result, given = convert(source, out, **LEROBOT), Demos.open(source)
+    assert list(meta(out, "info")["features"])[:-5] == [
+        "observation.state",
+        *("action.arm", "action.hand.open", "states", "extras.index"),
+    ]
+    assert result.episodes == 2
+    assert_same(Demos.open(out)[1].action, given[2].action)
+    assert_same(Demos.open(out)[1].obs, {"state": given[2].obs})
+    for text in ("empty: demo_1", "next_obs is left out", "need one named", "episode: extras/rare"):
+        assert text in " ".join(result.warnings)
+    assert "the row after each last step is left out: extras/states" in result.warnings
+    assert "a NaN or an infinity spoils the statistics of: extras.index" in result.warnings
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fps": None}, r"does not state.*--fps 30"),
+        ({"task": None}, r"have none: traj_0.*--task"),
+        *(({"fps": fps}, "fps: expected a number") for fps in (0, -1, np.nan, np.inf, True, "30")),
+        *(({"task": task}, "task: expected a text") for task in (" ", 3)),
+        ({"to": "obsbuf"}, "fps has no effect.*--to lerobot"),
+        ({"to": "minari", "fps": None}, "task has no effect"),
+        ({"to": "robomimic", "fps": None, "task": None, "lossless": True}, "lossless has no"),
+        ({"fields": {"a/b": "state", "a.b": "state"}}, "both be observation.a.b"),
+        ({"fields": {"a\n": "state"}}, "cannot hold the key"),
+    ],
+)
+def test_what_cannot_be_written_is_refused_and_leaves_nothing(tmp_path, out, options, message):
+    with pytest.raises(DemoError, match=message):
+        convert(maniskill(tmp_path / "a.h5"), out, **LEROBOT | options)
+    assert not list(out.parent.iterdir())
+
+
+def test_the_inputs_rate_tasks_and_conventions_are_kept(tmp_path, out):
+    source = robomimic(tmp_path / "a.h5", demo(0, 2, **{"@obsbuf_task": "stack"}), demo(1, 2))
+    convert(source, tmp_path / "b", to="lerobot", fps=12.5, task="wipe ✓")
+    with pytest.warns(UserWarning, match="has no effect") as caught:
+        convert(tmp_path / "b", out, to="lerobot", task="other", lossless=True, compression=5)
+    assert [str(each.message).split()[1] for each in caught] == ["task", "lossless", "compression"]
+    assert [each.task for each in Demos.open(out)] == ["stack", "wipe ✓"]
+    assert meta(out, "info") == meta(tmp_path / "b", "info")
+    assert meta(out, "info")["fps"] == 12.5
+    assert meta(out, "info")["obsbuf_conventions"] == Demos.open(source)._collection.conventions
+    result = convert(out, tmp_path / "c", to="lerobot", fps=25)
+    assert "fps=25, though the input's rate is: 12.5" in result.warnings[0]
+    with pytest.raises(DemoError, match=r"12\.5.*25|25.*12\.5"):
+        convert([out, tmp_path / "c"], tmp_path / "d", to="lerobot")
+
+
+@pytest.mark.parametrize("name", ["lerobot_v3/generated_lift_images", "lerobot_v2/unitree_g1"])
+def test_a_real_dataset_keeps_its_features(name, out):
+    fields = {"lerobot_v2/unitree_g1": {}, "lerobot_v3/generated_lift_images": {"lossless": True}}
+    convert(dataset(name), out, to="lerobot", **fields[name])
+    old, new = (meta(each, "info")["features"] for each in (dataset(name), out))
+    assert new.keys() <= old.keys()
+    for key in ("action", "observation.state"):
+        assert new[key] == old[key]
+
+
+def test_force_replaces_only_a_lerobot_dataset_and_keeps_what_else_is_in_it(tmp_path, out):
+    source = recording(tmp_path / "in.h5")
+    (out / "data").mkdir(parents=True)
+    with pytest.raises(DemoError, match="not a LeRobot dataset"):
+        convert(source, out, force=True, **LEROBOT)
+    (out / "data").rmdir()
+    convert(source, out, force=True, **LEROBOT)
+    (out / ".git").mkdir()
+    (out / ".git" / "HEAD").write_text("precious")
+    (out / "link").symlink_to("absent")
+    with pytest.raises(FileExistsError, match="--force"):
+        convert(source, out, **LEROBOT)
+    with pytest.raises(DemoError, match="holds an input"):
+        convert(maniskill(out / "data" / "a.h5"), out, force=True, **LEROBOT)
+    convert(source, out, force=True, lossless=True, limit=1, **LEROBOT)
+    assert sorted(each.name for each in out.iterdir()) == [".git", "data", "link", "meta"]
+    assert ((out / ".git" / "HEAD").read_text(), len(Demos.open(out))) == ("precious", 1)
+    assert list(out.parent.iterdir()) == [out]
+
+
+def test_a_folder_that_appears_meanwhile_is_not_replaced(tmp_path, out):
+    def make(done, total):
+        (out / "data").mkdir(parents=True, exist_ok=True)
+
+    with pytest.raises(DemoError, match="not a LeRobot dataset"):
+        convert(maniskill(tmp_path / "a.h5"), out, force=True, progress=make, **LEROBOT)
+    assert list(out.parent.rglob("*")) == [out, out / "data"]
+
+
+@pytest.mark.parametrize("to", ["obsbuf", "robomimic", "minari", "lerobot"])
+def test_no_output_replaces_or_lies_in_a_folder_that_is_read(tmp_path, out, to):
+    convert(maniskill(tmp_path / "a.h5"), out, **LEROBOT)
+    (tmp_path / "link").symlink_to(out)
+    before = sorted(out.rglob("*"))
+    for target in (out, out / "new", tmp_path / "link" / "data" / "new", out / "meta" / ".."):
+        with pytest.raises(DemoError, match=r"is an input|inside the input"):
+            convert(out, target, to=to, force=True)
+    assert sorted(out.rglob("*")) == before
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.zarr.zip", "a.NPZ", "a.parquet", "a.mp4", "a.pkl"])
+def test_a_name_of_another_format_is_refused(tmp_path, out, name):
+    source = maniskill(tmp_path / "a.h5")
+    result = run("convert", source, out.with_name(name))
+    assert result.exit_code == 2
+    assert "would be HDF5" in result.stderr
+    assert "End the name in .h5" in result.stderr
+    with pytest.raises(DemoError, match="would be a LeRobot folder"):
+        convert(source, out.with_name(name), **LEROBOT)
+    assert not list(out.parent.iterdir())
+
+
+def test_the_command_says_that_video_is_lossy(tmp_path, out):
+    command = "convert", recording(tmp_path / "a.h5"), out, "--to", "lerobot", "--fps", 30
+    assert "warning: video is lossy" in run(*command, "--task", "lift").stderr
+    assert repr(meta(out, "info")["fps"]) == "30"
+    result = run(*command, "--task", "lift", "--lossless", "--force")
+    assert result.stdout == f"wrote 5 episodes of 37 steps in all to {out}\n"
+    assert meta(out, "info")["features"][TOP]["dtype"] == "image"
+
+
+def test_inspect_writes_an_mp4_with_each_frame(tmp_path):
+    film, source = tmp_path / "a.mp4", recording(tmp_path / "a.h5")
+    assert run("inspect", source, "--video", film, "--episode", 2).exit_code == 0
+    with av.open(film) as file:
+        found = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
+    assert_close_frames(found[:, 14::2, :96:2], scenes(range(40, 55)))
+
+
+def test_each_frame_is_decoded_once(tmp_path, out, monkeypatch):
+    images = np.stack([np.resize(jpeg(frame), 3000) for frame in scenes(range(5))])
+    tree = {"action": np.ones((5, 2)), "observations": {"qpos": np.ones((5, 2))}, "@compress": True}
+    tree["observations"]["images"] = {"top": images}
+    decode, seen = encoded.EncodedFrames._decode, []
+
+    def counted(self, strings, rows):
+        seen.extend(rows)
+        return decode(self, strings, rows)
+
+    monkeypatch.setattr(encoded.EncodedFrames, "_decode", counted)
+    convert(write(tmp_path / "episode_0.hdf5", tree), out, jpeg_order="rgb", **LEROBOT)
+    assert seen == [0, 1, 2, 3, 4]
+
+
+def test_one_long_episode_is_never_held_whole(tmp_path, out):
+    rgb = np.zeros((400, 256, 256, 3), "u1")
+    source = robomimic(tmp_path / "a.h5", demo(0, 400, obs={"rgb": rgb}))
+    tracemalloc.start()
+    try:
+        convert(source, out, **LEROBOT)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 0.4 * rgb.nbytes
+
+
+@linux_only
+def test_a_full_disk_or_a_kill_leaves_the_old_dataset(tmp_path, out):
+    noise = np.random.default_rng(0).integers(0, 256, (99, 128, 128, 3), "u1")
+    source = recording(tmp_path / "in.h5", noise=lambda serials: noise[serials])
+    convert(source, tmp_path / "whole", **LEROBOT)
+    sizes = sorted(path.stat().st_size for path in (tmp_path / "whole").rglob("*.*"))
+    assert sizes[-1] == next(tmp_path.glob("whole/videos/*noise/*/*")).stat().st_size
+    convert(source, out, limit=1, **LEROBOT)
+    script = f"""
+        import functools, os, resource, signal, obsbuf
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        job = functools.partial(obsbuf.convert, "in.h5", "out/set", force=True, **{LEROBOT})
+        for size in (0, 3000, 30_000, {sizes[-1] // 2}, {sizes[-1] - 1}):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size, -1))
+            try:
+                job(lossless=size == 30_000)
+            except OSError as error:
+                print(error.errno, error.filename[-7:], os.listdir("out"), flush=True)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+        job(progress=lambda done, total: done > total / 2 and os.kill(os.getpid(), signal.SIGKILL))
+    """
+    assert run_script(tmp_path, script, status=-9) == ("27 out/set ['set']\n" * 5, "")
+    assert [len(episode.action) for episode in Demos.open(out)] == [9]
+    convert(source, out, force=True, **LEROBOT)
+    assert list(out.parent.iterdir()) == [out]
+
+
+_LOAD = """
+import sys
+import numpy as np
+from lerobot.datasets.compute_stats import aggregate_stats
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+from lerobot.datasets.utils import dataset_to_policy_features
+
+for root in sys.argv[1:]:
+    for backend in ("torchcodec", "pyav"):
+        dataset = LeRobotDataset(
+            "local/set", root, delta_timestamps={"action": [0, 1 / 30]}, video_backend=backend
+        )
+        aggregate_stats([dataset.meta.stats] * 2)
+        assert dataset_to_policy_features(dataset.features)["observation.images.top"].shape[0] == 3
+        items = [dataset[i] for i in range(len(dataset))]
+        np.savez(f"{root}-{backend}", **{key: [np.asarray(i[key]) for i in items] for key in items[0]})
+"""
+
+
+@pytest.mark.slow
+def test_lerobot_loads_an_export(tmp_path, small_files):
+    if not (python := os.environ.get("OBSBUF_LEROBOT_PYTHON")):
+        pytest.skip("needs OBSBUF_LEROBOT_PYTHON, a Python that has lerobot")
+    others = {
+        "pair": lambda serials: np.concatenate([scenes(serials + n, (34, 38)) for n in (0, 1)], -1),
+        "odd": lambda serials: frames(serials, (3, 9, 11)),
+        "depth": lambda serials: frames(serials, (32, 32, 1)).astype("u2") * 200,
+        "poses": lambda serials: frames(serials, (2, 3)).astype("f2"),
+    }
+    source, roots = recording(tmp_path / "in.h5", **others), [tmp_path / "video", tmp_path / "png"]
+    for root in roots:
+        convert(source, root, lossless=root.name == "png", **LEROBOT)
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
+    subprocess.run([python, "-c", _LOAD, *roots], env=env, check=True)
+    serials = np.concatenate([20 * number + np.arange(n) for number, n in enumerate(LENGTHS)])
+    is_last = np.append(np.diff(serials) > 1, True)
+    assert len(results := list(tmp_path.glob("*.npz"))) == 4
+    for path in results:
+        with np.load(path) as file:
+            found = dict(file)
+        for name, expected in {
+            "top": scenes(serials),
+            "pair_1": scenes(serials + 1, (34, 38)),
+            "odd": others["odd"](serials).transpose(0, 2, 3, 1),
+        }.items():
+            pixels = np.round(found[f"observation.images.{name}"] * 255).astype("u1")
+            check = assert_same if "png" in path.name or name == "odd" else assert_close_frames
+            check(pixels.transpose(0, 2, 3, 1), expected)
+        for key, expected in {
+            "action": np.stack([serials, serials + ~is_last], 1)[..., None] * [1, 2, 3],
+            "observation.state": serials[:, None] * [1, -2],
+            "observation.depth": others["depth"](serials),
+            "observation.poses": others["poses"](serials),
+            "next.reward": serials / 2,
+            "next.done": is_last,
+            "next.success": is_last & (serials // 20 % 2 == 0),
+            "episode_index": serials // 20,
+            "task": ["lift"] * 37,
+        }.items():
+            assert found[key].tolist() == np.asarray(expected).tolist(), key
+
+
+def test_float_frames_become_a_camera_when_declared(tmp_path, out):
+    rows = scenes(range(3))
+    source = robomimic(tmp_path / "a.h5", demo(0, 3, obs=rows.astype("f4")))
+    convert(source, out, obs=Field("H=32 W=48 C=3", "uint8", lossy=True), lossless=True, **LEROBOT)
+    assert_same(Demos.open(out)[0].obs, {"image": rows})
