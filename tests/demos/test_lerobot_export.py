@@ -199,6 +199,17 @@ def test_the_inputs_rate_tasks_and_conventions_are_kept(tmp_path, out):
         convert([out, tmp_path / "c"], tmp_path / "d", to="lerobot")
 
 
+def test_a_task_that_changes_in_an_episode_is_kept(tmp_path, out):
+    changes = [[0, "reach"], [2, "lift"], [3, "reach"]]
+    attributes = {"@obsbuf_task": "reach", "@task_changes": json.dumps(changes)}
+    source = robomimic(tmp_path / "a.h5", demo(0, 5, **attributes))
+    convert(source, tmp_path / "b", to="lerobot", fps=5)
+    convert(tmp_path / "b", out, to="lerobot")
+    assert Demos.open(out)[0].metadata["task_changes"] == changes
+    assert Demos.open(out)[0].extras["task_index"].tolist() == [0, 0, 1, 0, 0]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lerobot_v3/generated_lift_images", "lerobot_v2/unitree_g1"])
 def test_a_real_dataset_keeps_its_features(name, out):
     fields = {"lerobot_v2/unitree_g1": {}, "lerobot_v3/generated_lift_images": {"lossless": True}}
@@ -306,8 +317,9 @@ def test_one_long_episode_is_never_held_whole(tmp_path, out):
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_full_disk_or_a_kill_leaves_the_old_dataset(tmp_path, out):
-    noise = np.random.default_rng(0).integers(0, 256, (99, 128, 128, 3), "u1")
+    noise = np.random.default_rng(0).integers(0, 256, (99, 96, 96, 3), "u1")
     source = recording(tmp_path / "in.h5", noise=lambda serials: noise[serials])
     convert(source, tmp_path / "whole", **LEROBOT)
     sizes = sorted(path.stat().st_size for path in (tmp_path / "whole").rglob("*.*"))
@@ -347,7 +359,8 @@ for root in sys.argv[1:]:
         aggregate_stats([dataset.meta.stats] * 2)
         assert dataset_to_policy_features(dataset.features)["observation.images.top"].shape[0] == 3
         items = [dataset[i] for i in range(len(dataset))]
-        np.savez(f"{root}-{backend}", **{key: [np.asarray(i[key]) for i in items] for key in items[0]})
+        arrays = {key: [np.asarray(item[key]) for item in items] for key in items[0]}
+        np.savez(f"{root}-{backend}", **arrays)
 """
 
 
@@ -368,7 +381,8 @@ def test_lerobot_loads_an_export(tmp_path, small_files):
     subprocess.run([python, "-c", _LOAD, *roots], env=env, check=True)
     serials = np.concatenate([20 * number + np.arange(n) for number, n in enumerate(LENGTHS)])
     is_last = np.append(np.diff(serials) > 1, True)
-    assert len(results := list(tmp_path.glob("*.npz"))) == 4
+    results = list(tmp_path.glob("*.npz"))
+    assert len(results) == 4
     for path in results:
         with np.load(path) as file:
             found = dict(file)

@@ -92,7 +92,8 @@ def writer_and_reader(job, rows):
     def read():
         with Demos.open(OUT) as demos:
             (episode,) = demos
-        assert (episode.obs["pos"] == values + episode.action[0]).all()
+        stored = values[:-1] if job == "lerobot" else values
+        assert (episode.obs["pos"] == stored + episode.action[0]).all()
         return set(episode.action.ravel().tolist())
 
     if job == "save":
@@ -102,7 +103,10 @@ def writer_and_reader(job, rows):
             parts = {"obs/pos": values + number, "actions": np.full((rows, 1), number)}
             parts |= {"rewards": 1.0 * ends, "terminated": ends, "truncated": ends}
             file.update({f"traj_0/{name}": part for name, part in parts.items()})
-    return lambda number: convert(f"{number}.h5", OUT, to=job, force=True), read
+            if job == "lerobot":
+                file["traj_0/obs/rgb"] = values[:, :3072].reshape(-1, 32, 32, 3)
+    options = {"fps": 30, "task": "lift"} if job == "lerobot" else {}
+    return lambda number: convert(f"{number}.h5", OUT, to=job, force=True, **options), read
 
 
 def attempt(write, fault, at):
@@ -140,6 +144,9 @@ def interrupt_each_call(job, is_nameless, rows, faults=FAULTS):
             if job == "minari" and not is_nameless and not (OUT / "data").exists():
                 (OUT / "data.obsbuf-old").rename(OUT / "data")  # as the manual says
                 met["between two renames"] += 1
+            if job == "lerobot" and not is_nameless and not OUT.exists():
+                OUT.with_suffix(".obsbuf-old").rename(OUT)
+                met["between two renames"] += 1
             try:
                 (found,) = read()
             except (ValueError, OSError) as error:
@@ -164,6 +171,8 @@ SHORT = {
     ("robomimic", "named"): ["file size limit"],
     ("minari", "nameless"): ["kill"],
     ("minari", "named"): ["full from then on"],
+    ("lerobot", "nameless"): ["kill", "file size limit"],
+    ("lerobot", "named"): ["full from then on"],
 }
 
 
@@ -173,7 +182,9 @@ def test_the_old_file_or_the_new_is_left_and_no_draft_piles_up(campaign, job, dr
     rows = campaign.size(4, 30)
     met = campaign.run(interrupt_each_call, job, drafts == "nameless", rows, faults)
     assert min(met[fault] for fault in faults) > 5
-    assert bool(met.pop("between two renames", 0)) == ((job, drafts) == ("minari", "named"))
+    assert bool(met.pop("between two renames", 0)) == (
+        job in ("minari", "lerobot") and drafts == "named"
+    )
     name = "saves" if job == "save" else "conversions"
     campaign.counts.update({f"{name} that met: {fault}": count for fault, count in met.items()})
 

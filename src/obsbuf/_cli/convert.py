@@ -39,11 +39,11 @@ def convert(
     """Convert or merge demonstration files."""
     console = Console(stderr=True)
     bar = Progress(*Progress.get_default_columns(), DownloadColumn(), console=console)
-    task = bar.add_task("converting")
+    job = bar.add_task("converting")
 
     def show(done: int, total: int) -> None:
         bar.start()  # only now, so that a refusal is the only thing printed
-        bar.update(task, completed=done, total=total)
+        bar.update(job, completed=done, total=total)
 
     try:
         settings: Any = {"to": to.value, "compression": compression, "force": force, **options}

@@ -7,6 +7,7 @@ import numpy as np
 from obsbuf._datasets.collection import Collection
 from obsbuf._datasets.errors import DemoError, listed, needing
 from obsbuf._datasets.layouts.groups import CONVENTIONS
+from obsbuf._datasets.lazy_episode import LazyEpisode
 from obsbuf._datasets.mp4 import is_fps
 from obsbuf._datasets.options import spelled
 from obsbuf._datasets.text_files import json_object, json_value
@@ -45,8 +46,8 @@ def write(collection: Collection, output: Output) -> None:
     with replacing_folder(output.path, _OWN_FOLDERS) as folder, reported_as(output.path):
         writer = DatasetWriter(folder, features, fps, output.level, episodes[0])
         with contextlib.closing(writer):
-            for episode, task in zip(episodes, tasks, strict=True):
-                writer.add(episode, task, on_piece)
+            for episode, changes in zip(episodes, tasks, strict=True):
+                writer.add(episode, changes, on_piece)
             stats = writer.finish(facts)
         output.check_vacant()
     if odd := [key for key, figures in stats.items() if not np.isfinite(figures["std"]).all()]:
@@ -72,7 +73,8 @@ def _fps(collection: Collection, given: float | None) -> float:
     return int(fps) if fps == int(fps) else fps
 
 
-def _tasks(collection: Collection, given: str | None) -> list[str]:
+def _tasks(collection: Collection, given: str | None) -> list[dict[int, str]]:
+    """For each episode, the steps at which a task begins."""
     lacking = [episode.name for episode in collection.episodes if not episode.task]
     if lacking and not given:
         raise DemoError(
@@ -81,7 +83,16 @@ def _tasks(collection: Collection, given: str | None) -> list[str]:
         )
     if given and not lacking:
         _ignore(collection, "task has no effect, as each episode has its own, which is kept")
-    return [as_text(episode.task or given or "") for episode in collection.episodes]
+    return [_task_changes(episode, episode.task or given or "") for episode in collection.episodes]
+
+
+def _task_changes(episode: LazyEpisode, first: str) -> dict[int, str]:
+    changes, stated = {0: as_text(first)}, json_value(episode.metadata().get("task_changes"))
+    for change in stated if isinstance(stated, list) else ():
+        match change:
+            case [int(step), str(text)] if max(changes) < step < episode.steps:
+                changes[step] = as_text(text)
+    return changes
 
 
 def _note_losses(collection: Collection, features: list[Feature], output: Output) -> None:

@@ -31,15 +31,18 @@ class DatasetWriter:
         self._tasks: dict[str, int] = {}
         self._episodes = self._steps = 0
 
-    def add(self, episode: LazyEpisode, task: str, on_piece: Callable[[int], None]) -> None:
-        """`on_piece` is told how many steps are written."""
+    def add(
+        self, episode: LazyEpisode, tasks: dict[int, str], on_piece: Callable[[int], None]
+    ) -> None:
+        """`tasks` has the step at which each begins. `on_piece` gets the steps done so far."""
         steps, summaries = episode.steps, self._summaries()
-        row: dict[str, Any] = {"episode_index": self._episodes, "tasks": [task], "length": steps}
+        texts = [*dict.fromkeys(tasks.values())]
+        row: dict[str, Any] = {"episode_index": self._episodes, "tasks": texts, "length": steps}
         row |= _under("data", self._data.begin_episode(steps))
         row |= {"dataset_from_index": self._steps, "dataset_to_index": self._steps + steps}
         for key, videos in self._videos.items():
             row |= _under(f"videos/{key}", videos.begin_episode(steps))
-        for piece in self._pieces(episode, self._tasks.setdefault(task, len(self._tasks))):
+        for piece in self._pieces(episode, tasks):
             self._write(piece, summaries)
             self._steps += len(piece["index"])
             on_piece(self._steps)
@@ -79,7 +82,8 @@ class DatasetWriter:
     def _summaries(self) -> dict[str, FeatureSummary]:
         return {each.key: FeatureSummary(each, len(self._features)) for each in self._features}
 
-    def _pieces(self, episode: LazyEpisode, task: int) -> Iterator[dict[str, Array]]:
+    def _pieces(self, episode: LazyEpisode, tasks: dict[int, str]) -> Iterator[dict[str, Array]]:
+        numbers = np.array([self._tasks.setdefault(t, len(self._tasks)) for t in tasks.values()])
         columns = {path: episode.columns[path] for path in self._paths}
         steps, first, size = episode.steps, self._steps, rows_per_piece(columns.values())
         for start in range(0, steps, size):
@@ -94,7 +98,7 @@ class DatasetWriter:
                 "frame_index": frames,
                 "episode_index": np.full_like(frames, self._episodes),
                 "index": first + frames,
-                "task_index": np.full_like(frames, task),
+                "task_index": numbers[np.searchsorted([*tasks], frames, "right") - 1],
             }
 
     def _write(self, piece: dict[str, Array], summaries: dict[str, FeatureSummary]) -> None:

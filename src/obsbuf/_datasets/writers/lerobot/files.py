@@ -136,7 +136,7 @@ def as_lists(rows: Array) -> Any:
     """Nested lists, with an element for each row."""
     values = pa.array(np.ascontiguousarray(rows).ravel())
     for size in reversed(rows.shape[1:]):
-        values = pa.ListArray.from_arrays(np.arange(0, len(values) + 1, size, "i4"), values)
+        values = pa.ListArray.from_arrays(np.arange(0, len(values) + 1, size, dtype="i4"), values)
     return values
 
 
