@@ -5,12 +5,15 @@ number. A message of any size goes through as pieces, one for each turn, so that
 blocks anywhere but in a wait with a deadline.
 """
 
+import math
 import struct
 import time
 from collections.abc import Callable
+from typing import Any
 
 from obsbuf._core import native
 from obsbuf._memory.blocks import SharedBlock, shared_block
+from obsbuf._signals import Stopwatch
 from obsbuf._vector.process import POLL_SECONDS
 
 CHANNEL_BYTES = 1 << 18
@@ -21,37 +24,61 @@ _HEADER = struct.Struct("QQ")  # a message's length, and where in it this piece 
 _DATA = 256
 _PIECE_BYTES = CHANNEL_BYTES - _DATA
 _WORD = 0xFFFFFFFF
+_BELL_BYTES = 64
 
 
 def new_channels(count: int) -> SharedBlock:
-    return shared_block(count * (CHANNEL_BYTES + 4))
+    """A channel for each worker, then the bell, then an integer for each worker."""
+    return shared_block(count * (CHANNEL_BYTES + 4) + _BELL_BYTES)
 
 
 def cores_memory(channels: SharedBlock, count: int) -> memoryview:
-    """An integer for each worker, after the channels."""
-    return memoryview(channels.mapping)[count * CHANNEL_BYTES :][: 4 * count].cast("i")
+    start = count * CHANNEL_BYTES + _BELL_BYTES
+    return memoryview(channels.mapping)[start : start + 4 * count].cast("i")
 
 
 def channel_memory(channels: SharedBlock, number: int) -> memoryview:
     return memoryview(channels.mapping)[number * CHANNEL_BYTES : (number + 1) * CHANNEL_BYTES]
 
 
-class _End:
-    def __init__(self, memory: memoryview) -> None:
-        self._memory = memory
-        self._spin = _LONG_SPIN
-        # A cache line apart, as each has another writer.
-        self._requests, self._replies = memory[0:8], memory[64:72]
-        self._closing = memory[8:9]
-        self.current_env = memory[128:136].cast("q")  # for the error if the worker hangs or dies
+class _Waiter:
+    _spin = _LONG_SPIN
 
-    def _wait(self, counter: memoryview, seen: int, nap: float, on_idle: Callable[[], None]) -> int:
-        start, spin = time.perf_counter(), self._spin
-        while (value := native.wait(counter, seen, spin, nap)) == seen:
-            on_idle()
+    def _wait(self, counter: memoryview, seen: int, nap: float, on_idle: Callable[[], Any]) -> int:
+        """Until the counter changes, or `on_idle` returns something true."""
+        start, spin = time.perf_counter(), min(self._spin, nap)
+        while (value := native.wait(counter, seen, spin, nap)) == seen and not on_idle():
             spin = 0
         self._spin = _LONG_SPIN if time.perf_counter() - start < _LONG_SPIN else _SHORT_SPIN
         return value
+
+
+class Bell(_Waiter):
+    """Every worker rings it after a reply, so that the parent can sleep until any has one."""
+
+    def __init__(self, channels: SharedBlock, count: int, number: int = 0) -> None:
+        self._counter = memoryview(channels.mapping)[count * CHANNEL_BYTES :][:8]
+        self._count, self._value = count, number
+
+    def ring(self) -> None:
+        self._value += self._count  # which no other worker posts, so the counter always changes
+        native.post(self._counter, self._value & _WORD)
+
+    def read(self) -> int:
+        return native.load(self._counter)
+
+    def wait(self, seen: int, seconds: float) -> None:
+        self._wait(self._counter, seen, seconds, lambda: True)
+
+
+class _End(_Waiter):
+    def __init__(self, memory: memoryview) -> None:
+        self._memory = memory
+        # A cache line apart, as each has another writer.
+        self._requests, self._replies = memory[0:8], memory[64:72]
+        self._closing = memory[8:9]
+        self._replied_at = memory[72:80].cast("d")  # on a clock that all processes share
+        self.current_env = memory[128:136].cast("q")  # for the error if the worker hangs or dies
 
     def _put(self, message: bytes, start: int) -> None:
         piece = message[start : start + _PIECE_BYTES]
@@ -68,8 +95,13 @@ class _End:
 class ParentEnd(_End):
     """`on_idle` is called between sleeps, and raises to give up."""
 
-    _turn = 0
-    _unfinished = False
+    def __init__(self, memory: memoryview) -> None:
+        """Before its worker starts. An earlier one may have used the memory."""
+        memory[:_DATA] = bytes(_DATA)
+        super().__init__(memory)
+        self.current_env[0] = -1
+        self.stopwatch = Stopwatch(POLL_SECONDS)  # since the worker's turn began
+        self._turn, self._unfinished = 0, False
 
     def send(self, request: bytes, on_idle: Callable[[], None]) -> None:
         if self._unfinished:  # the last exchange was interrupted, at any point: wait it out
@@ -96,11 +128,15 @@ class ParentEnd(_End):
     def is_busy(self) -> bool:
         return native.load(self._requests) != native.load(self._replies)
 
+    def ready_since(self) -> float:
+        return self._replied_at[0] if native.load(self._replies) == self._turn else math.inf
+
     def close(self) -> None:
         self._closing[0] = 1
         self._post()
 
     def _post(self) -> None:
+        self.stopwatch = Stopwatch(POLL_SECONDS)
         self._turn = (native.load(self._requests) + 1) & _WORD
         native.post(self._requests, self._turn)
 
@@ -121,5 +157,6 @@ class WorkerEnd(_End):
             else:
                 start += _PIECE_BYTES
             self._put(reply, start)
+            self._replied_at[0] = time.perf_counter()
             native.post(self._replies, turn)
             between()

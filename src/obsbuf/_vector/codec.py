@@ -1,13 +1,46 @@
-"""Pickling between the parent and its workers."""
+"""Snapshots of the values and errors that pass between a vector env and its runners."""
 
+import copy
 import io
 import pickle
-from typing import Any
+import traceback
+from typing import Any, Protocol
 
 import cloudpickle
 
+from obsbuf._errors import ContractError, with_origin
 
-class Codec:
+
+class Codec(Protocol):
+    def dumps(self, value: object) -> Any: ...
+
+    def dumps_error(self, error: BaseException, env: int) -> Any:
+        """For `loads`, and naming the env, which is -1 if there is none."""
+
+    def loads(self, data: Any) -> Any: ...
+
+
+class LocalCodec:
+    """Copies, as they would be with workers. An error is the env's own, with its traceback."""
+
+    def dumps(self, value: object) -> list[Any]:
+        try:
+            return [copy.deepcopy(value)]
+        except Exception:  # such as a lock or a window, which need not cross here
+            return [value]
+
+    def dumps_error(self, error: BaseException, env: int) -> list[Any]:
+        if env >= 0 and isinstance(error, ContractError):
+            _name_origin(error, f"env {env}")
+        elif env >= 0 and (note := f"In env {env}.") not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+        return [error]
+
+    def loads(self, data: list[Any]) -> Any:
+        return data[0]
+
+
+class PickleCodec:
     """cloudpickle, except for classes that a fork gave to both sides.
 
     It would rebuild a script's own class as a second one, so that an Enum member stopped being
@@ -23,10 +56,41 @@ class Codec:
         pickler.dump(value)
         return file.getvalue()
 
+    def dumps_error(self, error: BaseException, env: int) -> bytes:
+        """The error under its own type if it can name the env and cross; else as a RuntimeError."""
+        origin = f"env {env}" if env >= 0 else "a worker"
+        if isinstance(error, ContractError):
+            return self.dumps(_name_origin(error, origin))
+        trace = f"In the process of {origin}:\n{''.join(traceback.format_exception(error))}"
+        summary = "".join(traceback.format_exception_only(error))
+        plain = RuntimeError(f"{origin}: {summary.rstrip()}")
+        plain.add_note(trace.rstrip())
+        try:
+            if isinstance(error, Exception) and all(isinstance(part, str) for part in error.args):
+                first, *rest = error.args or ("",)
+                error.args = (f"{origin}: {first}", *rest)
+                if isinstance(error, ImportError):  # which prints `msg`, not its arguments
+                    error.msg = error.args[0]
+                error.add_note(trace.rstrip())
+                data = self.dumps(error)
+                if str(error) == str(self.loads(data)) and origin in str(error):
+                    return data
+        except Exception:  # whatever its pickling does, the plain error still says it all
+            pass
+        return self.dumps(plain)
+
     def loads(self, data: Any) -> Any:
         unpickler = _Unpickler(io.BytesIO(data))
         unpickler.inherited = self._inherited
         return unpickler.load()
+
+
+def _name_origin(error: ContractError, origin: str) -> ContractError:
+    if error._origin:  # from `shape_checked`, whose paths start at an argument or the result
+        return with_origin(error, f"{origin}: {error._origin}")
+    for each in error.errors:  # as in the user's schema
+        each.path = each.path.removeprefix("obs/")
+    return with_origin(error, origin)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

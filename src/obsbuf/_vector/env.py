@@ -3,33 +3,38 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import gymnasium
 import numpy as np
+from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_space
 
 from obsbuf._arguments import autoreset_name, fixed_arguments, flag, whole_number
 from obsbuf._contract.field import Field, replaced
 from obsbuf._contract.plan import Plan
-from obsbuf._contract.remedies import FIXED
+from obsbuf._contract.remedies import FIXED, Remedies
 from obsbuf._contract.schema import Schema, as_schema
-from obsbuf._contract.tree import Branch, map_fields, offering
+from obsbuf._contract.tree import Branch, Node, map_fields, offering
 from obsbuf._device.names import parse_device, resolve_device
 from obsbuf._device.origins import joined
 from obsbuf._device.tensors import concatenate
-from obsbuf._errors import warn_unused
+from obsbuf._errors import ContractError, StructureError, warn, warn_unused
 from obsbuf._memory.limits import available_cores
 from obsbuf._memory.packing import Array
 from obsbuf._vector import infos, spaces
-from obsbuf._vector.exchange import Columns
+from obsbuf._vector.actions import actions_for
+from obsbuf._vector.exchange import SCALAR_REWARD, Columns, Declared
 from obsbuf._vector.group import Group, Result
+from obsbuf._vector.local_pool import LocalPool
+from obsbuf._vector.pool import Pool, Shares
 from obsbuf._vector.worker_pool import WorkerPool
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 _RESET_MASK = Plan(offering(Branch({"reset_mask": Field((), "bool")}, is_tuple=True), FIXED))
+_UNDECLARED_REWARD = Remedies("VectorEnv's reward=, a float64 scalar by default")
+_ONE_OBS = "Declare in obs= what they all give, or wrap them so that they agree."
 
 
 @fixed_arguments()
@@ -41,10 +46,14 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     Args:
         env_fns: A function for each env that makes it.
         obs: A schema, field or space. By default the env's space, with images channels-first.
-        num_workers: Processes to share the envs. By default one for each available core.
+        reward: A field for one env's reward. By default a float64 scalar.
+        num_workers: Processes to share the envs. By default one for each available core. With 0,
+            the envs run in this process.
         groups: Contiguous shares of the envs, which `send` and `recv` step apart.
         device: Where results arrive, as tensors. With `None` they are NumPy arrays.
         autoreset_mode: `"SameStep"`, `"NextStep"`, `"Disabled"`, or an `AutoresetMode`.
+        on_failure: With `"restart"`, an env that raises, hangs or dies is made again and reset.
+            `info["restarted"]` marks its row, which is no transition.
         timeout: Seconds that making the envs, or any later call, may take.
         context: A `multiprocessing` start method or context.
     """
@@ -60,55 +69,64 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         env_fns: Iterable[Callable[[], Any]],
         *,
         obs: Any = None,
+        reward: Field | None = None,
         num_workers: int | None = None,
         groups: int = 1,
         device: Any = None,
         autoreset_mode: str | AutoresetMode = AutoresetMode.SAME_STEP,
+        on_failure: Literal["raise", "restart"] = "raise",
         timeout: float | None = None,
         context: Any = None,
     ) -> None:
-        factories = [] if callable(env_fns) else list(env_fns)
-        if not factories or not all(map(callable, factories)):
-            raise ValueError("env_fns: expected a list of functions, as in [make_env] * 8.")
-        if timeout is not None and not timeout > 0:
-            raise ValueError(f"timeout: expected seconds above 0, or None; found {timeout!r}.")
-        self.num_envs = len(factories)
+        factories = checked_factories(env_fns)
+        if on_failure not in ("raise", "restart"):
+            raise ValueError(f'on_failure: expected "raise" or "restart", found {on_failure!r}.')
+        self.num_envs, self._restarts = len(factories), on_failure == "restart"
         vars(self)["autoreset_mode"] = AutoresetMode(autoreset_name(autoreset_mode))
-        schema = None if obs is None else as_schema(obs)
+        schema, rewards = None if obs is None else as_schema(obs), _reward_field(reward)
         device = None if device is None else parse_device(device)
         shares = worker_shares(self.num_envs, groups, num_workers)
         vars(self)["groups"] = tuple(dict.fromkeys(group for group, _ in shares))
+        if num_workers == 0:
+            for name, value in (("timeout=", timeout), ("context=", context)):
+                if value is not None:
+                    warn_unused(name, "with num_workers=0 the envs run in this process")
 
-        pool = WorkerPool(factories, shares, context, timeout)
+        pool = start_pool(factories, shares, num_workers, context, timeout)
         try:
             self._pool = pool  # which runs Python code, and so can be interrupted
-            self._set_up(schema, device)
+            self._set_up(schema, rewards, device)
         except BaseException:
             pool.stop()
             raise
 
-    def _set_up(self, schema: Schema | None, device: str | None) -> None:
+    def _set_up(self, schema: Schema | None, reward: Node, device: str | None) -> None:
         descriptions = self._pool.ask("making the envs", "build")
-        obs_space, self.single_action_space, metadata, self.render_mode = descriptions[0]
-        for row, description in enumerate(descriptions):
-            for mine, first in zip(description[:2], descriptions[0], strict=False):
-                if mine != first:
-                    raise ValueError(f"env {row}: expected env 0's space {first}, found {mine}.")
-        self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
+        obs_spaces, action_spaces, metadata, render_modes = zip(*descriptions, strict=True)
+        self.metadata = {**metadata[0], "autoreset_mode": self.autoreset_mode}
+        self.render_mode = render_modes[0]
         # Only now, so that no worker is forked from a process that has just asked CUDA anything.
         device = device and resolve_device(device)
 
-        obs = (schema or Schema.of(obs_space))._tree
-        obs = obs if schema else map_fields(obs, spaces.channels_first)
-        action = map_fields(Schema.of(self.single_action_space)._tree, spaces.unnamed)
+        obs = schema._tree if schema else _observed(spaces.widest(obs_spaces, _ONE_OBS))
         self.schema = Schema(map_fields(obs, lambda f: replaced(f.stored, device=device)))
-        self.single_observation_space = spaces.conformed_space(obs, obs_space)
-        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        first = spaces.conformed_space(obs, obs_spaces[0])
+        conformed = [
+            first if space == obs_spaces[0] else spaces.conformed_space(obs, space)
+            for space in obs_spaces
+        ]
+        self.single_observation_space = spaces.widest(conformed, spaces.WRAP_THEM)
+        self.observation_space = spaces.batched(self.single_observation_space, conformed)
+        self.single_action_space = spaces.widest(action_spaces, spaces.WRAP_THEM)
+        self.action_space = spaces.batched(self.single_action_space, action_spaces)
 
-        mode = self.autoreset_mode.value
-        self._groups = [Group(self._pool, envs, obs, action, mode, device) for envs in self.groups]
-        self._actions = Plan(Branch({"action": action}, is_tuple=True))
+        self._actions = actions_for(action_spaces)
+        self._nest_obs = self.schema._plan.nest
+        declared = Declared(obs, self._actions.tree, reward)
+        options = self._actions, self.autoreset_mode.value, device, self._restarts
+        self._groups = [Group(self._pool, envs, declared, *options) for envs in self.groups]
+        if self._restarts:
+            self._pool.survive_losses()
 
     def reset(
         self,
@@ -133,18 +151,15 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return obs, info
 
     def step(self, actions: Any) -> Step:
-        """Step every env. Rewards are float64, as in Gymnasium."""
-        if len(self.groups) == 1:
-            self.send(actions)
-            return self.recv()
+        """Step every env. Unless `reward` is declared, rewards are float64, as in Gymnasium."""
         self._pool.require_running()
-        for group in self._groups:
+        if len(self._groups) == 1:
+            group = self._groups[0]
             group.require_steppable()
-        leaves = self._actions.conform((actions,), (self.num_envs,))
+            group.send_step(actions)
+            return self._as_step(group.receive(), self.num_envs)
+        self._send_all(actions)
         with self._all_or_none():
-            for group in self._groups:
-                rows = slice(group.envs.start, group.envs.stop)
-                group.send_step(*self._actions.nest([leaf[rows] for leaf in leaves]))
             return self._receive_all()
 
     def send(self, actions: Any, group: int = 0) -> None:
@@ -157,6 +172,21 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         """Wait for the step that `send` started. The result has a row for each env of the group."""
         chosen = self._group(group)
         return self._as_step(chosen.receive(), len(chosen.envs))
+
+    def ready(self, timeout: float | None = None) -> int:
+        """Wait until a group has finished its step. Returns the one that has been ready longest.
+
+        After `timeout` seconds it raises `TimeoutError`, and the groups go on stepping.
+        """
+        self._pool.require_running()
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout: expected 0 or more seconds, or None; found {timeout!r}.")
+        stepping = {number: each.workers for number, each in enumerate(self._groups) if each.sent}
+        if not stepping:
+            raise NoAsyncCallError("No group is stepping. Call send() first.", "step")
+        if (first := self._pool.first_ready(stepping, timeout)) is None:
+            raise TimeoutError(f"No group was ready within {timeout:g} s. They are still stepping.")
+        return first
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read an attribute that is not callable."""
@@ -174,10 +204,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._require_idle()
         pool = self._pool
         shares = [[values[env] for env in handle.envs] for handle in pool.workers]
-        requests = [pool.codec.dumps(("set_attr", (name, share))) for share in shares]
-        for handle, request in zip(pool.workers, requests, strict=True):
-            pool.send("set_attr", [handle], request)
-        pool.receive("set_attr", pool.workers)
+        pool.ask_each("set_attr", [pool.request("set_attr", name, share) for share in shares])
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
@@ -189,6 +216,22 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         return self.get_attr("np_random")
+
+    @property
+    def closed(self) -> bool:
+        """True once it is closed, by `close` or by a failure."""
+        pool = vars(self).get("_pool")
+        return bool(vars(self).get("closed") or (pool and pool.is_stopped))
+
+    @closed.setter
+    def closed(self, value: bool) -> None:
+        vars(self)["closed"] = value
+
+    def close(self, **kwargs: Any) -> None:
+        """Close the envs and stop the workers. Closing again does nothing."""
+        if not vars(self).get("closed"):  # after a failure there is still memory to let go of
+            self.close_extras(**kwargs)
+            self.closed = True
 
     def close_extras(self, **kwargs: Any) -> None:
         """Stop the workers. `close` calls this, as does leaving a `with` block.
@@ -229,32 +272,86 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
                 group.abandon()
             raise
 
+    def _send_all(self, actions: Any) -> None:
+        for group in self._groups:
+            group.require_steppable()
+        shares = self._actions.split(actions, self.groups)
+        with self._all_or_none():
+            for group, share in zip(self._groups, shares, strict=True):
+                group.send_step(share)
+
     def _receive_all(self) -> Step:
         results = [group.receive() for group in self._groups]
         if len(results) == 1:
             return self._as_step(results[0], self.num_envs)
         obs, *outcome = zip(*(result.columns for result in results), strict=True)
         leaves = list(map(joined, zip(*obs, strict=True)))
-        placed = zip(self.groups, results, strict=True)
+        placed = list(zip(self.groups, results, strict=True))
         rows = [(envs[row], info) for envs, result in placed for row, info in result.infos]
-        return self._as_step(
-            Result(Columns(leaves, *map(concatenate, outcome)), rows), self.num_envs
-        )
+        restarted = [envs[row] for envs, result in placed for row in result.restarted]
+        columns = Columns(leaves, *map(concatenate, outcome))
+        return self._as_step(Result(columns, rows, restarted), self.num_envs)
 
     def _as_step(self, result: Result, size: int) -> Step:
-        obs, reward, terminated, truncated = result.columns
-        info = infos.merge(result.infos, size) if result.infos else {}
-        return self.schema._plan.nest(obs), reward, terminated, truncated, info
+        (obs, reward, terminated, truncated), reported, restarted = result
+        info = infos.merge(reported, size) if reported else {}
+        if self._restarts:
+            if "restarted" in info:
+                warn(
+                    'obsbuf: on_failure="restart" replaces an env\'s info["restarted"]. Rename it.'
+                )
+            info["restarted"], info["_restarted"] = np.zeros(size, bool), np.full(size, True)
+            for row in restarted:
+                info["restarted"][row] = True
+        return self._nest_obs(obs), reward, terminated, truncated, info
 
 
-def worker_shares(count: int, groups: int, workers: int | None) -> list[tuple[range, range]]:
-    """For each worker, the envs of its group and its own."""
+def checked_factories(env_fns: Iterable[Callable[[], Any]]) -> list[Callable[[], Any]]:
+    factories = [] if callable(env_fns) else list(env_fns)
+    if not factories or not all(map(callable, factories)):
+        raise ValueError("env_fns: expected a list of functions, as in [make_env] * 8.")
+    return factories
+
+
+def worker_shares(count: int, groups: int, workers: int | None) -> Shares:
+    """Without workers, each group is one share."""
     if whole_number("groups", groups, least=1) > count:
         raise ValueError(f"groups: expected at most one for each of {count} envs, found {groups}.")
     workers = max(available_cores(), groups) if workers is None else workers
+    workers = whole_number("num_workers", workers, least=0) or groups
     workers = min(whole_number("num_workers", workers, least=groups), count)
     split = zip(_split(range(count), groups), _split(range(workers), groups), strict=True)
     return [(envs, own) for envs, ids in split for own in _split(envs, min(len(ids), len(envs)))]
+
+
+def start_pool(
+    factories: list[Callable[[], Any]],
+    shares: Shares,
+    workers: int | None,
+    context: Any,
+    timeout: float | None,
+) -> Pool[Any]:
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"timeout: expected seconds above 0, or None; found {timeout!r}.")
+    if workers == 0:
+        return LocalPool(factories, shares)
+    return WorkerPool(factories, shares, context, timeout)
+
+
+def _observed(space: Any) -> Node:
+    try:
+        return map_fields(Schema.of(space)._tree, spaces.channels_first)
+    except ContractError as error:
+        error.fix += ' Or say what to take in obs=, with Schema(..., unknown="ignore") for a part.'
+        raise
+
+
+def _reward_field(reward: Any) -> Node:
+    if reward is None:
+        return offering(SCALAR_REWARD, _UNDECLARED_REWARD)
+    if not isinstance(field := as_schema(reward)._tree, Field):
+        raise StructureError("reward", "one field", "several", 'Write Field("2", "float32").')
+    return replaced(field, device=None, source=field.source if field.shape else "1")
 
 
 def _split(rows: range, parts: int) -> list[range]:

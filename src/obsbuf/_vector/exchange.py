@@ -8,7 +8,7 @@ import numpy as np
 from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import FIXED
-from obsbuf._contract.tree import Branch, Node, nester, offering
+from obsbuf._contract.tree import Branch, Node, offering
 from obsbuf._memory.blocks import UnsizedBlock, shared_block
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Packing
@@ -20,7 +20,15 @@ STAGING = LENT_SLOTS
 _FINAL = STAGING + 1  # the last observations of episodes; with autoreset off, the latest ones
 
 _FLAG = offering(Field((), "bool", source="1"), FIXED)
-_REWARD = offering(Field((), "float64", source="1"), FIXED)
+SCALAR_REWARD = offering(Field((), "float64", source="1"), FIXED)
+
+
+class Declared(NamedTuple):
+    """What one env gives and takes."""
+
+    obs: Node
+    action: Node
+    reward: Node = SCALAR_REWARD
 
 
 class Columns(NamedTuple):
@@ -41,12 +49,13 @@ class Exchange:
     """The parent `creates` the memory, and each worker then makes its own exchange over it."""
 
     def __init__(
-        self, obs: Node, action: Node, num_envs: int, memory: UnsizedBlock, *, creates: bool
+        self, declared: Declared, num_envs: int, memory: UnsizedBlock, *, creates: bool
     ) -> None:
-        parts = {"obs": obs, "reward": _REWARD, "terminated": _FLAG, "truncated": _FLAG}
+        obs, action, reward = declared
+        parts = {"obs": obs, "reward": reward, "terminated": _FLAG, "truncated": _FLAG}
         self.result_plan = Plan(offering(Branch(parts, is_tuple=True), batch=""))
+        self.obs_plan = Plan(offering(Branch({"obs": obs}, is_tuple=True), batch=""))
         self.action_plan = Plan(Branch({"action": action}, is_tuple=True))
-        self.nest_action = nester(action)
         self.packing = Packing(self.result_plan.specs((num_envs,)))
         actions = Packing(self.action_plan.specs((num_envs,)))
 

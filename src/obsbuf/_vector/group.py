@@ -1,55 +1,74 @@
 """A contiguous share of the envs that steps as one, with workers and shared arrays of its own."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
 
-from obsbuf._contract.tree import Node, nester
+from obsbuf._contract.tree import nester
 from obsbuf._device.cuda import FROM_HOST, gpu_for
+from obsbuf._errors import warn
 from obsbuf._memory.packing import Array
-from obsbuf._vector import infos, worker
-from obsbuf._vector.exchange import Columns, Exchange
+from obsbuf._vector import infos
+from obsbuf._vector.actions import ArrayActions, ObjectActions
+from obsbuf._vector.exchange import Columns, Declared, Exchange
+from obsbuf._vector.generators import SHARED_WARNING
+from obsbuf._vector.pool import Pool
+from obsbuf._vector.restarts import Restarts
 from obsbuf._vector.result_slots import result_slots_for
-from obsbuf._vector.worker_pool import WorkerPool
+from obsbuf._vector.runner import FINAL_INFO, INFO, Report, Resets
 
 
 class Result(NamedTuple):
     columns: Columns
     infos: list[tuple[int, dict[Any, Any]]]  # by row
+    restarted: Sequence[int]  # rows
 
 
 class Group:
     send_name, recv_name = "send()", "recv()"  # as its owner calls them
 
     def __init__(
-        self, pool: WorkerPool, envs: range, obs: Node, action: Node, mode: str, device: str | None
+        self,
+        pool: Pool[Any],
+        envs: range,
+        declared: Declared,
+        actions: ArrayActions | ObjectActions,
+        mode: str,
+        device: str | None = None,
+        restarts: bool = False,
     ) -> None:
         self.envs = envs
-        self._pool, self._mode = pool, mode
-        self._workers = [handle for handle in pool.workers if handle.group == envs]
-        self._exchange = Exchange(obs, action, len(envs), pool.memories.pop(envs), creates=True)
-        self._nest_obs = nester(obs)
+        self.workers = [handle for handle in pool.workers if handle.group == envs]
+        # The call that awaits `receive`: its slot, and unless it is a step, its resets.
+        self.sent: tuple[int, Resets | None] | None = None
+        self._pool, self._actions, self._mode = pool, actions, mode
+        self._exchange = Exchange(declared, len(envs), pool.memories[envs], creates=True)
+        self._nest_obs = nester(declared.obs)
         self._slots = result_slots_for(self._exchange, device)
         self._gpu = gpu_for(device)
         self._ended = np.zeros(len(envs), bool)
-        self._sent: tuple[str, int] | None = None  # the call that awaits `receive`, and its slot
         self._has_reset = self._failed = False
-        request = pool.codec.dumps(("attach", (obs, action, len(envs), mode)))
-        pool.send("start", self._workers, request)
-        pool.receive("start", self._workers)
+        attach = pool.request("attach", declared, mode, restarts)
+        self._restarts = Restarts(pool, self.workers, envs, attach) if restarts else None
+        pool.send("start", self.workers, attach)
+        pool.receive("start", self.workers)
 
     def require_idle(self) -> None:
-        if self._sent:
+        if self.sent:
             message = (
                 f"Envs {self.envs[0]} to {self.envs[-1]} are stepping. Call {self.recv_name} first."
             )
             raise AlreadyPendingCallError(message, "step")
 
     def require_steppable(self) -> None:
-        self.require_idle()
+        if self.sent:
+            self.require_idle()
         if self._failed:
             raise ResetNeeded("The last call failed or was interrupted partway. Call reset().")
+        if self._restarts and not self._has_reset:  # or the envs' own complaints would be survived
+            raise ResetNeeded("Call reset() before the first step.")
         if self._mode == "Disabled" and self._ended.any():
             ended = [self.envs[row] for row in np.flatnonzero(self._ended)]
             raise ResetNeeded(
@@ -64,44 +83,58 @@ class Group:
             raise ResetNeeded("Reset every env before resetting only some.")
 
     def send_reset(self, seeds: list[int | None], options: Any, mask: Array) -> None:
-        slot = self._slots.next_slot()
-        self._send("reset", slot, self._pool.codec.dumps(("reset", (slot, seeds, options, mask))))
+        slot, rows = self._slots.next_slot(), np.flatnonzero(mask).tolist()
+        resets = {row: {"seed": seeds[row], "options": options} for row in rows}
+        self._send("reset", self._pool.request("reset", slot, resets, True), slot, resets)
         self._ended &= ~mask
 
     def send_step(self, actions: object) -> None:
-        self._exchange.action_plan.write((actions,), self._exchange.actions)
+        objects = self._actions.put(actions, self.envs, self._exchange.actions)
         slot = self._slots.next_slot()
-        self._send("step", slot, worker.STEP + bytes([slot]))
+        self._send("step", self._pool.request("step", slot, *objects), slot, None)
 
     def receive(self) -> Result:
-        if not self._sent:
+        if not self.sent:
             raise NoAsyncCallError(
                 f"That group is not stepping. Call {self.send_name} first.", "step"
             )
         if self._gpu:
             self._gpu.refuse_capture(FROM_HOST)
-        (task, slot), self._sent = self._sent, None
-        frozen = self._pool.receive(task, self._workers)
-        if task == "reset":
+        (slot, resets), self.sent = self.sent, None
+        reports = self._pool.receive("step" if resets is None else "reset", self.workers)
+        restarted: Sequence[int] = ()
+        if self._restarts:
+            reports, restarted = self._restarts.mend(slot, resets, reports)
+        if resets is not None:
             self._has_reset = True
         elif self._mode == "Disabled":
             columns = self._exchange.slots[slot]
             self._ended = columns.terminated | columns.truncated
-        result = Result(self._slots.take(slot), [self._info(*each) for each in frozen])
+        for row in restarted:
+            self._ended[row], self._exchange.slots[slot].truncated[row] = False, True
+        result = Result(self._slots.take(slot), self._infos(reports) if reports else [], restarted)
         self._failed = False
         return result
 
     def abandon(self) -> None:
         """Give up on the call in progress. Only a reset helps after that."""
-        self._failed, self._sent = True, None
+        self._failed, self.sent = True, None
 
-    def _send(self, task: str, slot: int, request: bytes) -> None:
-        self.abandon()  # until its result is in the caller's hands
-        self._pool.send(task, self._workers, request)
-        self._sent = task, slot
+    def _send(self, task: str, request: Any, slot: int, resets: Resets | None) -> None:
+        self._failed, self.sent = True, None  # until its result is in the caller's hands
+        self._pool.send(task, self.workers, request)
+        self.sent = slot, resets
 
-    def _info(self, row: int, frozen: Any, is_final: bool) -> tuple[int, dict[Any, Any]]:
-        info = infos.thaw(frozen, self._pool.codec)
-        if not is_final:
-            return row, info
-        return row, {"final_obs": self._nest_obs(self._slots.take_final(row)), "final_info": info}
+    def _infos(self, reports: list[Report]) -> list[tuple[int, dict[Any, Any]]]:
+        pool, found = self._pool, []
+        for row, kind, data in reports:
+            if kind == INFO:
+                found.append((row, infos.thaw(data, pool.codec)))
+            elif kind == FINAL_INFO:
+                final = self._nest_obs(self._slots.take_final(row))
+                info = infos.thaw(data, pool.codec) if data else {}
+                found.append((row, {"final_obs": final, "final_info": info}))
+            elif not pool.has_warned_of_generators:
+                pool.has_warned_of_generators = True
+                warn(SHARED_WARNING.format(data))
+        return found

@@ -1,7 +1,10 @@
 """Which slot of an exchange the workers fill next, and how it is handed to the caller."""
 
+import contextlib
+import contextvars
 import os
 import weakref
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -108,7 +111,8 @@ class _HostSlots:
     def take(self, slot: int) -> Columns:
         (obs, reward, terminated, truncated), device = self._exchange.slots[slot], self._device
         # Rewards and flags are copied, so that a list of them holds no slot. MPS has no float64.
-        reward = reward.astype(np.float32) if device and device[:3] == "mps" else reward.copy()
+        is_too_wide = device and device[:3] == "mps" and reward.dtype == np.float64
+        reward = reward.astype(np.float32) if is_too_wide else reward.copy()
         outcome = [reward, terminated.copy(), truncated.copy()]
         root, self._root = self._root, None
         obs = self._transfer.send(copying(obs))() if root is None else self._obs.views(root)
@@ -134,11 +138,22 @@ class _HostSlots:
 
 
 _all_host_slots: weakref.WeakSet[_HostSlots] = weakref.WeakSet()
+_sparing = contextvars.ContextVar("sparing", default=False)
+
+
+@contextlib.contextmanager
+def sparing_slots() -> Iterator[None]:
+    """For a fork whose child reads no observation. Each restart would otherwise cost slots."""
+    token = _sparing.set(True)
+    try:
+        yield
+    finally:
+        _sparing.reset(token)
 
 
 def _before_fork() -> None:
     """A forked child keeps the observations held now, and this process cannot see it let go."""
-    for slots in list(_all_host_slots):
+    for slots in [] if _sparing.get() else list(_all_host_slots):
         slots.retire_held_slots()
 
 

@@ -1,14 +1,21 @@
 """From an env's own space to the schema and the space of what a vector env returns."""
 
+import contextlib
+import copy
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from obsbuf._contract import axes
 from obsbuf._contract.field import Field, replaced, with_remedies
 from obsbuf._contract.remedies import SPACE, read_from
 from obsbuf._contract.tree import Node
+
+WRAP_THEM = "Wrap the envs so that they agree."
 
 
 def channels_first(field: Field) -> Field:
@@ -25,6 +32,69 @@ def unnamed(field: Field) -> Field:
     """For a space's field that is never transposed, and that no argument can replace."""
     remedies = SPACE._replace(dtype=field._remedies.dtype)
     return with_remedies(Field(field.shape, field.dtype), remedies)
+
+
+def leaves_of(own: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    """For each leaf of the first space, in its order, that leaf of them all."""
+    if not isinstance(own[0], spaces.Dict | spaces.Tuple):
+        yield own
+        return
+    for key in _keys(own[0]):
+        yield from leaves_of([space[key] for space in own])
+
+
+def widest(own: Sequence[Any], fix: str) -> Any:
+    """The least space that holds those of all the envs, which may differ only in their bounds."""
+    for env, space in enumerate(own):
+        if _form(space) != _form(own[0]):
+            expected = f"env 0's space {own[0]}, or one with other bounds"
+            raise ValueError(f"env {env}: expected {expected}; found {space}. {fix}")
+    return _union(own)
+
+
+def batched(single: Any, own: Sequence[Any]) -> Any:
+    """Each row has its own env's bounds, if Gymnasium can say so for that kind of space."""
+    if any(space is not single and space != single for space in own):
+        with contextlib.suppress(TypeError):
+            return batch_differing_spaces(list(own))
+    return batch_space(single, len(own))
+
+
+def _keys(space: Any) -> Any:
+    return space.keys() if isinstance(space, spaces.Dict) else range(len(space))
+
+
+def _form(space: Any) -> object:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return isinstance(space, spaces.Dict), {key: _form(space[key]) for key in _keys(space)}
+    kinds = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+    kind = [isinstance(space, each) for each in kinds]
+    return kind, getattr(space, "shape", None), str(getattr(space, "dtype", None))
+
+
+def _union(own: Sequence[Any]) -> Any:
+    first = own[0]
+    if all(space is first or space == first for space in own):
+        return first
+    if isinstance(first, spaces.Dict | spaces.Tuple):
+        pairs = [(key, _union([space[key] for space in own])) for key in _keys(first)]
+        is_dict = isinstance(first, spaces.Dict)
+        return spaces.Dict(pairs) if is_dict else spaces.Tuple(part for _, part in pairs)
+    if isinstance(first, spaces.Box):
+        low = functools.reduce(np.minimum, (space.low for space in own))
+        high = functools.reduce(np.maximum, (space.high for space in own))
+        return spaces.Box(np.asarray(low), np.asarray(high), first.shape, first.dtype)
+    if isinstance(first, spaces.Discrete | spaces.MultiDiscrete):
+        union, count = copy.deepcopy(first), "n" if isinstance(first, spaces.Discrete) else "nvec"
+        union.start = np.min([space.start for space in own], axis=0)
+        stop = np.max([space.start + getattr(space, count) for space in own], axis=0)
+        setattr(union, count, stop - union.start)
+        return union
+    if all(isinstance(space, spaces.Text) for space in own):
+        characters = "".join(sorted(set().union(*(space.character_set for space in own))))
+        least, most = min(each.min_length for each in own), max(each.max_length for each in own)
+        return spaces.Text(most, min_length=least, charset=characters)
+    return first
 
 
 def conformed_space(node: Node, space: Any) -> spaces.Space[Any]:

@@ -1,24 +1,24 @@
-"""The worker processes, as the parent sees them: start, ask, watch, stop."""
+"""The worker processes, as the parent sees them: start, ask, watch, replace, stop."""
 
 import itertools
 import marshal
 import math
 import multiprocessing
 import multiprocessing.util
-import os
 import threading
+import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass
+from typing import Any
 
-from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError
-
-from obsbuf._memory.blocks import UnsizedBlock
 from obsbuf._memory.private import WORKER_NAME
 from obsbuf._signals import HeldSignals, Stopwatch
-from obsbuf._vector import worker
-from obsbuf._vector.channel import ParentEnd, channel_memory, new_channels
-from obsbuf._vector.codec import Codec
+from obsbuf._vector import generators, worker
+from obsbuf._vector.channel import Bell, ParentEnd, channel_memory, new_channels
+from obsbuf._vector.codec import PickleCodec
+from obsbuf._vector.pool import Handle, Pool, Shares
 from obsbuf._vector.process import POLL_SECONDS, WorkerProcess, end
+from obsbuf._vector.result_slots import sparing_slots
 
 _START_SECONDS = 120  # the least time that a new interpreter gets for its imports
 _CLOSE_SECONDS = 10  # for `env.close`, which may have a video to finish
@@ -26,138 +26,200 @@ _BUSY_SECONDS = 1  # for a worker that is still in a call which nobody awaits
 _serials = itertools.count()
 
 
-class WorkerHandle(NamedTuple):
-    group: range
-    envs: range
+@dataclass(eq=False)
+class WorkerHandle(Handle):
+    """It stays the same when its worker is replaced."""
+
     channel: ParentEnd
     process: WorkerProcess
+    generation: int = 0
+    task: str = "start"  # the last that it was sent
+    loss: Exception | None = None
+
+    def ready_since(self) -> float:
+        return -math.inf if self.loss else self.channel.ready_since()
 
 
-class WorkerPool:
-    """Every wait watches all the workers and the deadline. If either fails, the pool stops."""
+class _AwaitedIsLost(Exception):
+    pass
+
+
+class WorkerPool(Pool[WorkerHandle]):
+    """Every wait watches all the workers, for one that has died or is past the timeout."""
 
     def __init__(
         self,
         factories: Sequence[Callable[[], Any]],
-        shares: list[tuple[range, range]],  # for each worker, its group's envs and its own
+        shares: Shares,
         context: Any,
         timeout: float | None,
     ) -> None:
         if context is None or isinstance(context, str):
             context = multiprocessing.get_context(context)
-        self.workers: list[WorkerHandle] = []
-        self.codec = Codec(forked=context.get_start_method() == "fork")
-        self._owner = os.getpid()
-        self._stopped = ""
-        self._awaited: WorkerHandle
-        self._task = "start"
-        self._is_waiting = False
+        super().__init__(shares)
+        self.codec = PickleCodec(forked=context.get_start_method() == "fork")
+        self._factories, self._shares, self._context = factories, shares, context
+        self._timeout = timeout or math.inf
+        self._survives = False
+        self._awaited: WorkerHandle | None = None
+        self._watched_at = 0.0
         self._ending = threading.RLock()  # a watchdog thread may close it during a call
         # This runs at exit before multiprocessing waits for its children, and never in a fork.
         multiprocessing.util.Finalize(self, _stop, (self.workers, self._ending), exitpriority=1)
-        self.memories = {group: UnsizedBlock() for group in dict(shares)}  # for their exchanges
 
-        channels, serial = new_channels(len(shares)), next(_serials)
-        factories_of = [worker.Factories(factories[env] for env in envs) for _, envs in shares]
+        self._channels = new_channels(len(shares))
+        self._bell = Bell(self._channels, len(shares))
+        self._entropy, self._serial = generators.entropy(), next(_serials)
         try:
-            for number, (group, envs) in enumerate(shares):
-                place = channels, number, len(shares), group, self.memories[group], envs
-                task = worker.Assignment(*place, factories_of[number], self.codec, serial)
-                channel = ParentEnd(channel_memory(channels, number))
+            starts = []
+            for number, share in enumerate(shares):
                 with HeldSignals():
-                    process = WorkerProcess(context, f"{WORKER_NAME}{number}", worker.main, task)
-                    self.workers.append(WorkerHandle(group, envs, channel, process))
-            self._timeout = max(timeout or math.inf, _START_SECONDS)
-            for handle, each in zip(self.workers, factories_of, strict=True):
-                self.send("start", [handle], self.codec.dumps(("start", (each.pickled,))))
-            self.receive("start", self.workers)
-            self._timeout = timeout or math.inf
+                    channel, process, start = self._launch(number, 0)
+                    self.workers.append(WorkerHandle(*share, channel, process))
+                starts.append(start)
+            self.ask_each("start", starts)
         except BaseException:
             self.stop()
             raise
 
-    def ask(self, task: str, method: str, *arguments: Any) -> list[Any]:
-        """Call a method of every worker."""
-        self.send(task, self.workers, self.codec.dumps((method, arguments)))
-        return self.receive(task, self.workers)
+    def request(self, method: str, *arguments: Any) -> Any:
+        if method == "step" and len(arguments) == 1:
+            return worker.STEP + bytes(arguments)
+        return self.codec.dumps((method, arguments))
 
     def send(self, task: str, workers: list[WorkerHandle], request: bytes) -> None:
-        self._begin(task)
+        self.require_running()
         try:
-            self._is_waiting = True
+            self._task, self._is_waiting = task, True
             for handle in workers:
-                self._awaited = handle
-                handle.channel.send(request, self._watch)
+                try:
+                    if not handle.loss:
+                        self._awaited = handle
+                        handle.channel.send(request, self._watch)
+                        handle.task = task
+                except _AwaitedIsLost:
+                    pass
         finally:
-            self._is_waiting = False
+            self._is_waiting, self._awaited = False, None
 
     def receive(self, task: str, workers: list[WorkerHandle]) -> list[Any]:
-        """The items of all their replies, in order."""
-        self._begin(task)
+        self.require_running()
         replies = []
         try:
-            self._is_waiting = True
+            self._task, self._is_waiting = task, True
             for handle in workers:
-                self._awaited = handle
-                replies.append(handle.channel.receive(self._watch))
+                try:
+                    if not handle.loss:
+                        self._awaited = handle
+                        replies.append(handle.channel.receive(self._watch))
+                except _AwaitedIsLost:
+                    pass
         finally:
-            self._is_waiting = False
+            self._is_waiting, self._awaited = False, None
         return [item for reply in replies if reply for item in self._items(reply)]
 
-    def require_running(self) -> None:
-        self._require_open()
-        if self._is_waiting:  # a new request would overwrite the reply
-            raise AlreadyPendingCallError(
-                f"A signal handler or another thread used the envs during {self._task}. Have it "
-                "set a flag, and use them from the loop.",
-                self._task,
-            )
+    def first_ready(
+        self, groups: dict[int, list[WorkerHandle]], timeout: float | None
+    ) -> int | None:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        try:
+            self._task, self._is_waiting = "step", True
+            while True:
+                seen = self._bell.read()
+                # By the clock, or a hung worker would go unseen while others are always ready.
+                if (now := time.monotonic()) - self._watched_at > POLL_SECONDS / 2:
+                    self._watch()
+                since, first = min(
+                    (max(map(WorkerHandle.ready_since, handles)), number)
+                    for number, handles in groups.items()
+                )
+                if since < math.inf:
+                    return first
+                if now >= deadline:
+                    return None
+                self._bell.wait(seen, min(POLL_SECONDS, deadline - now))
+        finally:
+            self._is_waiting = False
 
-    def _require_open(self) -> None:
-        if self._stopped or not self.workers:
-            reason = self._stopped or "was closed, as the program is ending"
-            raise ClosedEnvironmentError(f"The vector env {reason}. Make a new one.")
-        if os.getpid() != self._owner:
-            raise RuntimeError("A vector env works only in the process that made it.")
+    def survive_losses(self) -> None:
+        self._survives = True
 
-    def stop(self, reason: str = "is closed", seconds: float | None = None) -> None:
-        """`seconds` is how long the workers get to close their envs, in place of the usual time."""
-        self._stopped = self._stopped or reason
-        if os.getpid() == self._owner:
-            _stop(self.workers, self._ending, seconds)
+    def losses(self, workers: list[WorkerHandle]) -> list[tuple[WorkerHandle, Exception, int]]:
+        return [(each, each.loss, each.channel.current_env[0]) for each in workers if each.loss]
 
-    def _begin(self, task: str) -> None:
-        self.require_running()
-        self._task, self._stopwatch = task, Stopwatch(POLL_SECONDS)
+    def replace(self, handle: WorkerHandle, attach: Any) -> None:
+        try:
+            with HeldSignals(), self._ending, sparing_slots():
+                self._require_open()
+                end([handle.process])
+                handle.generation += 1
+                number = self.workers.index(handle)
+                handle.channel, handle.process, start = self._launch(number, handle.generation)
+                handle.loss = None
+            for request in (start, attach):
+                self.send("start", [handle], request)
+                self.receive("start", [handle])
+        except BaseException:
+            with self._ending:
+                handle.process.kill()  # half set up, it is of no use; dead, it is replaced again
+            raise
+
+    def _launch(self, number: int, generation: int) -> tuple[ParentEnd, WorkerProcess, bytes]:
+        """With signals held. Also returns the first request to send."""
+        group, envs = self._shares[number]
+        factories = worker.Factories(self._factories[env] for env in envs)
+        place = self._channels, number, len(self._shares), group, self.memories[group], envs
+        identity = self._serial, generation
+        task = worker.Assignment(*place, factories, self.codec, self._entropy, identity)
+        channel = ParentEnd(channel_memory(self._channels, number))
+        process = WorkerProcess(self._context, f"{WORKER_NAME}{number}", worker.main, task)
+        return channel, process, self.request("start", factories.pickled)
+
+    def _end(self, seconds: float | None) -> None:
+        _stop(self.workers, self._ending, seconds)
+        vars(self).pop("_channels", None)
+        if not self._is_waiting:
+            vars(self).pop("_bell", None)
 
     def _items(self, reply: bytearray) -> list[Any]:
         kind, data = reply[:1], memoryview(reply)[1:]
         if kind == worker.ERROR:
             raise self.codec.loads(data)
         items: list[Any] = marshal.loads(data)
-        return items if kind == worker.INFOS else [self.codec.loads(item) for item in items]
+        return items
 
     def _watch(self) -> None:
+        self._watched_at = time.monotonic()
         with self._ending:
             self._require_open()  # a signal handler may have closed it
             for handle in self.workers:
-                if ending := handle.process.ending():
-                    self._fail(RuntimeError, handle, f"{ending} during {self._task}")
-        if self._stopwatch.seconds() > self._timeout:
-            self._awaited.process.kill()
-            problem = f"did not finish {self._task} within the timeout of {self._timeout:g} s"
-            self._fail(TimeoutError, self._awaited, problem)
+                if not handle.loss:
+                    self._examine(handle)
+        if self._awaited and self._awaited.loss:
+            raise _AwaitedIsLost
 
-    def _fail(self, kind: type[Exception], handle: WorkerHandle, problem: str) -> NoReturn:
+    def _examine(self, handle: WorkerHandle) -> None:
+        limit = max(self._timeout, _START_SECONDS) if handle.task == "start" else self._timeout
+        if ending := handle.process.ending():
+            task = handle.task if handle.channel.is_busy else self._task
+            self._lose(handle, RuntimeError, f"{ending} during {task}")
+        elif handle.channel.stopwatch.seconds() > limit and handle.channel.is_busy:
+            handle.process.kill()
+            problem = f"did not finish {handle.task} within the timeout of {limit:g} s"
+            self._lose(handle, TimeoutError, problem)
+
+    def _lose(self, handle: WorkerHandle, kind: type[Exception], problem: str) -> None:
         envs, last = handle.envs, handle.channel.current_env[0]
         names = f"envs {envs[0]} to {envs[-1]}" if len(envs) > 1 else f"env {envs[0]}"
         message = f"The worker for {names} {problem}"
-        if self._task == "start":
+        if self._task == "start" and not self._survives:
             message += '. Unless workers are forked, a script needs `if __name__ == "__main__":`'
         elif last in envs and len(envs) > 1:
             message += f"; it was last in env {last}"
-        self.stop(f"was closed by a failure ({message})")
-        raise kind(f"{message}.")
+        if not self._survives:
+            self.stop(f"was closed by a failure ({message})")
+            raise kind(f"{message}.")
+        handle.loss = kind(f"{message}.")
 
 
 def _stop(workers: list[WorkerHandle], lock: Any, seconds: float | None = None) -> None:

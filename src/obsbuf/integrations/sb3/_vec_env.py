@@ -11,13 +11,12 @@ from stable_baselines3.common import vec_env
 
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import map_fields
-from obsbuf._steps.declarations import storable
-from obsbuf._vector.env import worker_shares
+from obsbuf._vector.actions import ArrayActions
+from obsbuf._vector.env import checked_factories, start_pool, worker_shares
+from obsbuf._vector.exchange import Declared
 from obsbuf._vector.group import Group
-from obsbuf._vector.spaces import unnamed
-from obsbuf._vector.worker_pool import WorkerPool
+from obsbuf._vector.spaces import WRAP_THEM, unnamed, widest
 from obsbuf.integrations._sb3 import envs as hosted
-from obsbuf.integrations._sb3.layout import rounding
 
 
 class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
@@ -26,7 +25,8 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
     Args:
         env_fns: A function for each env that makes it.
         start_method: A `multiprocessing` start method; by default the platform's.
-        num_workers: Processes to share the envs. By default one for each available core.
+        num_workers: Processes to share the envs. By default one for each available core. With 0,
+            the envs run in this process, as in `DummyVecEnv`.
         timeout: Seconds that making the envs, or any later call, may take.
     """
 
@@ -38,15 +38,10 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
         num_workers: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        makers = [] if callable(env_fns) else list(env_fns)
-        if not makers or not all(map(callable, makers)):
-            raise ValueError("env_fns: expected a list of functions, as in [make_env] * 8.")
-        if timeout is not None and not timeout > 0:
-            raise ValueError(f"timeout: expected seconds above 0, or None; found {timeout!r}.")
+        makers = checked_factories(env_fns)
         factories = [functools.partial(hosted.Hosted, make, i) for i, make in enumerate(makers)]
-        self._pool = WorkerPool(
-            factories, worker_shares(len(makers), 1, num_workers), start_method, timeout
-        )
+        shares = worker_shares(len(makers), 1, num_workers)
+        self._pool = start_pool(factories, shares, num_workers, start_method, timeout)
         try:
             self._set_up()
         except BaseException:
@@ -55,18 +50,15 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
 
     def _set_up(self) -> None:
         descriptions = self._pool.ask("making the envs", "build")
-        obs_space, action_space, metadata, _ = descriptions[0]
-        for row, (*spaces, _, _) in enumerate(descriptions):
-            if spaces != (first := [obs_space, action_space]):
-                raise ValueError(f"env {row}: expected env 0's spaces {first}, found {spaces}.")
-        obs = Schema(map_fields(Schema.of(obs_space)._tree, unnamed))
-        action = map_fields(Schema.of(action_space)._tree, lambda field: rounding(unnamed(field)))
-        action = storable("action", Schema(action))
+        obs_spaces, action_spaces, (metadata, *_), _ = zip(*descriptions, strict=True)
+        obs = Schema(map_fields(Schema.of(widest(obs_spaces, WRAP_THEM))._tree, unnamed))
+        widest(action_spaces, WRAP_THEM)  # only as a check: SB3 goes by the first env's spaces
+        actions = ArrayActions(action_spaces, takes_columns=True)
         self._nest = obs._plan.nest
-        envs = range(len(descriptions))
-        self._group = Group(self._pool, envs, obs._tree, action, "SameStep", None)
+        envs, declared = range(len(descriptions)), Declared(obs._tree, actions.tree)
+        self._group = Group(self._pool, envs, declared, actions, "SameStep")
         self._group.send_name, self._group.recv_name = "step_async()", "step_wait()"
-        super().__init__(len(envs), obs_space, action_space)
+        super().__init__(len(envs), obs_spaces[0], action_spaces[0])
         self.metadata = metadata | self.metadata
         if len(set(self._visit(None, hosted.identity))) < len(envs):
             raise ValueError("env_fns: several gave the same env. Each call must make a new one.")
@@ -74,7 +66,7 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
     def reset(self) -> Any:
         self._pool.require_running()
         self._group.send_reset(self._seeds, self._options, np.ones(self.num_envs, bool))
-        columns, infos = self._group.receive()
+        columns, infos, _ = self._group.receive()
         self.reset_infos = [info for _, info in infos]
         self._reset_seeds()
         self._reset_options()
@@ -89,7 +81,7 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
 
     def step_wait(self) -> Any:
         self._pool.require_running()
-        (obs, reward, terminated, truncated), reported = self._group.receive()
+        (obs, reward, terminated, truncated), reported, _ = self._group.receive()
         dones = terminated | truncated
         ended, timeouts = dones.tolist(), (truncated > terminated).tolist()
         infos: list[dict[str, Any]] = [{} for _ in ended]
