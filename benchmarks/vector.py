@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
+import itertools
 import tempfile
 import time
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 import obsbuf
 from benchmarks.results import NEAR_MEMCPY, Row, aim, faster
-from benchmarks.timing import CORES, SECONDS_PER_TURN, memcpy, race
+from benchmarks.timing import CORES, SECONDS_PER_TURN, memcpy, race, sized, summary, take_turns
 from benchmarks.workloads import ACTION, ATARI, RGBD, CameraEnv
 
 _PUFFERLIB_SPINS = 0.55  # seconds for which its idle workers keep their cores
@@ -46,6 +47,8 @@ def race_envs(label, makers, actions, goals=(), limits=None, **about):
                 continue
             envs.reset()
             steps[name] = functools.partial(envs.step, actions)
+            for _ in range(10):  # first steps have checks of their own, and would shorten a turn
+                steps[name]()
         rest = {name: _PUFFERLIB_SPINS for name in steps if name.startswith("PufferLib, ")}
         rest.pop("PufferLib, serial", None)
         time.sleep(max(rest.values(), default=0))
@@ -113,6 +116,119 @@ def cartpole():
     makers["EnvPool"] = lambda: _envpool("CartPole-v1", count)
     label, actions = f"vector env, {count} CartPole envs", np.zeros(count, np.int32)
     yield race_envs(label, makers, actions, _ASYNC_GOALS[1:], headline="vector env, CartPole")
+
+
+def no_workers():
+    """PufferLib resets in place of the next step, and SB3 within the last, which is more work."""
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    make = functools.partial(gymnasium.make, "CartPole-v1")
+    factories, actions = [make] * 12, np.zeros(12, np.int32)
+    peers = {
+        "NextStep": {"PufferLib, serial": lambda: _pufferlib(make, 12, backend="Serial")},
+        "SameStep": {"DummyVecEnv": lambda: DummyVecEnv(factories)},
+    }
+    for mode, others in peers.items():
+        options = {"env_fns": factories, "autoreset_mode": AutoresetMode(mode)}
+        makers = {
+            "obsbuf": functools.partial(obsbuf.VectorEnv, num_workers=0, **options),
+            "SyncVectorEnv": functools.partial(SyncVectorEnv, copy=False, **options),
+        }
+        label = f"no workers, 12 CartPole envs, `{mode}`"
+        yield race_envs(label, makers | others, actions, [faster(1)])
+
+
+class UnevenEnv(gymnasium.Env):
+    """Waits as for a simulator elsewhere: 1 ms for most steps, and 10 ms for one in ten."""
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (32,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(32, np.float32), {}
+
+    def step(self, action):
+        time.sleep(0.01 if self.np_random.random() < 0.1 else 0.001)
+        return np.zeros(32, np.float32), 0.0, False, False, {}
+
+
+def _first_ready(count):
+    envs, action = obsbuf.VectorEnv([UnevenEnv] * count, groups=count), np.zeros(1, np.int32)
+    envs.reset()
+    for group in range(count):
+        envs.send(action, group)
+
+    def turn():
+        envs.recv(group := envs.ready())
+        envs.send(action, group)
+        return 1
+
+    return envs, turn
+
+
+def _lock_step(count):
+    envs = obsbuf.VectorEnv([UnevenEnv] * count, num_workers=count)
+    envs.reset()
+    return envs, lambda: len(envs.step(np.zeros(count, np.int32))[0])
+
+
+def _pufferlib_async(count):
+    options = {"num_workers": count, "batch_size": 1, "overwork": True}
+    envs = _pufferlib(UnevenEnv, count, backend="Multiprocessing", **options)
+    envs.sync_traj = False  # or it takes the workers in a fixed order; `make` has no such option
+    envs.async_reset()
+    action = np.zeros(1, np.int32)
+
+    def turn():
+        envs.recv()
+        envs.send(action)
+        return 1
+
+    return envs, turn
+
+
+def _tianshou_async(count):
+    from tianshou.env import ShmemVectorEnv
+
+    envs, ready = ShmemVectorEnv([UnevenEnv] * count, wait_num=1), list(range(count))
+    envs.reset()
+
+    def turn():
+        ready[:] = [info["env_id"] for info in envs.step(np.zeros(len(ready), int), ready)[4]]
+        return len(ready)
+
+    return envs, turn
+
+
+def first_ready():
+    """Each env has a process. Each contender is made for its turn, as idle ones may spin."""
+    count, steps, absent = 8, sized(2000, 16), {}
+    makers = {
+        "obsbuf": _first_ready,
+        "lock-step": _lock_step,
+        "PufferLib, asynchronous": _pufferlib_async,
+        "Tianshou, asynchronous": _tianshou_async,
+    }
+    for name, make in list(makers.items()):
+        try:
+            make(2)[0].close()
+        except ModuleNotFoundError as error:
+            absent[name.split(",")[0]] = f"{error.name} is not installed"
+            del makers[name]
+
+    def measure(name):
+        envs, turn = makers[name](count)
+        with contextlib.closing(envs):
+            for least in (steps // 10, steps):  # the first only fills the pipeline
+                start, counts = time.perf_counter(), itertools.accumulate(iter(turn, None))
+                done = next(total for total in counts if total >= least)
+            return (time.perf_counter() - start) / done
+
+    figures = {name: summary(values) for name, values in take_turns(measure, makers, 5).items()}
+    goals = [faster(1.5, "lock-step"), faster(1)]
+    label = f"first ready, {count} envs whose steps take 1 or 10 ms"
+    yield Row(label, figures, goals, "steps/s", references=["lock-step"], absent=absent)
 
 
 def register_atari():

@@ -139,3 +139,50 @@ def pong():
 
 def cartpole():
     return gymnasium.make("CartPole-v1", max_episode_steps=20, render_mode="rgb_array")
+
+
+class Fragile(gymnasium.Env):
+    """Observes (number, episode, step), with a random episode. Its action can make it fail.
+
+    A step gives the reward `step`. A file named like "reset-2" in `folder` makes the next reset of
+    env 2 fail in the way that it holds; likewise "make-2".
+    """
+
+    WAYS = ("well", "raise", "exit", "kill", "hang")
+    action_space = spaces.Discrete(len(WAYS))
+    observation_space = spaces.Box(0, 2**62, (3,), np.int64)
+
+    def __init__(self, number=0, length=4, folder=None):
+        self.number, self.length, self.folder = number, length, folder
+        self.fail_if_told("make")
+
+    def reset(self, *, seed=None, options=None):
+        self.fail_if_told("reset")
+        super().reset(seed=seed)
+        self.episode, self.steps = self.np_random.integers(2**62), 0
+        return [self.number, self.episode, 0], {"options": repr(options)}
+
+    def step(self, action):
+        self.fail(self.WAYS[action])
+        self.steps += 1
+        obs, ended = [self.number, self.episode, self.steps], self.steps == self.length
+        return obs, self.steps, ended, False, {"steps": self.steps}
+
+    def fail_if_told(self, call):
+        if self.folder and (order := self.folder / f"{call}-{self.number}").exists():
+            way = order.read_text()
+            order.unlink()
+            self.fail(way)
+
+    def fail(self, way):
+        if way == "raise":
+            raise OSError("the simulator has gone")
+        if way == "exit":
+            os._exit(3)
+        if way == "kill":
+            os.kill(os.getpid(), 9)
+        if way == "hang":
+            time.sleep(999)
+
+    def pid(self):
+        return os.getpid()

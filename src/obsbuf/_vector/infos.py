@@ -1,6 +1,5 @@
 """Infos on their way from an env to Gymnasium's dict of arrays and masks."""
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from obsbuf._vector.codec import Codec
 
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 _NUMBERS = frozenset({bool, int, float})
+_is_dict = dict.__instancecheck__
 
 
 def freeze(value: Any, codec: Codec) -> Any:
@@ -40,21 +40,22 @@ def thaw(frozen: Any, codec: Codec) -> Any:
 
 def merge(infos: list[tuple[int, dict[Any, Any]]], size: int) -> dict[Any, Any]:
     """Join (row, info) pairs as Gymnasium does, but never change a value to fit another's type."""
-    columns: dict[Any, dict[int, Any]] = defaultdict(dict)
+    columns: dict[Any, dict[int, Any]] = {}
     for row, info in infos:
         for key, value in info.items():
-            columns[key][row] = value
+            columns.setdefault(key, {})[row] = value
 
     merged: dict[Any, Any] = {}
     for key, column in columns.items():
         if key == "final_obs":
             merged[key] = _objects(column, size)
-        elif all(isinstance(value, dict) for value in column.values()):
+        elif all(map(_is_dict, column.values())):
             merged[key] = merge(list(column.items()), size) if any(column.values()) else {}
         else:
             merged[key] = _column(column, size)
         merged[f"_{key}"] = mask = np.zeros(size, bool)
-        mask[_rows(column, size)] = True
+        for rows in column if len(column) < size else (...,):  # sooner than one fancy index
+            mask[rows] = True
     return merged
 
 

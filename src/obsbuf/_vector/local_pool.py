@@ -37,7 +37,6 @@ class LocalPool(Pool[LocalHandle]):
         return method, self.codec.loads(self.codec.dumps(arguments))
 
     def send(self, task: str, workers: list[LocalHandle], request: Any) -> None:
-        self.require_running()
         self._task = task
         for handle in workers:
             handle.sent_at = time.perf_counter_ns()

@@ -128,11 +128,14 @@ class Runner:
     def step(self, slot: int, objects: list[Any] | None = None) -> list[Report]:
         """`objects` has the group's actions, if they are not arrays in the exchange."""
         exchange, mode, base, current = self._exchange, self._mode, self._base, self.current_env
-        write, targets = exchange.result_plan.write, self._targets[slot]
+        plan, targets = exchange.result_plan, self._targets[slot]
+        write_quickly = plan.native.write  # a Python call less for each env
         terminated, truncated = targets[-2:]
         latest, resets_next, keeps_copies = self._latest, self._resets_next, mode == "Disabled"
         reports = []
-        for (row, env), action in zip(self._envs.items(), self._own(objects), strict=False):
+        actions = iter(self._own(objects))
+        for row, env in self._envs.items():
+            action = next(actions)
             current[0] = base + row
             try:
                 if resets_next[row]:
@@ -142,7 +145,8 @@ class Runner:
                     result = env.step(action)
                     if type(result) is not tuple or len(result) != 5:
                         result = _as_tuple(result, "step", _STEP)
-                    write(result[:4], targets, row)
+                    if not write_quickly(result[:4], targets, row, False):
+                        plan.write(result[:4], targets, row)
                     info = result[4]
                     if keeps_copies:
                         _copy_row(row, exchange.slots[slot].obs, exchange.final)
@@ -210,8 +214,9 @@ class Runner:
             self._latest[row] = obs
 
     def _clear_outcome(self, row: int, slot: int) -> None:
-        _, reward, terminated, truncated = self._exchange.slots[slot]
-        reward[row] = terminated[row] = truncated[row] = False
+        terminated, truncated = self._targets[slot][-2:]
+        terminated[row] = truncated[row] = False
+        self._exchange.slots[slot].reward[row] = 0
 
     def _each(self) -> Iterator[tuple[int, Any]]:
         for row in self._rows:
@@ -231,8 +236,8 @@ class Runner:
 
 
 def _copy_row(row: int, sources: list[Array], targets: list[Array]) -> None:
-    for source, target in zip(sources, targets, strict=True):
-        target[row] = source[row]
+    for number, source in enumerate(sources):
+        targets[number][row] = source[row]
 
 
 def _as_tuple(result: Any, method: str, parts: tuple[str, ...]) -> tuple[Any, ...]:
