@@ -130,7 +130,7 @@ def examples():
     yield RolloutBuffer(2, obs=COUNT, action=COUNT)
     yield Mixture({counting(): 1})
     yield from (COUNT, Schema(COUNT), Prioritized(), On("cpu"), ArrayDict.zeros({"a": COUNT}, 2))
-    yield CheckedEnv(Counter())
+    yield from (CheckedEnv(Counter()), obsbuf.Padded.text(4))
     with Demos.open(ROOT / "tests/data/demos-1.h5") as demos, VectorEnv([Counter]) as envs:
         yield from (demos, envs)
 

@@ -437,7 +437,9 @@ def test_check_reports_old_gym_and_exceptions(monkeypatch):
     result = run_check(monkeypatch, broken)
     assert result.exit_code == 1
     assert "step: raised KeyError" in result.stdout
-    assert "a Text space" in result.stdout
+    assert "Schema(Padded.text(3))" in result.stdout
+    ragged = functools.partial(broken, space=spaces.Sequence(spaces.Discrete(2)))
+    assert "a Sequence space" in run_check(monkeypatch, ragged).stdout
 
 
 @pytest.mark.parametrize("arguments", [["CartPol-v1"], [".a:x"], ["CartPole-v1", "--steps", "0"]])

@@ -75,6 +75,44 @@ def test_every_cast_follows_the_rules(source, lossy):
             assert not native.copy(np.empty(301, target), row, lossy), (bad, target)
 
 
+@pytest.mark.parametrize("target", DTYPES[-3:])
+@pytest.mark.parametrize("source", DTYPES[-3:])
+def test_finite_refuses_just_nan_infinity_and_overflow_at_every_place(source, target):
+    edges = edge_values(source)
+    results = [model_cast(value, target, lossy=True) for value in edges]
+    fits = np.array([result is not None and bool(np.isfinite(result)) for result in results])
+    for size in (*range(1, 20), 63, 256, 257, 700):
+        good, out = np.resize(np.roll(edges[fits], size), size), np.empty(size, target)
+        assert native.copy(out, good, True, True)
+        assert out.tobytes() == good.astype(target).tobytes()
+        for place, bad in zip(range(size), itertools.cycle(edges[~fits])):
+            row = good.copy()
+            row[place] = bad
+            for view in (row, row[::-1], row.astype(row.dtype.newbyteorder())):
+                assert not native.copy(out, view, True, True), (size, place, bad)
+
+
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("history", [None, "C"])
+@pytest.mark.parametrize("dtype", DTYPES[-3:])
+def test_a_buffer_stores_no_nan_by_any_path_of_the_core(dtype, history, compress):
+    field = Field("C=3 H=8 W=17", dtype, finite=True, history=history)
+    buffer = ReplayBuffer(9, obs=field, action=field, compress=compress, device=None)
+    good, no = np.ones((1, 3, 8, 17), dtype), [False]
+    step = {"obs": good, "action": good, "next_obs": good}
+    buffer.add(**step, reward=[0], terminated=no, truncated=no)
+    bad = good.copy()
+    bad[0, 2, 7, 16] = np.nan
+    forms = bad, np.ascontiguousarray(bad.transpose(0, 2, 3, 1)), bad.astype("float16")
+    for name, form, keep in itertools.product(step, forms, (None, no)):
+        with pytest.raises(DTypeError, match=rf"^{name}: .* finite .* nan at \[0, 2, 7, 16\]"):
+            buffer.add(**step | {name: form}, reward=[0], terminated=no, truncated=no, keep=keep)
+    buffer.add(**step, reward=[0], terminated=no, truncated=no)
+    batch = buffer.sample(16)
+    assert len(buffer) == 2
+    assert all((getattr(batch, name) == 1).all() for name in step)
+
+
 def test_every_float16_widens_and_narrows_exactly():
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     for wide in ("float32", "float64"):

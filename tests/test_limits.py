@@ -67,6 +67,22 @@ def test_version_1_in_a_container_that_sees_only_its_own_group(machine):
     ]
 
 
+@pytest.mark.parametrize(
+    ("obs", "options", "named"),
+    [
+        (Field("C=4 H=84 W=84", "uint8"), {}, ["history=", "compress=True"]),
+        (Field("84 84", "uint8"), {}, ["history=", "compress=True"]),
+        (Field("C=4 H=84 W=84", "uint8", history="C"), {}, ["compress=True"]),
+        (Field("C=4 H=84 W=84", "uint8"), {"compress": True}, ["history="]),
+        (Field("7056", "float32"), {}, []),
+    ],
+)
+def test_a_shortage_over_images_names_the_options_that_are_left(obs, options, named):
+    with pytest.raises(MemoryError) as caught:
+        ReplayBuffer(10**10, obs=obs, action=ACTION, **options)
+    assert [way for way in ("history=", "compress=True") if way in str(caught.value)] == named
+
+
 def test_buffers_that_are_still_empty_count(machine):
     first = ReplayBuffer(5000, obs=FRAME, action=ACTION)
     with pytest.raises(MemoryError):

@@ -131,6 +131,54 @@ def check_against_the_model(data, move, **options):
             model.rows.clear()
 
 
+def check_vector_rewards(move, mode, shape, **options):
+    """Each component of each env against a model of its own, to the bit."""
+    rng, envs, steps = np.random.default_rng(0), 3, 7
+    options |= {"gamma": 0.9, "gae_lambda": 0.8, "autoreset_mode": mode}
+    rollout = small(steps, num_envs=envs, reward=Field(shape, "float32"), **options)
+    models = {place: Model(mode, 0.9, 0.8) for place in np.ndindex(envs, *shape)}
+    for t in range(steps):
+        flags = {"terminated": 0.2, "truncated": 0.3, "keep": 0.85}
+        flags = {name: rng.random(envs) < share for name, share in flags.items()}
+        names = ("reward", "value", "final_value")[: 2 if mode == "NextStep" else 3]
+        floats = {name: rng.standard_normal((envs, *shape), "float32") for name in names}
+        rollout.add(**{k: move(v) for k, v in step(t, envs, **flags, **floats).items()})
+        for place, model in models.items():
+            row = {name: each[place[0]] for name, each in flags.items()}
+            model.add(row | {name: each[place] for name, each in floats.items()})
+    with pytest.raises(ShapeError, match=r"^last_value"):
+        rollout.finish(move(np.zeros(envs, "float32")))
+    rollout.finish(move(last := rng.standard_normal((envs, *shape), "float32")))
+    whole, batch = rollout.get(), next(rollout.minibatches(99))
+    for place, model in models.items():
+        model.finish(last[place])
+    for name in ("value", "advantage", "returns"):
+        expected = np.array([[row[name] for row in model.rows] for model in models.values()])
+        assert_same(host(getattr(whole, name)), expected.T.reshape(steps, envs, *shape))
+        assert_same(host(getattr(batch, name)), expected.T.reshape(-1, *shape)[host(batch.action)])
+    assert next(rollout.sequence_minibatches(2)).advantage.shape == (2, steps, *shape)
+    assert batch.log_prob.shape == batch.action.shape
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("shape", [(1,), (3,), (2, 2)])
+@pytest.mark.parametrize("mode", MODES)
+def test_each_component_of_a_reward_has_its_own_advantage(mode, shape):
+    check_vector_rewards(np.asarray, mode, shape)
+
+
+def test_a_reward_is_one_field_and_a_value_is_not_broadcast_over_it():
+    with pytest.raises(StructureError, match="one field"):
+        small(reward={"a": Field((), "float32")})
+    with pytest.raises(ShapeError, match="at least one component"):
+        small(reward=Field("0", "float32"))
+    with pytest.raises(ShapeError, match=r"^reward: .*change reward="):
+        small().add(**step(0, reward=np.ones((1, 2))))
+    rollout = small(num_envs=2, reward=gymnasium.spaces.Box(0, 1, (2,), np.float64))
+    with pytest.raises(ShapeError, match=r"^value: expected shape \(2, 2\), found \(2,\)"):
+        rollout.add(**step(0, 2, reward=np.ones((2, 2))))
+
+
 def items_of(batches, names, size):
     batches = list(batches)
     assert all(len(batch.action) == size for batch in batches[:-1])

@@ -15,6 +15,7 @@ from tests.gpu.test_storage import ISAAC_LAB, isaac_lab_step
 from tests.test_rollout import (
     check_against_the_model,
     check_nan_in_dropped_rows,
+    check_vector_rewards,
     filled,
     in_order,
     orders,
@@ -49,6 +50,12 @@ def test_storage_on_a_gpu_equals_the_model_to_the_bit(gpu, data, from_host):
 @given(st.data())
 def test_storage_on_the_host_takes_and_delivers_gpu_tensors(gpu, data):
     check_against_the_model(data, functools.partial(to, gpu), device=gpu.name)
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 2)])
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
+def test_each_component_of_a_reward_has_its_own_advantage(gpu, mode, shape):
+    check_vector_rewards(functools.partial(to, gpu), mode, shape, storage=gpu.name)
 
 
 def test_a_seed_gives_the_same_order_on_any_storage(gpu):

@@ -33,7 +33,7 @@ from ray.cluster_utils import Cluster  # noqa: E402
 
 from obsbuf._distributed import saving  # noqa: E402
 from obsbuf.integrations.ray import ShardedReplayBuffer  # noqa: E402
-from tests import reads_model  # noqa: E402
+from tests import reads_model, test_padded  # noqa: E402
 
 COUNT = Field((), "int64")
 NODE = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 80 << 20, "memory": 1 << 30}
@@ -92,6 +92,15 @@ def misfit(found, masses):
     expected, n = masses / masses.sum() * len(found), len(masses) - 1
     statistic = ((np.bincount(found, minlength=n + 1) - expected) ** 2 / expected).sum()
     return ((statistic / n) ** (1 / 3) - 1 + 2 / (9 * n)) / (2 / (9 * n)) ** 0.5
+
+
+def test_shards_take_padded_values_and_refuse_nan():
+    buffer = make(obs=test_padded.SCENE, num_envs=2)
+    with buffer.writer([0, 1]) as writer:
+        test_padded.add_scenes(writer)
+    wait_until(lambda: len(buffer) == 8, "the steps")
+    test_padded.check_scenes(buffer.sample(32))
+    buffer.close()
 
 
 def test_ray_listens_on_loopback_only():

@@ -75,7 +75,14 @@ class Fuzzer(random.Random):
         if stacks and shape and (size := shape[axis := self.randrange(len(shape))]) < 40:
             history = names[axis], self.choice([n for n in range(1, 40) if size % n == 0])
         text = " ".join(f"{name}={size}" for name, size in zip(names, shape, strict=True))
-        return Field(text, dtype, source=" ".join(source), lossy=True, history=history)
+        return Field(
+            text,
+            dtype,
+            source=" ".join(source),
+            lossy=True,
+            history=history,
+            finite=self.random() < 0.3,
+        )
 
     def arriving(self, field, values):
         """Conformed `values` as they might have arrived."""
@@ -89,7 +96,9 @@ class Fuzzer(random.Random):
 
 def plan_arguments(fields):
     nodes = ((tuple(map(str, range(len(fields)))), True, False), *[None] * len(fields))
-    leaves = tuple((DTYPES.index(f.dtype.name), f.lossy, f.shape, f._layouts) for f in fields)
+    leaves = tuple(
+        (DTYPES.index(f.dtype.name), f.lossy, f.shape, f._layouts, f.finite) for f in fields
+    )
     return nodes, leaves, np.ndarray, quick_array
 
 
@@ -102,6 +111,9 @@ def copies(rng):
         assert done
         assert_same(out, values.astype(target))
     rng.call(native.copy, out, strided(rng, random_values(rng.numpy, shape, source)), False)
+    values = random_values(rng.numpy, shape, source)
+    if rng.call(native.copy, out, strided(rng, values), True, True) and rng.sound:
+        assert np.isfinite(out).all()
     rng.call(native.cast_rule, DTYPES.index(source), DTYPES.index(target), False)
 
 
@@ -119,6 +131,27 @@ def plans(rng):
         assert done
         for target, expected in zip(targets, values, strict=True):
             assert_same(target[row, ...] if row >= 0 else target, expected)
+
+
+def converted_nodes(rng):
+    """A node's `as_dict` may return anything, or raise."""
+    batch = tuple(rng.choices(range(4), k=rng.randrange(3)))
+    values, target = rng.values(batch, "int64"), fenced(rng, np.zeros(batch, np.int64))
+    result = rng.choice([{"x": values}, {"y": values}, {}, None, values, ValueError("refused")])
+
+    def as_dict(value, shape):
+        assert (value, shape) == ("raw", batch) or not rng.sound
+        if isinstance(result, ValueError):
+            raise result
+        return result
+
+    nodes = ((("x",), False, False, as_dict), None)
+    plan = native.Plan(nodes, plan_arguments([Field((), "int64")])[1], np.ndarray, quick_array)
+    with contextlib.suppress(ValueError):
+        done = rng.call(plan.write, "raw", [target], -1, rng.random() < 0.5)
+        if rng.sound and not isinstance(result, ValueError):
+            assert done == (isinstance(result, dict) and "x" in result)
+            assert_same(target, values if done else np.zeros(batch, np.int64))
 
 
 def layouts(rng):
@@ -397,11 +430,14 @@ def frames(rng):
 
 def rollouts(rng):
     shape = steps, lanes = rng.randint(1, 5), rng.randint(1, 9)
-    reward, value, final = (rng.values(shape, "float32") for _ in range(3))
+    axes = rng.choice([(), (), (1,), (3,)])  # of a reward
+    reward, value, final = (rng.values((*shape, *axes), "float32") for _ in range(3))
     ended, cut, mask = (rng.values(shape, "bool") for _ in range(3))
-    last, outputs = rng.values(lanes, "float32"), [fenced(rng, 0 * reward) for _ in range(2)]
+    last = rng.values((lanes, *axes), "float32")
+    outputs = [fenced(rng, 0 * reward) for _ in range(2)]
     inputs = [fenced(rng, each) for each in (reward, value, final, ended, cut, mask, last)]
     rng.call(native.gae, outputs, inputs, 0.5, 0.25)
+    ended, cut, mask = (flags.reshape(*shape, *[1] * len(axes)) for flags in (ended, cut, mask))
     later = 0
     for t in reversed(range(steps)) if rng.sound else ():
         following = np.where(cut[t], final[t], value[t + 1] if t + 1 < steps else last) * ~ended[t]
@@ -492,7 +528,7 @@ def tracers(rng):
 
 FUZZERS = {
     each.__name__: each
-    for each in (copies, plans, layouts, Stores, frames, rollouts, system, tracers)
+    for each in (copies, plans, converted_nodes, layouts, Stores, frames, rollouts, system, tracers)
 }
 
 
