@@ -77,9 +77,9 @@ def test_version_1_in_a_container_that_sees_only_its_own_group(machine):
         (Field("7056", "float32"), {}, []),
     ],
 )
-def test_a_shortage_over_images_names_the_options_that_are_left(obs, options, named):
+def test_a_shortage_over_images_names_the_options_that_are_left(machine, obs, options, named):
     with pytest.raises(MemoryError) as caught:
-        ReplayBuffer(10**10, obs=obs, action=ACTION, **options)
+        ReplayBuffer(10**9, obs=obs, action=ACTION, **options)
     assert [way for way in ("history=", "compress=True") if way in str(caught.value)] == named
 
 

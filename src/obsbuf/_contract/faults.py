@@ -11,7 +11,7 @@ from obsbuf._contract.reading import FieldPart
 from obsbuf._contract.remedies import FIXED, Remedies
 from obsbuf._contract.values import declarable, quick_array
 from obsbuf._core import native
-from obsbuf._device.tensors import dtype_name, is_tensor, to_host
+from obsbuf._device.tensors import dtype_name, is_tensor, numpy_name, to_host
 from obsbuf._errors import ContractError, DTypeError, ShapeError
 from obsbuf._memory.packing import Array, Shape
 
@@ -208,7 +208,9 @@ def _rounding_fix(
 
 def cast_rule(array: Any, dtype: np.dtype[Any], lossy: bool) -> tuple[bool, bool]:
     """Whether the cast is allowed, and whether some values could still fail it."""
-    return native.cast_rule(DTYPES.index(_declarable(array)), DTYPES.index(dtype.name), lossy)
+    return native.cast_rule(
+        DTYPES.index(_declarable(array)), DTYPES.index(numpy_name(dtype)), lossy
+    )
 
 
 def _declarable(array: Any) -> str:

@@ -17,7 +17,7 @@ from obsbuf._contract.values import quick_array
 from obsbuf._core import native
 from obsbuf._device.download import download
 from obsbuf._device.names import describe_devices, device_of, resolve_device
-from obsbuf._device.tensors import dtype_name, is_tensor, to_host
+from obsbuf._device.tensors import dtype_name, is_tensor, numpy_name, to_host
 from obsbuf._errors import DeviceError, DTypeError
 from obsbuf._memory.packing import Array, Shape, Spec
 
@@ -193,7 +193,7 @@ def _check_part(part: FieldPart) -> None:
         if faults.takes_whole_floats(field) and array.dtype.kind == "f":
             raise faults.rounding_fault(part, array)
         _cast(part, np.empty(array.shape, field.dtype), array)
-    elif dtype_name(array) != field.dtype.name:
+    elif dtype_name(array) != numpy_name(field.dtype):
         fix = faults.cast_fix(array, field, "call `conform`")
         raise DTypeError(part.path, field.dtype.name, dtype_name(array), fix)
     found = resolve_device(device_of(array), part.path)

@@ -117,7 +117,8 @@ class _Reader:
             else:
                 self._note(_missing(join(path, name), child), place)
         for key in () if node.ignores_unknown else keys_of(given):
-            if (name := name_of(key)) not in node.children or keys[name] != key:
+            name = key if type(key) is str else name_of(key)
+            if name not in node.children or keys[name] != key:
                 self._note(_unknown(path, key, node), place)
 
     def _note(self, error: ContractError, place: Shape) -> None:

@@ -42,7 +42,8 @@ def name_of(key: object) -> str:
 
 def keys_by_name(value: Mapping[Any, Any]) -> dict[str, Any]:
     """Of two keys with one name, the first."""
-    return {name_of(key): key for key in reversed(keys_of(value))}
+    keys = reversed(keys_of(value))
+    return {key if type(key) is str else name_of(key): key for key in keys}
 
 
 def keys_of(value: Mapping[Any, Any]) -> list[Any]:

@@ -23,7 +23,13 @@ def is_tensor(value: object) -> bool:
 def dtype_name(array: Any) -> str:
     """NumPy's name for the dtype of an array or a tensor, whatever its byte order."""
     dtype = array.dtype
-    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+    return numpy_name(dtype) if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+
+
+@functools.lru_cache(256)
+def numpy_name(dtype: np.dtype[Any]) -> str:
+    """NumPy works it out anew each time, which takes microseconds."""
+    return dtype.name
 
 
 def widened(dtype: np.dtype[Any]) -> str | None:
