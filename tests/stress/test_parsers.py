@@ -192,9 +192,9 @@ def mappings(rng):
         assert demos.steps == sum(len(first_leaf(each.action)) for each in episodes)
         for role in ("action", "reward", "obs") if episodes else ():
             expected = first_leaf(table.get(role))
-            groups = (
-                [file[each.name or "/"] for each in episodes] if "episodes" in table else [file]
-            )
+            names = (each.name.partition("episode_")[0] for each in episodes)  # `ends` cuts groups
+            names = dict.fromkeys(names) if "episodes" in table else [""]
+            groups = [file[name.removesuffix("lab.h5") or "/"] for name in names]
             if expected and isinstance(groups[0].get(expected := f"./{expected}"), h5py.Dataset):
                 found = np.concatenate([first_leaf(getattr(e, role)) for e in episodes], None)
                 stored = np.concatenate([group[expected] for group in groups], None)

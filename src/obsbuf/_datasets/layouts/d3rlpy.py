@@ -4,10 +4,10 @@ import itertools
 import re
 from typing import Any
 
+from obsbuf._datasets.columns import LastFlag
 from obsbuf._datasets.containers.base import Group, NonColumn, natural
 from obsbuf._datasets.errors import DemoError
 from obsbuf._datasets.layouts.builder import Builder
-from obsbuf._datasets.layouts.flat import flag_on_last
 from obsbuf._datasets.layouts.groups import by_role, check_count
 
 _NAMES = {"obs": "observations", "action": "actions", "reward": "rewards"}
@@ -29,8 +29,8 @@ def read(root: Group, into: Builder) -> None:
             if (terminated := _value(root, f"terminated_{number}")) not in (0, 1):
                 raise DemoError(f"terminated_{number} is missing, or is neither true nor false.")
             episode = into.add(name, by_role(entries, _NAMES))
-            episode.columns["terminated"] = flag_on_last(episode.steps, terminated)
-            episode.columns["truncated"] = flag_on_last(episode.steps, not terminated)
+            episode.columns["terminated"] = LastFlag(episode.steps, bool(terminated))
+            episode.columns["truncated"] = LastFlag(episode.steps, not terminated)
     check_count(into, "num_episodes", _value(root, "num_episodes"), len(numbers))
 
 

@@ -41,13 +41,6 @@ def flagged_spans(into: Builder, columns: Columns, flagged: Array, rows: int) ->
     return cuts
 
 
-def flag_on_last(steps: int, is_set: object) -> Column:
-    """For a file that has one flag for a whole episode."""
-    flags = np.zeros(steps, bool)
-    flags[-1:] = is_set
-    return InMemory(flags)
-
-
 def flagged_rows(flags: list[Column]) -> Array:
     """The rows on which any of these is set."""
     rows, count = [np.empty(0, np.int64)], 0

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from obsbuf._contract.tree import join
-from obsbuf._datasets.columns import Column, Derived, InMemory
+from obsbuf._datasets.columns import Column, Derived, InMemory, LastFlag
 from obsbuf._datasets.containers.base import Group, NonColumn, StoredColumn, natural
 from obsbuf._datasets.encoded import EncodedFrames, holds_bytes
 from obsbuf._datasets.errors import DemoError, listed, shown
@@ -19,7 +19,6 @@ from obsbuf._datasets.layouts.builder import Builder, entry_counter
 from obsbuf._datasets.layouts.flat import (
     MAX_EPISODES,
     Span,
-    flag_on_last,
     flagged_rows,
     flagged_spans,
 )
@@ -28,6 +27,7 @@ from obsbuf._datasets.layouts.mapping_cuts import Unstacked, last_rows, stacked_
 from obsbuf._datasets.layouts.mapping_file import CUTS, NESTS, NUMBER, SKIPS, Table, strays
 from obsbuf._datasets.lazy_episode import LazyEpisode
 from obsbuf._datasets.roles import ROLES, Columns, role_of
+from obsbuf._datasets.text_files import MAX_TEXT_BYTES
 from obsbuf._errors import brief
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._steps.columns import FLAGS
@@ -171,7 +171,10 @@ class _Place:
                 raise DemoError(f"stacked: expected (episode, time, ...) arrays, found {found}.")
             return stacked_spans(key, column, count, rows // (count or 1))
         if key and column:
-            return flagged_spans(into, columns, last_rows(key, column, rows), rows)
+            ends = last_rows(key, column, rows)
+            if key == "offsets" and rows - 2 in ends[-2:]:
+                into.note("offsets leaves a last episode of one step; they must not be last rows")
+            return flagged_spans(into, columns, ends, rows)
         flags = [columns[flag] for flag in FLAGS if flag in columns]
         flags = [flag for flag in flags if flag.rows == rows or flag.rows != 1]
         if "episodes" in table or self._number or not (flags or "max_steps" in into.options):
@@ -217,7 +220,7 @@ class _Place:
             episode.columns[path] = column.part(start, stop)
         for path, column in episode.of(*FLAGS).items():
             if column.rows == 1 != episode.steps and path not in (*first, *last):
-                episode.columns[path] = flag_on_last(episode.steps, column.read(0, 1)[0])
+                episode.columns[path] = LastFlag(episode.steps, bool(column.read(0, 1)[0]))
 
     def _tasks(self, cuts: list[Span], rows: int) -> list[str | None]:
         if not isinstance(name := self._table.get("task", {}), str):
@@ -225,6 +228,10 @@ class _Place:
         folder, is_attribute, key = name.rpartition("@")
         if isinstance(node := self._find(name), NonColumn):
             value = node.value()
+        elif (
+            holds_bytes(node) and node.rows * node.cost <= MAX_TEXT_BYTES
+        ):  # as npz and Zarr have it
+            value = [bytes(row).rstrip(b"\0").decode(errors="replace") for row in node.whole()]
         elif is_attribute and isinstance(owner := self._find(folder), Group):
             value = owner.attributes(key).get(key, self._into.result.metadata.get(key))
         else:
