@@ -183,9 +183,9 @@ class _Draft:
             found = {name: cut for name, cut in found.items() if cut[1] > 1 and name not in flags}
         if len({count for _, count in found.values()}) > 1:
             self.questions.append(f"Which of {listed(found)} ends the episodes? They disagree.")
-        if name := next((name for name in found if name not in flags), None):
-            key, self._count = found[name]
-            self._take(key, name)
+        if cutter := next((name for name in found if name not in flags), None):
+            key, self._count = found[cutter]
+            self._take(key, cutter)
         elif not self._is_divided:
             set_rows = [
                 _values(self._rest[n]) for n in [*flags, *has_flags] if self._surplus(n) == 0

@@ -67,7 +67,7 @@ def _without_pickles(node: Any, count: Callable[[], None]) -> Any:
 
 
 def _is_pickle(parent: Group, node: Any) -> bool:
-    if not isinstance(node, StoredColumn) or node.item != ((), np.int8):
+    if not isinstance(node, StoredColumn) or node.item.shape or node.item.dtype != np.int8:
         return False
     return parent.container.attributes(node.name, _TYPE).get(_TYPE) not in ("ndarray", "Tensor")
 
