@@ -67,6 +67,9 @@ def test_samples_are_the_steps_as_added(make, action):
         (np.dtype(dtype), column.shape[1:]) for dtype, column in zip(dtypes, added, strict=True)
     ]
     assert rows_of(found) == rows_of(map(np.ndarray.astype, added, dtypes))
+    pairs = zip(sample._fields, found, strict=True)
+    arrays = (getattr(buffer, name).reshape(a[:300].shape) for name, a in pairs)
+    assert rows_of(arrays) == rows_of(found)
     assert (buffer.size(), buffer.pos, buffer.full) == (150, 0, True)
     np.random.seed(0)
     assert torch.equal(buffer.sample(5000).observations, sample.observations)

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from torch.utils._pytree import tree_map_only
 
 from obsbuf import DeviceError, DTypeError, ShapeError, StructureError
+from obsbuf._contract.nests import map_leaves
 from obsbuf._memory import limits
 from tests import envs as small_envs
 from tests.support import ROOT
@@ -28,6 +29,7 @@ from obsbuf.integrations import sb3 as ours  # noqa: E402
 VECTOR, CHOICE = spaces.Box(-9, 9, (3,)), spaces.Discrete(4)
 IMAGE = spaces.Box(0, 255, (6, 5, 3), np.uint8)
 MIXED = spaces.Dict(image=IMAGE, mode=CHOICE, bits=spaces.MultiBinary(3), vector=VECTOR)
+ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 SPACES = [
     (VECTOR, CHOICE),
     (CHOICE, spaces.Box(-1, 1, (2, 3), np.float64)),
@@ -119,6 +121,10 @@ def every_row(buffer, env=None):
     return buffer._get_samples(np.arange(buffer.size()).repeat(20), env)
 
 
+def arrays(buffer, names=ARRAYS):
+    return {name: map_leaves(lambda _, x: np.array(x), getattr(buffer, name)) for name in names}
+
+
 def row_set(sample):
     columns = [part.values() if isinstance(part, dict) else [part] for part in sample]
     tensors = [tensor for column in columns for tensor in column if tensor is not None]
@@ -149,7 +155,45 @@ def test_replay_samples_are_those_of_sb3(obs, action, steps, size):
     for name in ("pos", "full", "buffer_size", "obs_shape", "action_dim"):
         assert getattr(mine, name) == getattr(theirs, name)
     assert_same(every_row(mine), every_row(theirs))
+    assert_same(arrays(mine), arrays(theirs))
     assert_same_steps(mine, theirs)
+
+
+@pytest.mark.parametrize(("obs", "action"), SPACES)
+def test_the_arrays_of_one_buffer_fill_another(obs, action):
+    source, _ = filled(envs := noise(obs, action), 10, 30)
+    target, empty = filled(envs, 0, 30)
+    assert_same(arrays(target), arrays(empty))
+    for row in range(10):
+        columns = (getattr(source, name) for name in ARRAYS)
+        *step, timeouts = (map_leaves(lambda _, x: x[row], each) for each in columns)  # noqa: B023
+        target.add(*step, [{"TimeLimit.truncated": timeout} for timeout in timeouts])
+    assert_same(arrays(target), arrays(source))
+
+
+@pytest.mark.parametrize("action", [CHOICE, spaces.Box(0, 1, (1,)), spaces.Box(0, 1, (2, 3))])
+def test_the_only_envs_action_needs_no_axis_and_unknown_keys_are_dropped(action):
+    space, obs = spaces.Dict(a=VECTOR), {"a": np.ones((1, 3), np.float32), "hint": "go"}
+    replay = ours.ReplayBuffer(99, space, action, "cpu")
+    rollout = ours.RolloutBuffer(40, space, action, "cpu")
+    actions = [action.sample() for _ in range(40)]
+    for each in actions:
+        replay = copy.deepcopy(replay) if replay.pos == 39 else replay
+        replay.add(obs, obs, each, [0.0], [False], [{}])
+        rollout.add(obs, each, [0.0], [False], torch.ones(1), torch.ones(1))
+    for buffer in (replay, rollout):
+        assert list(buffer.observations) == ["a"]
+        assert_same(buffer.actions[:40], np.reshape(actions, (40, 1, -1)))
+
+
+def test_only_an_empty_buffer_can_be_declared_full():
+    mine, theirs = filled(noise(MIXED, VECTOR), 0, 9)
+    with pytest.warns(UserWarning, match="zeros"):
+        mine.full = theirs.full = True
+    assert_same(every_row(mine), every_row(theirs))
+    count(buffer := counting(), 0, 1)
+    with pytest.raises(AttributeError, match="full"):
+        buffer.full = True
 
 
 def test_timeouts_count_as_ends_when_they_are_not_handled():
@@ -163,6 +207,7 @@ def test_n_step_returns_are_those_of_sb3(n_steps, normalizes):
     env = None
     if normalizes:
         list(play(env := vec_env.VecNormalize(noise(), clip_reward=0.5, clip_obs=1), 20))
+    assert_same(arrays(mine), arrays(theirs))
     assert_same(every_row(mine, env), every_row(theirs, env))
     assert_same_steps(mine, theirs, env)
 
@@ -194,7 +239,8 @@ def test_the_mark_of_a_second_learn_ends_a_return_and_keeps_the_bootstrap():
     buffer.dones[0] = True
     count(buffer, 1, 2)
     assert [part.item() for part in buffer._get_samples(np.array([0]))] == [0, 0, 1, 0, 1, 0.5]
-    with pytest.raises(TypeError, match="no `dones` array"):
+    assert buffer.dones[:2, 0].tolist() == buffer.timeouts[:2, 0].tolist() == [1, 0]
+    with pytest.raises(TypeError, match="`dones` is read-only"):
         buffer.dones[0] = True
 
 
@@ -213,8 +259,9 @@ def stacked(kind):
 def test_frame_stacks_are_found_and_stored_once(kind):
     mine, theirs = filled(stacked(kind), 250, 400)
     assert_same(every_row(mine), every_row(theirs))
-    arrays = theirs.observations.values() if kind == "dict" else [theirs.observations]
-    assert mine.nbytes < 2 * sum(array.nbytes for array in arrays) / 6.5
+    assert_same(arrays(mine), arrays(theirs))
+    parts = theirs.observations.values() if kind == "dict" else [theirs.observations]
+    assert mine.nbytes < 2 * sum(array.nbytes for array in parts) / 6.5
 
 
 def test_memory_is_checked_for_shared_frames_and_only_once_steps_come(monkeypatch):
@@ -317,6 +364,7 @@ def test_a_pickle_goes_on_as_the_buffer_does_on_any_device(steps):
 def test_the_first_version_of_a_pickle_loads():
     buffer = pickle.loads((ROOT / "tests/data/sb3-replay-1.pkl").read_bytes())
     assert [part.item() for part in buffer._get_samples(np.array([2]))] == [2, 0, 4, 0, 3.5, 0.25]
+    assert (buffer.next_observations[2].item(), buffer.dones[2].item()) == (3, 0)
 
 
 @pytest.mark.parametrize("steps", [15, 65])

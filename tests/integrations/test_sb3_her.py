@@ -23,7 +23,7 @@ from stable_baselines3.common.evaluation import evaluate_policy  # noqa: E402
 from stable_baselines3.common.monitor import Monitor  # noqa: E402
 
 from obsbuf.integrations import sb3 as ours  # noqa: E402
-from tests.integrations.test_sb3 import assert_same, play, small  # noqa: E402
+from tests.integrations.test_sb3 import ARRAYS, arrays, assert_same, play, small  # noqa: E402
 
 STRATEGIES = ["future", "final", "episode"]
 NUMBER = spaces.Box(-1e6, 1e6, (1,))
@@ -118,6 +118,8 @@ def test_samples_are_sb3s_after_every_step_and_through_eviction(strategy, n_envs
         mine.add(*step)
         theirs.add(*step)
         assert (mine.pos, mine.full, mine.size()) == (theirs.pos, theirs.full, theirs.size())
+        assert_same(np.array(mine.ep_length), theirs.ep_length)
+        assert_same(mine.ep_start[theirs.ep_length > 0], theirs.ep_start[theirs.ep_length > 0])
         if theirs.ep_length.any():
             assert_alike(mine, theirs, 4000)
         else:
@@ -138,6 +140,25 @@ def test_samples_are_sb3s_after_every_step_and_through_eviction(strategy, n_envs
 @pytest.mark.parametrize("steps", [20, 100])
 def test_options_mean_what_they_do_in_sb3(options, steps):
     assert_alike(*filled(counters(), steps, 80, **options), 30_000)
+
+
+@pytest.mark.parametrize("handles", [True, False])
+@pytest.mark.filterwarnings("ignore:.*The last trajectory")
+def test_the_arrays_read_as_sb3s_after_episodes_are_truncated(handles):
+    options = {"handle_timeout_termination": handles, "copy_info_dict": True}
+    pair = filled(envs := counters(4, longest=9), 7, 48, **options)
+    assert not pair[1].dones[6].all()
+    for buffer in pair:
+        buffer.truncate_last_trajectory()
+    for step in play(envs, 3):
+        for buffer in pair:
+            buffer.add(*step)
+    mine, theirs = copy.deepcopy(pair)
+    names = *ARRAYS, "ep_start", "ep_length"
+    assert_same(arrays(mine, names), arrays(theirs, names))
+    assert_same(mine.infos.tolist(), theirs.infos.tolist())
+    with pytest.raises(TypeError, match="read-only"):
+        mine.infos[0, 0]["bonus"] = 1
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 256])

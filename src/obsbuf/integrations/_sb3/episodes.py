@@ -26,10 +26,16 @@ class CompleteEpisodes:
         self.is_running = ~(terminated[1] | truncated[1] | is_cut)
         head = np.where(first[0], 0, after[0] + 1)
         counts = np.maximum(rows - head - self.is_running * (before[1] + 1), 0)
-        self._stops = counts.cumsum()
+        self._firsts, self._stops = index[0] + head * self._stride, counts.cumsum()
         self._origins = index[0] + (head + counts - self._stops) * self._stride
         self.steps = int(self._stops[-1])
         self.last_safe_count = store.count - rows + int(head.min()) + capacity
+
+    def include(self, envs: Array, index: Array) -> Array:
+        """Whether each of these steps, which belong to those envs, is one of them."""
+        places = (index - self._firsts[envs]) // self._stride
+        included: Array = (places >= 0) & (places < np.diff(self._stops, prepend=0)[envs])
+        return included
 
     def draw(self, chances: Array) -> Array:
         """A step's index for each number from [0, 1). Every step has an equal share of those."""

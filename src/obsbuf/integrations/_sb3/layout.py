@@ -33,8 +33,10 @@ def in_float32(field: Field) -> Field:
 
 
 def obs_tree(space: Any) -> Node:
+    """As in SB3, keys that the space lacks are dropped."""
     if isinstance(space, spaces.Dict):
-        return Branch({key: field_of(join("obs", key), part) for key, part in space.spaces.items()})
+        parts = {key: field_of(join("obs", key), part) for key, part in space.spaces.items()}
+        return Branch(dict(parts), ignores_unknown=True)
     return field_of("obs", space)
 
 
@@ -48,6 +50,16 @@ def obs_specs(tree: Node, batch: Shape) -> dict[str, Spec]:
 
 def flat_spec(field: Field, batch: Shape) -> Spec:
     return Spec((*batch, math.prod(field.shape)), field.dtype)
+
+
+def action_shapes(field: Field, envs: int) -> dict[Shape, Shape]:
+    """The shapes that can mean only a step's actions, each with the shape that those have.
+
+    They are flat rows, as the buffers give them, and the bare action of the only env.
+    """
+    size, usual = math.prod(field.shape), (envs, *field.shape)
+    shapes = {(envs, size), (envs,) if size == 1 else usual, field.shape if envs == 1 else usual}
+    return dict.fromkeys(shapes - {usual, (envs, 1) if not field.shape else usual}, usual)
 
 
 @functools.cache

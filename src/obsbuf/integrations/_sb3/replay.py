@@ -1,23 +1,25 @@
 """The replay buffer that SB3 and CleanRL both expect."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 
 from obsbuf._arguments import flag, whole_number
 from obsbuf._contract.field import Field
-from obsbuf._contract.tree import Branch, Node
+from obsbuf._contract.tree import Branch, Node, fields_of, join
 from obsbuf._device.names import resolve_device
 from obsbuf._device.outgoing import allocator
-from obsbuf._errors import StructureError, brief
-from obsbuf._memory.packing import Array, Spec
+from obsbuf._errors import StructureError, brief, warn
+from obsbuf._memory.packing import Array, Shape, Spec
 from obsbuf._replay.advice import KEEPS_BREAKING, KEEPS_JUMPING
 from obsbuf._steps.declarations import SCALAR
 from obsbuf._steps.errors import nothing_to_draw
+from obsbuf.integrations._gathered import Gathered, ReadOnlyDict, read_only
 from obsbuf.integrations._sb3.layout import (
     Fixed,
+    action_shapes,
     field_of,
     flags,
     flat_spec,
@@ -39,38 +41,35 @@ _WARNINGS = {
         "stored exactly, in more memory than was checked for."
     ),
 }
+_Read = Callable[[Array, Array], Array]  # from envs and their steps, a value for each
 _WIDE = ("float32", "float64")
-_REBUILT = ("_obs", "_keys", "_action", "_no", "_outgoing")
+_REBUILT = ("_obs", "_keys", "_action", "_action_shapes", "_no", "_outgoing")
 
 
-class _Absent:
-    """One of SB3's arrays, which cannot exist where steps share their observations."""
+class StoredArray:
+    """One of SB3's arrays, which cannot exist where steps share their observations.
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
+    It decorates a method that gives the view that stands in for it.
+    """
+
+    def __init__(self, view: Callable[[Any], Any]) -> None:
+        self._view, self.__doc__ = view, view.__doc__
 
     def __get__(self, buffer: Any, owner: Any = None) -> Any:
-        return self if buffer is None else self.__set__(buffer, None)
+        return self if buffer is None else self._view(buffer)
 
     def __set__(self, buffer: Any, value: Any) -> NoReturn:
-        raise AttributeError(f"obsbuf's replay buffer has no `{self.name}` array. Use sample().")
+        raise AttributeError(read_only(self._view.__name__))
 
 
 class Transitions:
     """`pos`, `buffer_size` and `size()` count the rows of one env."""
 
     pos: Any = Fixed()
-    full: Any = Fixed()
     buffer_size: Any = Fixed()
     n_envs: Any = Fixed()
     n_steps: Any = Fixed()
     compress: Any = Fixed()
-    observations: Any = _Absent()
-    next_observations: Any = _Absent()
-    actions: Any = _Absent()
-    rewards: Any = _Absent()
-    dones: Any = _Absent()
-    timeouts: Any = _Absent()
     _warnings = _WARNINGS
 
     def __init__(
@@ -106,6 +105,7 @@ class Transitions:
         self._obs, action = obs_tree(self.observation_space), field_of("action", self.action_space)
         self._keys = list(self._obs.children) if isinstance(self._obs, Branch) else None
         self._action = rounding(in_float32(action) if action.dtype.name in _WIDE else action)
+        self._action_shapes = action_shapes(self._action, self.n_envs)
         self._no = np.zeros(self.n_envs, bool)
         specs = functools.partial(_batch_specs, self._obs, self._action)
         self._outgoing = functools.lru_cache(2)(functools.partial(allocator, specs))  # by device
@@ -113,7 +113,104 @@ class Transitions:
     def reset(self) -> None:
         """Forget every step, and give the memory back."""
         self._store: Store | None = None
+        self._cuts: dict[int, Array] = {}  # by step, the envs whose episode was ended from outside
         vars(self).update(pos=0, full=False)
+
+    @property
+    def full(self) -> Any:
+        """Only an empty buffer can be declared full. As in SB3, it then holds steps of zeros."""
+        return vars(self)["full"]
+
+    @full.setter
+    def full(self, value: bool) -> None:
+        if vars(self).setdefault("full", value) == value:
+            return
+        if self.size():
+            raise AttributeError("full cannot be changed once there are steps: call reset().")
+        warn("obsbuf: full=True fills the empty buffer with zeros, which samples will give.")
+        obs = self._nested(
+            [np.zeros(*spec) for spec in obs_specs(self._obs, (self.n_envs,)).values()]
+        )[0]
+        action = np.zeros(*flat_spec(self._action, (self.n_envs,)))
+        for _ in range(self.buffer_size):
+            self._add(obs, obs, self._no, self._no, self._no, action)
+
+    @StoredArray
+    def observations(self) -> Any:
+        return self._obs_view("observations", "obs")
+
+    @StoredArray
+    def next_observations(self) -> Any:
+        return self._obs_view("next_observations", "next_obs")
+
+    @StoredArray
+    def actions(self) -> Any:
+        return self._view("actions", self._reader("action"), *flat_spec(self._action, ()))
+
+    @StoredArray
+    def rewards(self) -> Any:
+        return self._view("rewards", self._single_rewards)
+
+    @StoredArray
+    def dones(self) -> Any:
+        return self._view("dones", self._dones)
+
+    @StoredArray
+    def timeouts(self) -> Any:
+        return self._view("timeouts", self._timeouts)
+
+    def _view(
+        self, name: str, read: _Read, item: Shape = (), dtype: Any = np.float32, blank: Any = None
+    ) -> Gathered:
+        """An array of `(row, env, *item)`, with zeros or `blank` in the rows not yet filled."""
+
+        def gather(slots: Array) -> Array:
+            rows, envs = np.divmod(slots, self.n_envs)
+            shape, is_filled = (len(slots), *item), rows < self.size()
+            values = np.zeros(shape, dtype) if blank is None else np.full(shape, blank, dtype)
+            if is_filled.any():
+                found = read(envs[is_filled], self._filled().steps_at(rows[is_filled]))
+                if len(found) == len(slots):  # a large read is not copied again
+                    return found.reshape(shape).astype(dtype, copy=False)
+                values[is_filled] = found.reshape(-1, *item)
+            return values
+
+        return Gathered(name, (self.buffer_size, self.n_envs), item, np.dtype(dtype), gather)
+
+    def _obs_view(self, name: str, part: str) -> Any:
+        views = {
+            key: self._view(name, self._reader(join(part, key)), field.shape or (1,), field.dtype)
+            for key, field in fields_of(self._obs).items()
+        }
+        return views[""] if self._keys is None else ReadOnlyDict(views)
+
+    def _reader(self, column: str) -> _Read:
+        def read(envs: Array, steps: Array) -> Array:
+            store = self._filled()
+            return store.column(column, store.storage.settings.indices(envs, steps))
+
+        return read
+
+    def _single_rewards(self, envs: Array, steps: Array) -> Array:
+        return self._reader("reward")(envs, steps)
+
+    def _dones(self, envs: Array, steps: Array) -> Array:
+        return np.maximum(self._reader("extras")(envs, steps), self._timeouts(envs, steps))
+
+    def _timeouts(self, envs: Array, steps: Array) -> Array:
+        """The ends at which a sample's `dones` is 0."""
+        ends = self._reader("truncated")(envs, steps)
+        for step, is_cut in self._cuts.items():
+            ends |= (steps == step) & is_cut[envs]
+        return ends & (self._reader("extras")(envs, steps) == 0)
+
+    def _cut(self, envs: Array) -> None:
+        """End every running episode at the newest step. Those of `envs` read as timeouts."""
+        store = self._filled()
+        store.cut_episodes()
+        oldest = store.count - self.buffer_size
+        self._cuts = {step: cut for step, cut in self._cuts.items() if step >= oldest}
+        self._cuts[store.count - 1] = envs
 
     def size(self) -> int:
         rows: int = self.buffer_size if self.full else self.pos
@@ -151,6 +248,8 @@ class Transitions:
         self, obs: Any, next_obs: Any, terminated: Array, truncated: Array, reward: Any, action: Any
     ) -> None:
         store = self._store = self._store or self._new_store()
+        if shape := self._action_shapes.get(getattr(action, "shape", None)):
+            action = action.reshape(shape)
         try:  # as extras, `terminated` is stored in the float32 that a batch's `dones` needs
             store.add((obs, next_obs, terminated, truncated, reward, action, terminated))
         finally:
@@ -195,7 +294,7 @@ class Transitions:
         """The saved device is left alone: it may not exist here, and SB3 sets another."""
         if (version := state.pop("_version")) != _VERSION:
             raise ValueError(f"The buffer's version is {version}, not {_VERSION}: upgrade obsbuf.")
-        vars(self).update({"compress": False} | state)
+        vars(self).update({"compress": False, "_cuts": {}} | state)
         self._declare()
         if state["_store"]:
             self._store = self._new_store()

@@ -51,7 +51,7 @@ class Store:
         self._rows, self._envs, self._action, self._n_step = rows, envs, action, n_step
         self._compress, self._unsaid, self._spaces = compress, unsaid, fields_of(obs)
         self._plans: dict[tuple[str, ...], ReadPlan] = {}
-        self._use(self._new(min(rows, _FIRST_ROWS), Schema(obs)))
+        self._use(self._new(min(rows, _FIRST_ROWS), obs))
 
     def add(self, step: tuple[Any, ...]) -> None:
         if self.count == self._room < self._rows:
@@ -70,6 +70,16 @@ class Store:
             plan = self._plans[columns] = plan_columns({name: fields[name] for name in columns})
         self.storage.get_into(targets, plan, indices)
 
+    def column(self, name: str, indices: Array) -> Array:
+        """Its values at some stored steps, each taken singly and never as an n-step return."""
+        columns = {name: self.storage.settings.columns[name]}
+        return self.storage.reader(columns, is_batch=True)(indices)[name]
+
+    def steps_at(self, rows: Array) -> Array:
+        """The steps that SB3's arrays would hold in these filled rows."""
+        steps: Array = self.count - 1 - (self.count - 1 - rows.astype(np.int64)) % self._rows
+        return steps
+
     def cut_episodes(self) -> None:
         """Every env's next step starts an episode."""
         for lane in range(self._envs):
@@ -79,11 +89,11 @@ class Store:
         """Set `extras`, which samples give as `dones`, in the newest step where `envs` is true."""
         self._buffer.update(self._buffer.newest(), extras=np.ones(self._envs), mask=envs)
 
-    def _new(self, rows: int, obs: Schema) -> ReplayBuffer:
+    def _new(self, rows: int, obs: Any) -> ReplayBuffer:
         options: dict[str, Any] = {"action": self._action, "extras": SCALAR, "num_envs": self._envs}
         options |= {"device": None, "n_step": self._n_step, "gamma": 1, "compress": self._compress}
         options["reward"] = offering(SCALAR, capacity="buffer_size")
-        return ReplayBuffer(rows * self._envs, obs=obs, **options)
+        return ReplayBuffer(rows * self._envs, obs=Schema(obs, unknown="ignore"), **options)
 
     def _use(self, buffer: ReplayBuffer) -> None:
         storage = buffer._open()
@@ -102,7 +112,7 @@ class Store:
         rows = min(self._rows, 4 * self._room) if waits else self._rows
         if rows == self._rows:
             fields = dict(zip(fields, map(_declared, fields.values(), changes), strict=True))
-        new = self._new(rows, Schema(fields if isinstance(tree, Branch) else fields[""]))
+        new = self._new(rows, fields if isinstance(tree, Branch) else fields[""])
         read = old.reader(old.settings.columns)
         for lane, span in enumerate(old.spans()[:-1]):
             for piece in read_lane(old, read, lane, span):
@@ -139,7 +149,7 @@ class Store:
             steps = SavedSteps(file)
             spaces = iter(self._spaces.values())
             obs = map_fields(steps.parts["obs"], lambda f: with_remedies(f, next(spaces)._remedies))
-            self._use(self._new(steps.header["capacity"] // self._envs, Schema(obs)))
+            self._use(self._new(steps.header["capacity"] // self._envs, obs))
             saving.restore(steps, self.storage)
         self.count = self.storage.lane(0).count
 

@@ -20,8 +20,9 @@ from obsbuf._device.transfer import upload
 from obsbuf._errors import ShapeError, StructureError, brief, warn
 from obsbuf._memory.packing import Array
 from obsbuf._steps.declarations import fraction
+from obsbuf.integrations._gathered import ReadOnlyDict
 from obsbuf.integrations._sb3.episodes import CompleteEpisodes
-from obsbuf.integrations._sb3.replay import Transitions
+from obsbuf.integrations._sb3.replay import StoredArray, Transitions
 
 _GOALS = ("achieved_goal", "desired_goal")
 _GOAL_COLUMN = ("next_obs/achieved_goal",)
@@ -118,6 +119,38 @@ class HerReplayBuffer(Transitions, her.HerReplayBuffer):  # type: ignore[misc,un
             raise ValueError(f"goal_selection_strategy: expected {expected}, found {brief(value)}.")
         self._strategy = name.upper()
 
+    @StoredArray
+    def ep_start(self) -> Any:
+        """For each step, the row of the oldest stored step of its episode."""
+
+        def read(envs: Array, steps: Array) -> Any:
+            storage = self._filled().storage
+            before, _ = storage.extent(storage.settings.indices(envs, steps))
+            return (steps - before) % self.buffer_size
+
+        return self._view("ep_start", read, dtype=np.int64)
+
+    @StoredArray
+    def ep_length(self) -> Any:
+        """For each step, the length of its episode if that is complete, and else 0."""
+
+        def read(envs: Array, steps: Array) -> Any:
+            store = self._filled()
+            before, after = store.storage.extent(
+                index := store.storage.settings.indices(envs, steps)
+            )
+            return (before + after + 1) * CompleteEpisodes(store).include(envs, index)
+
+        return self._view("ep_length", read, dtype=np.int64)
+
+    @StoredArray
+    def infos(self) -> Any:
+        def read(envs: Array, steps: Array) -> Array:
+            infos = self._infos_at(self._filled().storage.settings.indices(envs, steps))
+            return np.fromiter(map(ReadOnlyDict, infos), object)
+
+        return self._view("infos", read, dtype=object, blank=ReadOnlyDict())
+
     def set_env(self, env: Any) -> None:
         """Give an unpickled buffer its env, as `load_replay_buffer` does."""
         if self.env is not None:
@@ -170,10 +203,10 @@ class HerReplayBuffer(Transitions, her.HerReplayBuffer):  # type: ignore[misc,un
             "obsbuf: The last trajectory in the replay buffer will be truncated. If the envs go on "
             "with the same episodes, pass truncate_last_traj=False to load_replay_buffer."
         )
-        store, self._episodes = self._filled(), None
+        self._episodes = None
         if not self.handle_timeout_termination:
-            store.mark_done(is_running)
-        store.cut_episodes()
+            self._filled().mark_done(is_running)
+        self._cut(is_running)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Draw steps of complete episodes, with replacement, and give the last rows new goals.

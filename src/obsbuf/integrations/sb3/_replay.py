@@ -1,7 +1,8 @@
 """SB3's replay buffers: n-step returns, VecNormalize, and taking over SB3's own steps."""
 
 import warnings
-from typing import Any, NoReturn, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
@@ -17,8 +18,9 @@ from obsbuf._errors import brief
 from obsbuf._memory.packing import Array
 from obsbuf._steps.declarations import fraction
 from obsbuf._steps.reads import TRANSITIONS
+from obsbuf.integrations._gathered import Gathered
 from obsbuf.integrations._sb3.layout import scalars
-from obsbuf.integrations._sb3.replay import Transitions
+from obsbuf.integrations._sb3.replay import StoredArray, Transitions
 
 _IMPORTABLE = ("ReplayBuffer", "DictReplayBuffer", "NStepReplayBuffer")
 
@@ -30,8 +32,6 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
     have `discounts`, and SB3 uses those in place of the model's. `compress=True` stores frames
     compressed, without loss.
     """
-
-    dones: Any = property(lambda self: _Dones(self))
 
     def __init__(
         self,
@@ -78,6 +78,16 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
             raise ValueError("gamma: expected a number for n-step returns, found None.")
         vars(self)["gamma"] = None if value is None else fraction("gamma", value)
 
+    @StoredArray
+    def dones(self) -> Any:
+        return _Dones(**vars(super().dones), buffer=self)
+
+    def _single_rewards(self, envs: Array, steps: Array) -> Array:
+        if self.n_steps == 1:
+            return super()._single_rewards(envs, steps)
+        rewards: Array = self._rewards[steps % len(self._rewards), envs]
+        return rewards
+
     @classmethod
     def from_sb3(cls, source: Any, *, compress: bool = False) -> Self:
         """A buffer with the settings and the steps of one of SB3's own, which is left as it is."""
@@ -97,9 +107,10 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
         for row in (step % rows for step in range(oldest, source.pos)):
             truncated = source.timeouts[row] != 0
             terminated = (source.dones[row] != 0) & ~truncated
-            action = source.actions[row].reshape(envs, *buffer._action.shape)
             obs, next_obs = _row(source.observations, row), _row(following, (row + overlaps) % rows)
-            buffer._add(obs, next_obs, terminated, truncated, source.rewards[row], action)
+            buffer._add(
+                obs, next_obs, terminated, truncated, source.rewards[row], source.actions[row]
+            )
         return buffer
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
@@ -118,9 +129,7 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
         if rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= self.size():
             raise IndexError(f"batch_inds: expected rows below {self.size()}, found {brief(rows)}.")
         lanes = np.random.randint(0, self.n_envs, len(rows))
-        newest = store.count - 1
-        steps = newest - (newest - rows.astype(np.int64)) % self.buffer_size
-        indices = store.storage.settings.indices(lanes, steps)
+        indices = store.storage.settings.indices(lanes, store.steps_at(rows))
         return self._finished(store.storage.get(indices, TRANSITIONS), env)
 
     @property
@@ -156,7 +165,7 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
         if self.n_steps > 1:
             lanes, steps = self._filled().storage.settings.split(index[:, None])
             ahead, taken = np.arange(self.n_steps), rewards
-            singles = self._rewards[(steps + ahead) % len(self._rewards), lanes]
+            singles = self._single_rewards(lanes, steps + ahead)
             weights = np.float32(self.gamma) ** ahead.astype(np.float32)
             terms = np.where(ahead < taken, self._normalize_reward(singles, env) * weights, 0)
             rewards = terms.sum(1, keepdims=True)
@@ -184,27 +193,23 @@ class DictReplayBuffer(ReplayBuffer, buffers.DictReplayBuffer):  # type: ignore[
     """The same, for code that asks whether it has SB3's `DictReplayBuffer`."""
 
 
-class _Dones:
+@dataclass(frozen=True, eq=False, repr=False)
+class _Dones(Gathered):
     """Takes the one write that SB3 makes: a second `learn()` marks the newest row as done.
 
     That is because its reset overwrites the row's next_obs. Here it stays, so the row ends its
     episode as a timeout does.
     """
 
-    def __init__(self, buffer: ReplayBuffer) -> None:
-        self._buffer = buffer
+    buffer: ReplayBuffer
 
-    def __setitem__(self, row: Any, value: Any) -> None:
-        buffer = self._buffer
+    def __setitem__(self, index: Any, value: Any) -> None:
+        buffer = self.buffer
         newest = (buffer.pos - 1) % buffer.buffer_size
-        if value is not True or not isinstance(row, int) or row != newest:
-            self._refuse()
-        buffer._filled().cut_episodes()
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("obsbuf's replay buffer has no `dones` array. Use sample().")
-
-    __getitem__ = __array__ = _refuse
+        if value is True and isinstance(index, int) and index == newest:
+            buffer._cut(~buffer._no)
+        else:
+            super().__setitem__(index, value)
 
 
 def _row(arrays: Any, row: int) -> Any:

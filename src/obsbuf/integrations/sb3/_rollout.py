@@ -1,10 +1,14 @@
 """SB3's rollout buffers. The steps stay in SB3's arrays, which callbacks read and change."""
 
 import functools
+import importlib
+import math
+import sys
 from collections.abc import Generator
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, RolloutBufferSamples
 
@@ -16,12 +20,14 @@ from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Branch, Node, map_fields, offering
 from obsbuf._core import native
 from obsbuf._device.outgoing import allocator
+from obsbuf._errors import StructureError
 from obsbuf._memory.limits import available_cores, require_memory
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._pickling import State, read_state, versioned
 from obsbuf._steps.declarations import SCALAR, fraction, storable
 from obsbuf.integrations._sb3.layout import (
     Fixed,
+    action_shapes,
     field_of,
     flags,
     flat_spec,
@@ -36,18 +42,21 @@ _ADDED = {"reward": "rewards", "episode_start": "episode_starts"}
 _ADDED |= {"value": "values", "log_prob": "log_probs"}
 _SAMPLED = ("values", "log_probs", "advantages", "returns")
 _DERIVED = {"_plan", "_keys", "_obs_specs", "_specs", "_shapes", "_rows", "_allocators"}
-_DERIVED |= {"_threads", "_fits"}
+_DERIVED |= {"_threads", "_fits", "_action_shapes"}
+_MASKABLE = "sb3_contrib.common.maskable.buffers"
 
 
 class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
     """For `rollout_buffer_class=`, with any observation space that SB3 takes, and its arguments.
 
-    Its arrays keep the axes `(step, env, ...)`, also after `get`.
+    Its arrays keep the axes `(step, env, ...)`, also after `get`. It serves sb3-contrib's
+    `MaskablePPO` too: once `add` is given `action_masks`, it keeps them and samples have them.
     """
 
     buffer_size: Any = Fixed()
     n_envs: Any = Fixed()
     observations: Any
+    mask_dims = 0  # until `add` is given masks
 
     def __init__(
         self,
@@ -74,7 +83,10 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
     def _declare(self, observation_space: Any, action_space: Any, steps: int, envs: int) -> None:
         """Sets the attributes in `_DERIVED`."""
         obs = map_fields(obs_tree(observation_space), _normalizable)
-        action = in_float32(field_of("action", action_space))
+        action = field_of("action", action_space)
+        if isinstance(action_space, spaces.Box) and action.dtype != np.float64:
+            action = in_float32(action)  # the policy's own values, which its log_prob is for
+        self._action_shapes = action_shapes(action, envs)
         parts = {"obs": obs, "action": action} | dict.fromkeys(_ADDED, SCALAR)
         parts = {name: storable(name, Schema(part)) for name, part in parts.items()}
         self._plan = Plan(Branch(parts, is_tuple=True))
@@ -90,6 +102,8 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
         # By device, as SB3 may change a buffer's.
         self._allocators = functools.lru_cache(2)(functools.partial(allocator, specs))
         self._threads, self._fits = available_cores(), False
+        if maskable := sys.modules.get(_MASKABLE):  # MaskablePPO asks `isinstance`
+            maskable.MaskableRolloutBuffer.register(RolloutBuffer)
 
     def __getstate__(self) -> State:
         return versioned({name: part for name, part in vars(self).items() if name not in _DERIVED})
@@ -103,11 +117,28 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
         self.observations = self._nested([np.zeros(*spec) for spec in self._obs_specs.values()])
         vars(self).update({name: np.zeros(*spec) for name, spec in self._specs.items()})
         self.pos, self.full, self.generator_ready = 0, False, False
+        if self.mask_dims:
+            self._allow_all(self.mask_dims)
+
+    def _allow_all(self, mask_dims: int) -> None:
+        self.mask_dims = mask_dims
+        self.action_masks = np.ones((self.buffer_size, self.n_envs, mask_dims), np.float32)
 
     def add(
-        self, obs: Any, action: Any, reward: Any, episode_start: Any, value: Any, log_prob: Any
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        episode_start: Any,
+        value: Any,
+        log_prob: Any,
+        *,
+        action_masks: Any = ...,
     ) -> None:
-        """Copy in one step of every env. A `ContractError` leaves the steps so far unchanged."""
+        """Copy in one step of every env. A `ContractError` leaves the steps so far unchanged.
+
+        `action_masks=None` allows every action, as `MaskablePPO` passes it without masking.
+        """
         if self.full:
             raise ValueError(f"The rollout is full, with {self.pos:,} steps. Call reset().")
         if not self._fits:  # not at construction, as a model may be loaded only to act
@@ -116,9 +147,18 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
             self._fits = True
         log_prob = log_prob.reshape(1) if getattr(log_prob, "ndim", 1) == 0 else log_prob
         starts = flags("episode_start", episode_start, self.n_envs)
+        if shape := self._action_shapes.get(getattr(action, "shape", None)):
+            action = action.reshape(shape)
+        masks = (
+            None if action_masks is ... else _masks(action_masks, self.action_space, self.n_envs)
+        )
         step = obs, action, reward, starts, value, log_prob
         columns = self._obs_columns() + self._columns("actions", *_ADDED.values())
         self._plan.write(step, list(map(np.ndarray.reshape, columns, self._shapes)), self.pos)
+        if masks is not None:
+            if not self.mask_dims:
+                self._allow_all(masks.shape[1])
+            self._mask_column()[self.pos] = masks
         self.pos += 1
         self.full = self.pos == self.buffer_size
 
@@ -140,19 +180,36 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
         self._require_full()
         total = len(self._rows)
         size = total if batch_size is None else whole_number("batch_size", batch_size, least=1)
-        order = np.random.permutation(total)
+        order, actions = np.random.permutation(total), self._sampled_actions()
         for start in range(0, total, size):
-            yield self._get_samples(order[start : start + size])
+            yield self._gather(order[start : start + size], actions)
 
     def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:
         """SB3 numbers the steps env by env. They were normalized before they were added."""
         self._require_full()
+        return self._gather(batch_inds, self._sampled_actions())
+
+    def _gather(self, batch_inds: Array, actions: Array) -> Any:
         rows = self._rows[batch_inds]
-        columns = self._obs_columns() + self._columns("actions", *_SAMPLED)
-        transfer = self._allocators(self.device)(len(rows))
+        columns = [*self._obs_columns(), actions, *self._columns(*_SAMPLED)]
+        kinds: Any = RolloutBufferSamples, DictRolloutBufferSamples
+        if self.mask_dims:
+            maskable = importlib.import_module(_MASKABLE)
+            kinds = maskable.MaskableRolloutBufferSamples, maskable.MaskableDictRolloutBufferSamples
+            columns.append(self._mask_column())
+        transfer = self._allocators(self.device)(len(rows), self.mask_dims)
         tensors = transfer.fetch(native.take_rows, columns, rows, self._threads)
-        kind: Any = RolloutBufferSamples if self._keys is None else DictRolloutBufferSamples
+        kind = kinds[self._keys is not None]
         return kind(self._nested(tensors), *tensors[len(self._obs_specs) :])
+
+    def _sampled_actions(self) -> Array:
+        """SB3 samples them in float32, and sb3-contrib as they are stored."""
+        (actions,) = self._columns("actions")
+        return actions if self.mask_dims else actions.astype(np.float32, copy=False)
+
+    def _mask_column(self) -> Array:
+        spec = Spec((self.buffer_size, self.n_envs, self.mask_dims), SCALAR.dtype)
+        return _column(vars(self), "action_masks", "action_masks", spec)
 
     def _require_full(self) -> None:
         if not self.full:
@@ -189,11 +246,32 @@ def _column(owner: dict[str, Any], key: str, path: str, spec: Spec) -> Array:
     if not (
         type(array) is np.ndarray and (array.shape, array.dtype) == spec and array.flags.carray
     ):
-        plan = Plan(offering(Branch({path: Field(*spec)}, is_tuple=True), FIXED))
-        array = owner[key] = plan.conform((array,), ())[0]
+        array = owner[key] = _plan_of(path, spec).conform((array,), ())[0]
     return array
 
 
-def _batch_specs(obs: Node, action: Field, size: int) -> dict[str, Spec]:
+@functools.lru_cache(16)
+def _plan_of(path: str, spec: Spec) -> Plan:
+    return Plan(offering(Branch({path: Field(*spec)}, is_tuple=True), FIXED))
+
+
+def _masks(masks: Any, space: Any, envs: int) -> Array:
+    """A flat row for each env, with a place for each choice of each part of an action."""
+    if isinstance(space, spaces.Box):
+        raise StructureError("action_masks", "none for a Box", "masks", "Leave them out.")
+    if isinstance(space, spaces.MultiBinary):
+        choices = 2 * math.prod(space.shape)
+    else:
+        choices = int(space.n if isinstance(space, spaces.Discrete) else space.nvec.sum())
+    if masks is None:
+        return np.ones((envs, choices), np.float32)
+    if isinstance(masks, np.ndarray) and masks.size == envs * choices and envs in (1, len(masks)):
+        masks = masks.reshape(envs, choices)  # as the policy read them
+    return _plan_of("action_masks", Spec((envs, choices), SCALAR.dtype)).conform((masks,), ())[0]
+
+
+def _batch_specs(obs: Node, action: Field, size: int, mask_dims: int) -> dict[str, Spec]:
+    action = action if mask_dims else in_float32(action)
     specs = obs_specs(obs, (size,)) | {"actions": flat_spec(action, (size,))}
-    return specs | dict.fromkeys(_SAMPLED, Spec((size,), SCALAR.dtype))
+    specs |= dict.fromkeys(_SAMPLED, Spec((size,), SCALAR.dtype))
+    return specs | ({"action_masks": Spec((size, mask_dims), SCALAR.dtype)} if mask_dims else {})
