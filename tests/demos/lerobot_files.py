@@ -1,4 +1,4 @@
-"""Small LeRobot datasets, laid out as LeRobot writes them, whose rows and frames say where they are."""
+"""Small LeRobot datasets, whose rows and frames say where they are."""
 
 import io
 import itertools
@@ -22,7 +22,8 @@ EPISODES = {2: "meta/episodes.jsonl", 3: "meta/episodes/chunk-000/file-000.parqu
 _TEMPLATES = {
     2: {
         "data_path": "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
-        "video_path": "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+        "video_path": "videos/chunk-{episode_chunk:03d}/{video_key}/"
+        "episode_{episode_index:06d}.mp4",
     },
     3: {
         "data_path": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",

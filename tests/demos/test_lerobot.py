@@ -36,6 +36,7 @@ from tests.support import assert_same, in_fork, linux_only, run_script
 REAL = [entry for entry in DATASET_MANIFEST if entry["format"] == "lerobot"]
 WINDOWS = {"read": {"obs": [-1, 0], "action": range(16)}, "pad": True}
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
+lacks_a_camera = pytest.mark.filterwarnings("ignore:.*has no video files")
 versions = pytest.mark.parametrize("version", [2, 3])
 
 
@@ -58,6 +59,7 @@ def check_episodes(demos):
         assert episode.task == TASKS[episode.metadata["episode_index"] % 2]
 
 
+@lacks_a_camera
 @pytest.mark.parametrize("entry", REAL, ids=lambda entry: entry["dir"])
 def test_public_datasets_have_the_values_in_the_manifest(entry):
     demos = Demos.open(dataset(entry["dir"]), device=None)
@@ -76,7 +78,7 @@ def test_public_datasets_have_the_values_in_the_manifest(entry):
     absent = [path for path, item in paths.items() if "absent" in item[1]]
     assert found == {path: item for path, item in paths.items() if path not in absent}
     warning = "".join(text for text in demos.warnings if "no video files" in text)
-    assert [path for path in paths if path in warning] == absent
+    assert [path for path in paths if path.replace("/", ".") in warning] == absent
 
 
 def test_each_camera_rolls_over_to_a_new_file_by_itself():
@@ -90,6 +92,7 @@ def test_each_camera_rolls_over_to_a_new_file_by_itself():
     assert episodes[0].truncated is None
 
 
+@lacks_a_camera
 def test_frames_go_by_rows_where_timestamps_start_late_and_keyframes_are_rare():
     root = dataset("lerobot_v2/gr00t_picknplace")
     demos, rows = Demos.open(root, device=None), np.array([415, 0, 260, 249, 1, 250, 30])
@@ -163,7 +166,7 @@ def test_a_dropped_frame_is_not_replaced_by_a_neighbour(tmp_path):
     times = [time for time in range(99) if time != 30]
     demos = Demos.open(lerobot(tmp_path, 2, (60,), video={"times": times}))
     with pytest.raises(DemoError, match=r"has no frame at .* steady"):
-        demos[0]
+        dict(demos[0].obs)
 
 
 @pytest.mark.parametrize("options", [{}, {"row_group_size": 45}, {"write_statistics": False}])
@@ -226,17 +229,35 @@ def test_options_apply(tmp_path):
     (mapping := tmp_path / "map.toml").write_text('episodes = "episode_*"\naction = "index"\n')
     assert Demos.open(root, mapping=mapping)[1].action.tolist() == [6, 7, 8, 9]
     assert len(Demos.open([root, root])) == 6
+    small = Demos.open(root, resize={"images/top": (8, 8)}, device=None).select([2])
+    assert small.sample(2, **WINDOWS).obs["images"]["top"].shape == (2, 2, 8, 8, 3)
+    assert small.stats(["action"])["action"]["max"] == [7]
 
 
 def test_a_task_that_changes_within_an_episode_is_reported(tmp_path):
-    demos = Demos.open(lerobot(tmp_path, camera=None, columns={"task_index": lambda i: int(i > 7)}))
+    lerobot(tmp_path, camera=None, columns={"task_index": lambda i: int(i > 7)})
+    with pytest.warns(UserWarning, match="the task changes within an episode.*: episode_1.$"):
+        demos = Demos.open(tmp_path)
     assert [episode.task for episode in demos] == [TASKS[0], TASKS[0], TASKS[1]]
     assert demos[1].metadata["task_changes"] == [[0, TASKS[0]], [2, TASKS[1]]]
-    assert [text.rpartition(": ")[2] for text in demos.warnings] == ["episode_1"]
+
+
+@versions
+def test_a_camera_without_any_files_is_left_out(tmp_path, version):
+    shutil.rmtree(lerobot(tmp_path, version) / "videos")
+    with pytest.warns(UserWarning, match=f"has no video files: {TOP}"):
+        assert [*Demos.open(tmp_path).schema.fields] == ["state"]
+
+
+def test_one_spare_frame_is_left_out(tmp_path):
+    write_video(lerobot(tmp_path, 2) / VIDEO[2].format(1), frames(range(6, 11)))
+    check_episodes(demos := Demos.open(tmp_path))
+    assert "one frame more than rows" in demos.warnings[0]
 
 
 @pytest.mark.parametrize("use_log", [True, False])
 def test_depth_video_gives_metres_or_is_refused(tmp_path, use_log):
+    pytest.importorskip("av", "15", reason="needs a PyAV that can write gray12le")
     root, near, far, shift = lerobot(tmp_path, 2, (3,)), 0.01, 10.0, 3.5
     metres = np.linspace(near, far, 3 * 64 * 64).reshape(3, 64, 64)
     scale = (lambda depth: np.log(depth + shift)) if use_log else (lambda depth: depth)
@@ -244,7 +265,7 @@ def test_depth_video_gives_metres_or_is_refused(tmp_path, use_log):
     lossless = {"x265-params": "lossless=1:log-level=0"}
     write_video(root / VIDEO[2].format(0), codes, "libx265", lossless, pixels="gray12le")
     with pytest.raises(DemoError, match=r"gray12le pixels.* not declared as depth"):
-        Demos.open(root)[0]
+        dict(Demos.open(root)[0].obs)
 
     feature = {"dtype": "video", "shape": [64, 64, 1], "info": {"is_depth_map": True}}
     edit_info(root, {TOP: feature})
@@ -261,7 +282,7 @@ def test_depth_video_gives_metres_or_is_refused(tmp_path, use_log):
 
     write_video(root / VIDEO[2].format(0), frames(range(3)))
     with pytest.raises(DemoError, match="yuv420p pixels; expected gray12le"):
-        Demos.open(root)[0]
+        dict(Demos.open(root)[0].obs)
 
 
 def _cut(path, size):
@@ -392,7 +413,7 @@ def test_stale_metadata_is_a_warning(tmp_path):
 def test_a_missing_value_is_never_read_as_a_number(tmp_path, action, message):
     root = lerobot(tmp_path, camera=None, columns={"action": lambda i: action if i == 3 else [1.0]})
     with pytest.raises(DemoError, match=f"column action, .*{message}"):
-        Demos.open(root)[0]
+        list(Demos.open(root)[0].action)
 
 
 def test_damage_inside_a_video_is_found_when_it_is_decoded(tmp_path):
@@ -400,9 +421,10 @@ def test_damage_inside_a_video_is_found_when_it_is_decoded(tmp_path):
     stop = data.index(b"moov") - 40
     path.write_bytes(data[: stop - 200] + bytes(200) + data[stop:])
     with pytest.raises(DemoError, match="damaged"):
-        list(Demos.open(tmp_path))
+        check_episodes(Demos.open(tmp_path))
 
 
+@pytest.mark.slow
 def test_size_limits(tmp_path):
     path = lerobot(tmp_path, 2, (1,), None) / DATA[2].format(0)
     huge = pa.FixedSizeListArray.from_arrays(np.zeros((1 << 23) + 1), (1 << 23) + 1)
@@ -440,7 +462,7 @@ def test_a_changed_file_is_noticed(tmp_path, files):
     check_episodes(demos)
     os.utime(tmp_path / files[3].format(0), (1, 1))
     with pytest.raises(DemoError, match="has changed since it was opened"):
-        demos[0]
+        check_episodes(demos)
     with pytest.raises(DemoError, match="have changed"):
         pickle.loads(pickled)
 
@@ -470,6 +492,7 @@ def test_data_loader_workers(tmp_path, start):
 
 
 @linux_only
+@pytest.mark.slow
 def test_open_files_are_bounded_and_closed(tmp_path):
     def count():
         return sum(str(tmp_path) in os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir())

@@ -55,9 +55,6 @@ class Folder(Container):
         weakref.finalize(lease, lambda: kept().drop(self)).atexit = False
         return lease
 
-    def open_array(self, name: str) -> Any:
-        raise TypeError("A folder's columns read its files themselves.")
-
 
 class Member:
     """A file of a `Folder`, as it was when the folder was opened."""

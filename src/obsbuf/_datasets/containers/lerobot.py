@@ -20,7 +20,7 @@ with needing("lerobot", "Reading a LeRobot dataset"):
 _T = TypeVar("_T")
 _ENTRY = "its entry in meta/episodes"
 _PLACES = ("stats/", "videos/", "data/", "data_", "meta/", "dataset_")  # columns that say where
-_NO_FILES = NonColumn("a camera that has no video files")
+_as_json = json.JSONEncoder(default=str, separators=(",", ":")).encode
 _NOT_STORED = NonColumn("declared in info.json, but not stored")
 
 
@@ -38,7 +38,7 @@ class _Entry(NamedTuple):
     length: int
     file: str
     first_index: int | None
-    clips: dict[str, _Clip | DemoError]
+    clips: tuple[_Clip | DemoError, ...]  # one for each video feature
 
 
 class LeRobotFolder(Folder):
@@ -82,7 +82,7 @@ class LeRobotFolder(Folder):
                 raise self.error(f"it has more than {MAX_RECORDS:,} episodes.")
             index = whole(record, "episode_index", where)
             own = {key: value for key, value in record.items() if not key.startswith(_PLACES)}
-            self._attributes[name := f"episode_{index}"] = json.dumps(own, default=str)
+            self._attributes[name := f"episode_{index}"] = _as_json(own)
             yield name, _attempt(self._entry, index, record)
 
     def _episode_records(self) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -103,7 +103,7 @@ class LeRobotFolder(Folder):
     def _entry(self, index: int, record: dict[str, Any]) -> _Entry:
         info, length = self.info, whole(record, "length", _ENTRY)
         if info.is_v2:
-            clips: Any = {key: _Clip(info.v2_file(index, key)) for key in info.videos}
+            clips: Any = tuple(_Clip(info.v2_file(index, key)) for key in info.videos)
             return _Entry(index, length, info.v2_file(index), None, clips)
         # Without these columns the first file is tried, whose rows say which episodes they are.
         chunk, file = (
@@ -113,11 +113,10 @@ class LeRobotFolder(Folder):
         first = None
         if "dataset_from_index" in record:
             first = whole(record, "dataset_from_index", _ENTRY)
-            if (
-                rows := whole(record, "dataset_to_index", _ENTRY, first + length) - first
-            ) != length:
+            rows = whole(record, "dataset_to_index", _ENTRY, first + length) - first
+            if rows != length:
                 raise DemoError(f"{_ENTRY} has the length {length:,}, but spans {rows:,} rows.")
-        clips = {key: _attempt(self._clip, record, key, length) for key in info.videos}
+        clips = tuple(_attempt(self._clip, record, key, length) for key in info.videos)
         return _Entry(index, length, info.v3_file(chunk, file), first, clips)
 
     def _clip(self, record: dict[str, Any], key: str, length: int) -> _Clip:
@@ -168,21 +167,21 @@ class LeRobotFolder(Folder):
             self.tasks[group.name] = tasks[0][1]
         if len(tasks) > 1:
             changes = self.attributes(group.name) | {"task_changes": tasks}
-            self._attributes[group.name] = json.dumps(changes)
+            self._attributes[group.name] = _as_json(changes)
             fix = '`task` is the first, and metadata["task_changes"] has each with its first step'
-            self.findings.note(f"the task changes within an episode; {fix}", group.name)
+            doubt = f"the task changes within an episode; {fix}"
+            self.doubts.setdefault(doubt, []).append(group.name)
 
     def _add_camera(self, root: Group, key: str, episodes: list[tuple[Group, _Entry]]) -> None:
-        by_file, faults = defaultdict(list), {}
+        by_file, faults, camera = defaultdict(list), {}, self.info.videos.index(key)
         for group, entry in episodes:
-            if isinstance(clip := entry.clips[key], DemoError):
+            if isinstance(clip := entry.clips[camera], DemoError):
                 faults[group.name] = clip
             else:
                 by_file[clip.file].append((clip.start, entry.length, group))
         names = [*by_file] or [self.info.v3_file(0, 0, key)] * bool(faults)
-        if not any(map(self.has, names)):
-            for group, _ in episodes:
-                group[key] = _NO_FILES
+        if episodes and not any(map(self.has, names)):
+            self.doubts.setdefault("left out, as the camera has no video files", []).append(key)
             return
         with needing("lerobot", "Reading a LeRobot dataset's video"):
             import av  # noqa: F401
@@ -199,7 +198,8 @@ class LeRobotFolder(Folder):
                     group[key] = column = VideoColumn(
                         group.name, key, video, start or 0, length, is_depth=is_depth
                     )
-                    self.note_if_misdeclared(key, column.item, is_frame=True)
+                    if i == 0:
+                        self.note_if_misdeclared(key, column.item, is_frame=True)
                 if fault:
                     faults[group.name] = fault
         root.update(
