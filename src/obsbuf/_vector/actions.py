@@ -49,11 +49,13 @@ class ArrayActions:
         shares = ([leaf[envs.start : envs.stop] for leaf in leaves] for envs in groups)
         return [self._plan.nest(share)[0] for share in shares]
 
-    def put(self, actions: Any, envs: range, targets: list[Array]) -> tuple[Any, ...]:
+    def put(self, actions: Any, envs: range, targets: list[memoryview]) -> tuple[Any, ...]:
         """Write a group's actions. Returns what else its runners need for the step."""
         self._plan.write((actions,), targets)
         for number, low, high, safe in self._choices:
-            if not safe.issuperset((values := targets[number]).ravel().tolist()):
+            view = targets[number]
+            if not safe.issuperset(view if view.ndim == 1 else np.ravel(view).tolist()):
+                values = np.asarray(view)
                 low, high = low[envs.start : envs.stop], high[envs.start : envs.stop]
                 for place in map(tuple, np.argwhere((values < low) | (values > high))[:1]):
                     self._choices = []
@@ -80,7 +82,7 @@ class ObjectActions:
         each = self._per_env(actions, len(self._own))
         return [_PerEnv(each[envs.start : envs.stop]) for envs in groups]
 
-    def put(self, actions: Any, envs: range, targets: list[Array]) -> tuple[Any, ...]:
+    def put(self, actions: Any, envs: range, targets: list[memoryview]) -> tuple[Any, ...]:
         each = actions if isinstance(actions, _PerEnv) else self._per_env(actions, len(envs))
         for env, action in zip(envs, each, strict=True):
             if not self._has_warned and action not in self._own[env]:

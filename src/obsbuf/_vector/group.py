@@ -45,6 +45,7 @@ class Group:
         self.sent: tuple[int, Resets | None] | None = None
         self._pool, self._actions, self._mode = pool, actions, mode
         self._exchange = Exchange(declared, len(envs), pool.memories[envs], creates=True)
+        self._action_targets = [leaf.data for leaf in self._exchange.actions]  # quicker to open
         self._nest_obs = nester(declared.obs)
         self._slots = result_slots_for(self._exchange, device)
         self._gpu = gpu_for(device)
@@ -89,7 +90,7 @@ class Group:
         self._ended &= ~mask
 
     def send_step(self, actions: object) -> None:
-        objects = self._actions.put(actions, self.envs, self._exchange.actions)
+        objects = self._actions.put(actions, self.envs, self._action_targets)
         slot = self._slots.next_slot()
         self._send("step", self._pool.request("step", slot, *objects), slot, None)
 

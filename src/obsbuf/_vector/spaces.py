@@ -12,8 +12,9 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from obsbuf._contract import axes
 from obsbuf._contract.field import Field, replaced, with_remedies
+from obsbuf._contract.padding import values_of
 from obsbuf._contract.remedies import SPACE, read_from
-from obsbuf._contract.tree import Node
+from obsbuf._contract.tree import Node, name_of
 
 WRAP_THEM = "Wrap the envs so that they agree."
 
@@ -104,7 +105,13 @@ def conformed_space(node: Node, space: Any) -> spaces.Space[Any]:
     parts = getattr(space, "spaces", {})
     if isinstance(parts, tuple):
         parts = {str(i): part for i, part in enumerate(parts)}
-    children = {key: conformed_space(child, parts.get(key)) for key, child in node.children.items()}
+    parts = {name_of(key): part for key, part in parts.items()}
+    children = {
+        node.key(name): conformed_space(child, parts.get(name))
+        for name, child in node.children.items()
+    }
+    if node.padding:
+        children["length"] = spaces.Box(0, values_of(node).shape[0], (), np.int64)
     # Given as pairs, since Dict would sort the keys of a dict.
     return spaces.Tuple(children.values()) if node.is_tuple else spaces.Dict(list(children.items()))
 

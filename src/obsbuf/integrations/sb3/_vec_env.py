@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import MultiBinary
 from stable_baselines3.common import vec_env
 
 from obsbuf._contract.schema import Schema
-from obsbuf._contract.tree import map_fields
+from obsbuf._contract.tree import map_fields, walk
+from obsbuf._errors import StructureError
 from obsbuf._vector.actions import ArrayActions
 from obsbuf._vector.env import checked_factories, start_pool, worker_shares
 from obsbuf._vector.exchange import Declared
@@ -53,6 +53,11 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
         obs_spaces, action_spaces, (metadata, *_), _ = zip(*descriptions, strict=True)
         obs = Schema(map_fields(Schema.of(widest(obs_spaces, WRAP_THEM))._tree, unnamed))
         widest(action_spaces, WRAP_THEM)  # only as a check: SB3 goes by the first env's spaces
+        for name, tree in (("obs", obs._tree), ("action", Schema.of(action_spaces[0])._tree)):
+            for path, node in walk(tree, name):
+                if getattr(node, "padding", None):
+                    fix = "SB3 takes no text. Wrap the env to encode it or leave it out."
+                    raise StructureError(path, "a space of numbers", "one of texts", fix)
         actions = ArrayActions(action_spaces, takes_columns=True)
         self._nest = obs._plan.nest
         envs, declared = range(len(descriptions)), Declared(obs._tree, actions.tree)
@@ -75,8 +80,6 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
     def step_async(self, actions: Any) -> None:
         self._pool.require_running()
         self._group.require_steppable()
-        if isinstance(self.action_space, MultiBinary):
-            actions = _as_bools(actions)
         self._group.send_step(actions)
 
     def step_wait(self) -> Any:
@@ -134,9 +137,3 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
         numbers = [range(self.num_envs)[index] for index in indices]
         results = self._pool.ask("a call", "call", "visit", (numbers, job, arguments), {})
         return [results[number].pop(0) for number in numbers]
-
-
-def _as_bools(actions: Any) -> Any:
-    """A policy gives them as floats. Any other number than 0 and 1 is left to be refused."""
-    is_float = isinstance(actions, np.ndarray) and actions.dtype.kind == "f"
-    return actions.astype(bool) if is_float and ((actions == 0) | (actions == 1)).all() else actions
