@@ -1,5 +1,6 @@
 """A batch of actions on its way to the envs: as arrays in the exchange, or else as objects."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -65,12 +66,8 @@ class ArrayActions:
         return ()
 
 
-class _PerEnv(list[Any]):
-    pass
-
-
 class ObjectActions:
-    """For spaces such as Text, Sequence and OneOf, in the batches that Gymnasium has for them."""
+    """For spaces such as Text, Sequence and OneOf, in a list or in Gymnasium's batches."""
 
     tree = Branch({})
 
@@ -80,23 +77,23 @@ class ObjectActions:
 
     def split(self, actions: Any, groups: Iterable[range]) -> list[Any]:
         each = self._per_env(actions, len(self._own))
-        return [_PerEnv(each[envs.start : envs.stop]) for envs in groups]
+        return [each[envs.start : envs.stop] for envs in groups]
 
     def put(self, actions: Any, envs: range, targets: list[memoryview]) -> tuple[Any, ...]:
-        each = actions if isinstance(actions, _PerEnv) else self._per_env(actions, len(envs))
+        each = self._per_env(actions, len(envs))
         for env, action in zip(envs, each, strict=True):
             if not self._has_warned and action not in self._own[env]:
                 self._has_warned = True
                 _warn_outside(env, "action", brief(action), brief(self._own[env]))
-        return (list(each),)
+        return (each,)
 
     def _per_env(self, actions: Any, count: int) -> list[Any]:
         if count not in self._batched:
             self._batched[count] = batch_space(self._own[0], count)
-        try:
-            each = [] if isinstance(actions, str) else list(iterate(self._batched[count], actions))
-        except (LookupError, TypeError, ValueError):
-            each = []
+        each = actions if isinstance(actions, list) else []
+        if not isinstance(actions, list | str):
+            with contextlib.suppress(LookupError, TypeError, ValueError):
+                each = list(iterate(self._batched[count], actions))
         if len(each) != count:
             fix = "Pass a batch like `envs.action_space.sample()`."
             raise StructureError("action", f"one for each of {count} envs", brief(actions), fix)

@@ -5,15 +5,13 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from obsbuf._contract.field import Field
 from obsbuf._contract.tree import nester
 from obsbuf._errors import ContractError
 from obsbuf._memory.blocks import UnsizedBlock
 from obsbuf._memory.packing import Array
 from obsbuf._vector.codec import Codec
-from obsbuf._vector.exchange import SCALAR_REWARD, Columns, Declared, Exchange
+from obsbuf._vector.exchange import Declared, Exchange
 from obsbuf._vector.generators import Generators
 from obsbuf._vector.infos import freeze
 
@@ -23,8 +21,6 @@ INFO, FINAL_INFO, FAILURE, GENERATORS = range(4)
 Report = tuple[int, int, Any]
 Resets = dict[int, dict[str, Any]]  # the arguments of `reset`, by row
 
-_Array = np.ndarray
-_MOST_PLAIN_ITEMS = 256  # such an observation is copied twice
 _RESET, _STEP = ("obs", "info"), ("obs", "reward", "terminated", "truncated", "info")
 
 
@@ -95,8 +91,6 @@ class Runner:
         self._targets = [
             [leaf.data for leaf in exchange.leaves(slot)] for slot in range(len(exchange.slots))
         ]
-        self._plain_obs = _plain_obs(declared)
-        self._own_bytes = list(map(self._bytes_in, exchange.slots))
         self._actions = [leaf[self._rows.start : self._rows.stop] for leaf in exchange.actions]
         self._nest_action = None if isinstance(declared.action, Field) else nester(declared.action)
         return []
@@ -121,8 +115,7 @@ class Runner:
                     if row in self._unusable:
                         self._make_one(row)
                     info = self._reset_one(row, slot, **resets[row])
-                    for outcome in self._exchange.slots[slot][1:]:
-                        outcome[row] = 0
+                    self._clear_outcome(row, slot)
                     reports.append((row, INFO, self._frozen(info)))
                 elif fills_others and self._mode == "Disabled":
                     _copy_row(row, self._exchange.final, self._exchange.slots[slot].obs)
@@ -135,54 +128,42 @@ class Runner:
     def step(self, slot: int, objects: list[Any] | None = None) -> list[Report]:
         """`objects` has the group's actions, if they are not arrays in the exchange."""
         exchange, mode, base, current = self._exchange, self._mode, self._base, self.current_env
-        latest, resets_next, targets = self._latest, self._resets_next, self._targets[slot]
-        (shape, dtype), (places, outcomes) = self._plain_obs, self._own_bytes[slot]
-        rewards, terminated, truncated = targets[-3:]
-        for outcome, zeros in outcomes:
-            outcome[:] = zeros
-        reports: list[Report] = []
+        plan, targets = exchange.result_plan, self._targets[slot]
+        write_quickly = plan.native.write  # a Python call less for each env
+        terminated, truncated = targets[-2:]
+        latest, resets_next, keeps_copies = self._latest, self._resets_next, mode == "Disabled"
+        reports = []
         actions = iter(self._own(objects))
         for row, env in self._envs.items():
-            action, current[0] = next(actions), base + row
+            action = next(actions)
+            current[0] = base + row
             try:
                 if resets_next[row]:
                     info = self._reset_one(row, slot)
+                    self._clear_outcome(row, slot)
                 else:
                     result = env.step(action)
                     if type(result) is not tuple or len(result) != 5:
                         result = _as_tuple(result, "step", _STEP)
-                    obs, reward, ends, is_cut, info = result
-                    if (
-                        ends is is_cut is False
-                        and type(obs) is _Array
-                        and obs.dtype is dtype
-                        and obs.shape == shape
-                        and isinstance(reward, float)
-                    ):
-                        places[row][:] = obs.tobytes()
-                        rewards[row] = reward
-                    else:
-                        exchange.result_plan.write(result[:4], targets, row)
-                        ends = terminated[row] or truncated[row]
-                    if mode == "Disabled":
+                    if not write_quickly(result[:4], targets, row, False):
+                        plan.write(result[:4], targets, row)
+                    info = result[4]
+                    if keeps_copies:
                         _copy_row(row, exchange.slots[slot].obs, exchange.final)
-                    elif ends and mode == "SameStep":
-                        _copy_row(row, exchange.slots[slot].obs, exchange.final)
-                        reports.append((row, FINAL_INFO, self._frozen(info)))
-                        info = self._reset_one(row, slot)
                     else:
-                        latest[row], resets_next[row] = obs, ends
+                        latest[row] = result[0]
+                        if terminated[row] or truncated[row]:
+                            if mode == "NextStep":
+                                resets_next[row] = True
+                            else:
+                                _copy_row(row, exchange.slots[slot].obs, exchange.final)
+                                reports.append((row, FINAL_INFO, self._frozen(info)))
+                                info = self._reset_one(row, slot)
                 if type(info) is not dict or info:
                     reports.append((row, INFO, self._frozen(info)))
             except self._survived as error:
                 reports.append(self._failure(row, error))
         return reports
-
-    def _bytes_in(self, columns: Columns) -> tuple[list[Any], list[tuple[Any, bytes]]]:
-        """Of each row's plain observation; and of its own rewards and flags, with their zeros."""
-        plain = [row.view(np.uint8).data for row in columns.obs[0]] if self._plain_obs[0] else []
-        own = [each[self._rows.start : self._rows.stop] for each in columns[1:] if each.size]
-        return plain, [(each.reshape(-1).view(np.uint8).data, bytes(each.nbytes)) for each in own]
 
     def _own(self, objects: list[Any] | None) -> Any:
         """An action for each env. They are copies, as an env may keep what it is given."""
@@ -232,6 +213,11 @@ class Runner:
         else:
             self._latest[row] = obs
 
+    def _clear_outcome(self, row: int, slot: int) -> None:
+        terminated, truncated = self._targets[slot][-2:]
+        terminated[row] = truncated[row] = False
+        self._exchange.slots[slot].reward[row] = 0
+
     def _each(self) -> Iterator[tuple[int, Any]]:
         for row in self._rows:
             self.current_env[0] = self._base + row
@@ -247,24 +233,6 @@ class Runner:
         if not isinstance(info, Mapping):
             raise TypeError(f"info must be a dict, not {type(info).__name__}.")
         return freeze(dict(info), self._codec)
-
-
-def _plain_obs(declared: Declared) -> tuple[Any, Any]:
-    """The shape and dtype with which a lone vector needs no conversion, nor a look at its values.
-
-    Storing it and a float then costs less than a call of the plan, which an env as cheap as
-    CartPole notices.
-    """
-    obs, _, reward = declared
-    if (
-        not isinstance(obs, Field)
-        or len(obs.shape) != 1
-        or obs.dtype == bool
-        or reward != SCALAR_REWARD
-    ):
-        return None, None
-    is_plain = obs == Field(obs.shape, obs.dtype) and obs.shape[0] <= _MOST_PLAIN_ITEMS
-    return (obs.shape, obs.dtype) if is_plain else (None, None)
 
 
 def _copy_row(row: int, sources: list[Array], targets: list[Array]) -> None:
