@@ -33,7 +33,7 @@ from obsbuf._vector.worker_pool import WorkerPool
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 _RESET_MASK = Plan(offering(Branch({"reset_mask": Field((), "bool")}, is_tuple=True), FIXED))
-_UNDECLARED_REWARD = Remedies("VectorEnv's reward=, a float64 scalar by default")
+_UNDECLARED_REWARD = Remedies(note="For another kind of reward, give VectorEnv reward=.")
 _ONE_OBS = "Declare in obs= what they all give, or wrap them so that they agree."
 
 
