@@ -108,10 +108,10 @@ def _speed(sides, episodes, batch):
             ours = demos.get(np.array([9]), read=READ).obs["images"]["top"][0].movedim(-1, -3)
             np.testing.assert_allclose(ours.numpy(), theirs * 255, atol=3.01)
             jobs[label] = functools.partial(_load, demos, batch, batches)
-            jobs[label, "floats"] = functools.partial(jobs[label], as_floats=True)
+            jobs[f"{label}, floats"] = functools.partial(jobs[label], as_floats=True)
         figures, what = race(jobs, 5, per=batches), f"{origin} frames of {sides[0]}×{sides[1]}"
         for label in paths:
-            row = {"obsbuf": figures[label], "obsbuf, as float32": figures[label, "floats"]}
+            row = {"obsbuf": figures[label], "obsbuf, as float32": figures[f"{label}, floats"]}
             row[f"LeRobot ({settings})"] = figures["peer"]
             goal = faster(2 if label == "from MP4" else 5)
             yield Row(f"{batch} windows {label}, {what}", row, [goal])

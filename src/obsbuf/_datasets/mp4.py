@@ -38,6 +38,8 @@ class Mp4Writer:
             import av
 
         self._frame = av.VideoFrame.from_ndarray
+        # A frame's own `reformat` shares threads that a forked child lacks, and would wait for.
+        self._reformat = av.video.reformatter.VideoReformatter().reformat
         self._file = av.open(
             os.fspath(target) if isinstance(target, os.PathLike) else target, "w", format="mp4"
         )
@@ -49,7 +51,8 @@ class Mp4Writer:
         self.frames = self.nbytes = 0
 
     def add(self, frame: Array, *, is_keyframe: bool = False) -> None:
-        picture = self._frame(np.ascontiguousarray(frame), "rgb24").reformat(format=PIXEL_FORMAT)
+        picture = self._frame(np.ascontiguousarray(frame), "rgb24")
+        picture = self._reformat(picture, format=PIXEL_FORMAT)
         picture.pts, picture.pict_type = self.frames, int(is_keyframe)
         packets = self._stream.encode(picture)
         self.frames += 1

@@ -8,6 +8,8 @@ from obsbuf._datasets.columns import NotRepeatedError
 from obsbuf._datasets.writers import lerobot, minari, native, robomimic
 from obsbuf._datasets.writers.hdf5 import Output
 
+__all__ = ["WRITERS", "Output", "native", "write_collection"]
+
 WRITERS = {
     "obsbuf": native.write,
     "robomimic": robomimic.write,
