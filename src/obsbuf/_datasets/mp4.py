@@ -1,8 +1,8 @@
 """Encodes RGB frames as H.264 in MP4, which every player and LeRobot decode."""
 
 import numbers
-import os
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, BinaryIO, TypeGuard
 
 import numpy as np
@@ -15,6 +15,7 @@ CODEC, PIXEL_FORMAT = "h264", "yuv420p"
 LEAST_FPS, MOST_FPS = 0.01, 10_000
 _ENCODER = "libx264"  # as exact as LeRobot's AV1 at these settings, in a fraction of the memory
 _SETTINGS = {"crf": "20", "preset": "veryfast", "bf": "0"}
+_HEADER_BYTES = 64
 _MOST_THREADS = 4  # each holds frames of its own
 
 
@@ -28,7 +29,7 @@ class Mp4Writer:
 
     def __init__(
         self,
-        target: os.PathLike[str] | BinaryIO,
+        target: Path | BinaryIO,
         height: int,
         width: int,
         fps: float,
@@ -40,9 +41,9 @@ class Mp4Writer:
         self._frame = av.VideoFrame.from_ndarray
         # A frame's own `reformat` shares threads that a forked child lacks, and would wait for.
         self._reformat = av.video.reformatter.VideoReformatter().reformat
-        self._file = av.open(
-            os.fspath(target) if isinstance(target, os.PathLike) else target, "w", format="mp4"
-        )
+        if isinstance(target, Path):  # PyAV never closes a file whose header met a full disk
+            target.write_bytes(bytes(_HEADER_BYTES))
+        self._file = av.open(str(target) if isinstance(target, Path) else target, "w", format="mp4")
         threads = min(available_cores(), _MOST_THREADS)
         settings = _SETTINGS | {"g": str(keyframe_every), "threads": str(threads)}
         rate = Fraction(fps).limit_denominator(1001)
