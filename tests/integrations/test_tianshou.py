@@ -109,21 +109,112 @@ def test_compressed_frames_take_little_memory(options):
     assert_same(buffer[[200]].obs, frames[:, 200:204])
 
 
-def test_one_step_has_tianshous_types_and_an_envs_own_buffer_only_counts():
+def test_one_step_has_tianshous_types():
     ours, theirs = filled(), filled(data.VectorReplayBuffer)
     assert {key: type(part) for key, part in ours[1].items()} == {
         key: type(part) for key, part in theirs[1].items()
     }
-    assert list(map(len, ours.buffers)) == list(map(len, theirs.buffers))
-    with pytest.raises(KeyError, match="obs"):
-        ours.buffers[0].sample(1)
+
+
+@pytest.mark.parametrize("options", [{}, {"nested": True}, ATARI | {"compress": True}], ids=str)
+def test_an_envs_own_buffer_reads_as_tianshous_and_refuses_steps(options):
+    ours = filled(**options)
+    theirs = filled(data.VectorReplayBuffer, **options)
+    for mine, other in zip(ours.buffers, theirs.buffers, strict=True):
+        assert_same(
+            (mine.sample(3), mine[:], mine.obs[1:]), (other.sample(3), other[:], other.obs[1:])
+        )
+        assert_same(copy.deepcopy(mine)[:], other[:])
+    with pytest.raises(TypeError, match="for reading"):
+        ours.buffers[1].add(ours[0])
+    ours.buffers[1].rew[0] = theirs.buffers[1].rew[0] = 7
+    assert_same(ours[:], theirs[:])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("options", [{}, {"compress": True, "ignore_obs_next": True}], ids=str)
+def test_tianshous_own_buffer_can_be_updated_from_this_one(options, nested):
+    def run(kind):
+        target = data.ReplayBuffer(40, **options)
+        source = filled(kind, nested=nested, **options)
+        return target.update(source), target.update(source.buffers[1]), target[:]
+
+    assert_same(run(VectorReplayBuffer), run(data.VectorReplayBuffer))
+
+
+def _agents(batch):
+    names = np.array([f"player_{act}" for act in batch.act], object)
+    batch.obs, batch.obs_next = (Batch(agent_id=names, obs=o) for o in (batch.obs, batch.obs_next))
+    batch.rew = np.stack([batch.rew, -batch.rew], 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"ignore_obs_next": True}], ids=str)
+@pytest.mark.parametrize("change", [_agents, lambda batch: batch.pop("obs_next")])
+def test_steps_of_several_agents_or_without_obs_next_read_as_in_tianshou(change, options):
+    def run(kind):
+        buffer = kind(14, ENVS, **options)
+        for t, (batch, envs) in enumerate(steps(12)):
+            change(batch)
+            buffer = copy.deepcopy(buffer) if t == 6 and kind is VectorReplayBuffer else buffer
+            yield buffer.add(batch, envs), buffer.sample(4), buffer.hasnull()
+
+    assert_same(list(run(VectorReplayBuffer)), list(run(data.VectorReplayBuffer)))
+
+
+def test_a_key_of_an_observation_with_objects_may_not_come_or_go():
+    buffer, obs = VectorReplayBuffer(4, 1), {"name": "a", "x": 1}
+    buffer.add(one_step(obs, obs))
+    for other in ({"name": "a"}, obs | {"y": 2}):
+        with pytest.raises(obsbuf.StructureError, match="obs_next"):
+            buffer.add(one_step(obs, other))
+    assert len(buffer) == 1
+
+
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("options", [{}, {"ignore_obs_next": True}], ids=str)
+@pytest.mark.parametrize("whole", [1, 17])
+def test_observations_and_actions_widen_and_lose_nothing(whole, options, compress):
+    ours = VectorReplayBuffer(14, ENVS, compress=compress, **options)
+    theirs = data.VectorReplayBuffer(14, ENVS, **options)
+    for t, (batch, envs) in enumerate(steps(20, nested=True)):
+        floats = copy.deepcopy(batch)
+        floats.act = np.float32(batch.act + (t >= whole) / 4)
+        if t < whole:
+            for key in ("obs", "obs_next"):
+                batch[key].a = (batch[key].a * 9).astype(np.int64)
+                floats[key].a = np.float32(batch[key].a)
+        if t == whole:
+            with pytest.raises(obsbuf.ContractError):
+                ours.add(Batch(**floats.to_dict() | {"info": {"env": [[1, 2]] * len(envs)}}), envs)
+            assert (ours.obs.a.dtype, ours.act.dtype) == (np.int64, np.int64)
+            ours = pickle.loads(pickle.dumps(ours))
+        assert_same(ours.add(batch if t < whole else floats, envs), theirs.add(floats, envs))
+        if t >= whole:
+            assert_same((ours[:], ours.buffers[2].obs.a), (theirs[:], theirs.buffers[2].obs.a))
+
+
+def test_a_first_step_may_need_widening_and_a_declared_field_never_gets_it():
+    buffer = VectorReplayBuffer(4, 1, action=Field((), "int64"))
+    buffer.add(one_step(1, 0.1))
+    with pytest.raises(obsbuf.DTypeError, match="act"):
+        buffer.add(one_step(act=[0.5]))
+    assert (buffer[:].obs.tolist(), buffer[:].obs_next.tolist()) == ([1], [0.1])
+
+
+def test_set_batch_replaces_columns_also_with_another_buffers():
+    def run(kind):
+        buffer, other = filled(kind), filled(kind, count=30)
+        buffer.set_batch(copy.copy(other._meta))
+        return buffer[:], buffer.buffers[1][:]
+
+    assert_same(run(VectorReplayBuffer), run(data.VectorReplayBuffer))
 
 
 FAULTS = {
     "obs": (obsbuf.ShapeError, lambda b: b.update(obs=b.obs[:, :1])),
     "next_obs": (obsbuf.ShapeError, lambda b: b.update(obs_next=b.obs_next[..., :1])),
     "obs_next": (obsbuf.StructureError, lambda b: b.pop("obs_next")),
-    "act": (obsbuf.DTypeError, lambda b: b.update(act=b.act + 0.5)),
+    "act": (obsbuf.DTypeError, lambda b: b.update(act=b.act * 1j)),
     "rew": (obsbuf.ShapeError, lambda b: b.update(rew=np.stack([b.rew, b.rew], 1))),
     "truncated": (obsbuf.StructureError, lambda b: b.pop("truncated")),
     "policy/hidden": (obsbuf.ShapeError, lambda b: b.policy.update(hidden=b.policy.hidden[:, :1])),
@@ -185,7 +276,11 @@ def test_columns_of_observations_read_like_arrays_and_cannot_be_written():
         ours.obs -= 1
     with pytest.raises(ValueError, match="read-only"):
         ours.obs[0][:] = 0
+    for write in (lambda: np.asarray(ours.obs).fill(0), lambda: ours.obs.reshape(-1).fill(0)):
+        with pytest.raises(ValueError, match="read-only"):
+            write()
     assert_same(ours.obs == 0, theirs.obs == 0)
+    assert_same((ours.obs.max(0), ours.obs.copy()), (theirs.obs.max(0), theirs.obs))
     with pytest.raises(TypeError, match="cannot be set"):
         ours.set_array_at_key(theirs.obs, "obs")
     with pytest.raises(IndexError, match="slot 4 holds no step"):

@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import copy
 import functools
@@ -18,7 +19,7 @@ from obsbuf import ArrayDict, Field, Schema
 multiprocessing.get_start_method()
 data = pytest.importorskip("torchrl.data")
 
-from tensordict import TensorDict, lazy_stack  # noqa: E402
+from tensordict import TensorClass, TensorDict, lazy_stack  # noqa: E402
 from tensordict.nn import TensorDictModule, TensorDictSequential  # noqa: E402
 
 from obsbuf.integrations.torchrl import Storage, from_tensordict, to_tensordict  # noqa: E402
@@ -38,6 +39,15 @@ def steps(start, count, envs=()):
 def assert_same(ours, theirs):
     if isinstance(theirs, torch.Tensor):
         return torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert type(ours) is type(theirs)
+    if isinstance(theirs, dict | tuple | list):
+        keys = theirs if isinstance(theirs, dict) else range(len(theirs))
+        assert len(ours) == len(theirs)
+        return [assert_same(ours[key], theirs[key]) for key in keys]
+    if isinstance(theirs, TensorClass):
+        return assert_same(
+            ours.to_tensordict(retain_none=False), theirs.to_tensordict(retain_none=False)
+        )
     assert (ours.batch_size, ours.device) == (theirs.batch_size, theirs.device)
     assert (ours.names, ours.is_locked) == (theirs.names, theirs.is_locked)
     assert set(ours.keys()) == set(theirs.keys())
@@ -156,8 +166,164 @@ def test_whole_trajectories_are_items():
     assert_same(ours[torch.tensor([2, 0])], theirs[torch.tensor([2, 0])])
 
 
+class Pose(TensorClass):
+    place: torch.Tensor
+    rest: TensorDict
+    absent: torch.Tensor | None = None
+
+
+Pair = collections.namedtuple("Pair", "left right")
+KINDS = {
+    "tensor": lambda t: t,
+    "pytree": lambda t: {
+        "a": (t, [t[..., None] * 2]),
+        3: Pair(t, collections.OrderedDict(z=t > 2)),
+    },
+    "tensorclass": lambda t: Pose(t, TensorDict({"a": t * 2}, t.shape), batch_size=t.shape),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_tensors_pytrees_and_tensorclasses_come_back_as_from_torchrl(kind):
+    def run(storage):
+        torch.manual_seed(0)
+        buffer, make = data.ReplayBuffer(storage=storage(5)), KINDS[kind]
+        buffer.add(make(torch.tensor(0)))
+        buffer.extend([make(torch.tensor(t)) for t in (1, 2)])
+        buffer.extend(make(torch.arange(3, 7)))
+        buffer[2] = make(torch.tensor(9))
+        buffer = copy.deepcopy(buffer)
+        return buffer.sample(4), buffer[1], buffer[:], buffer[1:3]
+
+    assert_same(run(Storage), run(data.LazyTensorStorage))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_item_is_checked_and_widens(kind):
+    buffer, make = data.ReplayBuffer(storage=Storage(4)), KINDS[kind]
+    buffer.extend(make(torch.tensor([1, 2])))
+    with pytest.raises(obsbuf.ShapeError):
+        buffer.extend(make(torch.tensor([[3], [4]])))
+    buffer.extend(make(torch.tensor([0.75])))
+    assert_same(buffer[torch.arange(3)], data.ReplayBuffer(storage=_holding(make))[:])
+
+
+def _holding(make):
+    storage = data.LazyTensorStorage(3)
+    storage.set(torch.arange(3), make(torch.tensor([1, 2, 0.75])))
+    return storage
+
+
+def test_a_bare_tensor_may_be_declared_and_its_checkpoint_loads():
+    field, pixels = Field("C=3 H=4 W=5", "uint8"), torch.randint(255, (2, 4, 5, 3))
+    buffer, other = data.ReplayBuffer(storage=Storage(4, schema=field)), Storage(4)
+    buffer.extend(pixels)
+    other.load_state_dict(buffer.storage.state_dict())
+    assert_same(other[:], pixels.permute(0, 3, 1, 2).byte())
+
+
+def test_text_is_kept_beside_the_tensors_and_may_not_go_missing():
+    buffer = data.TensorDictReplayBuffer(storage=Storage(3))
+    for t, text in enumerate(("lift", "push", "pull", "drop")):
+        buffer.add(TensorDict({"t": t / 2 if t else 0, "task": {"text": text}}))
+    with pytest.raises(obsbuf.StructureError, match="task/text"):
+        buffer.add(TensorDict({"t": 9, "task": {}}))
+    batch = buffer[torch.tensor([0, 2, 1])]
+    assert batch["t"].tolist() == [1.5, 1, 0.5]
+    assert list(batch["task", "text"]) == ["drop", "pull", "push"]
+
+
+@pytest.mark.parametrize("envs", [(), (2,)])
+@pytest.mark.parametrize("options", [{}, {"consolidated": True}], ids=str)
+def test_a_key_widens_for_a_later_value_and_loses_nothing(envs, options):
+    buffer = data.ReplayBuffer(storage=Storage(24, ndim=1 + len(envs), **options))
+    first, later = steps(0, 4, envs), steps(4, 3, envs)
+    later["t"], later["next", "done"] = later["t"] + 0.75, later["next", "done"] + 2
+    buffer.extend(first)
+    with pytest.raises(obsbuf.ContractError):
+        buffer.extend(later.exclude("episode"))
+    assert buffer["t"].dtype == torch.int64
+    buffer.extend(later)
+    for key in ("t", ("next", "done")):
+        assert_same(buffer[key], torch.cat([first[key], later[key]], len(envs)))
+    assert buffer.sample(2)["agents"].batch_size == (2, 3)
+    assert buffer.storage._storage.is_consolidated() == bool(options)
+
+
+@pytest.mark.parametrize(
+    ("storage", "options"),
+    [({"schema": {"t": Field((), "int64")}}, {}), ({}, {"shared": True})],
+    ids=["declared", "shared"],
+)
+def test_a_key_that_is_declared_or_shared_does_not_widen(storage, options):
+    buffer, later = filled(functools.partial(Storage, **storage), **options), steps(8, 1)
+    with pytest.raises(obsbuf.DTypeError, match="t: expected int64"):
+        buffer.extend(later.set("t", later["t"] + 0.75))
+    assert buffer["t"].tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("count", [8, 12])
+def test_the_whole_buffer_can_be_computed_onto_and_no_assignment_is_lost(count):
+    buffer = filled(count=count)
+    everything = buffer[:]
+    everything["advantage"] = everything["next", "reward"] = everything["t"] * 2
+    assert_same(buffer[:], filled(count=count)[:])
+    for key in ("t", "advantage", ("next", "reward")):
+        with pytest.raises(TypeError, match=r"buffer\.set_\("):
+            buffer[key] = everything["advantage"]
+    buffer.set_("t", everything["advantage"])
+    assert buffer[torch.arange(count)]["t"].tolist() == list(range(0, 2 * count, 2))
+
+
+@pytest.mark.usefixtures("_trees")
+def test_torchrls_own_keys_may_come_and_go():
+    buffer = data.TensorDictPrioritizedReplayBuffer(alpha=1, beta=0.4, storage=Storage(4))
+    buffer.extend(steps(0, 2))
+    buffer[1] = steps(7, 1)[0]  # without "index"
+    buffer.extend(batch := buffer.sample(2))  # with "priority_weight"
+    assert buffer["t"].tolist() == [0, 7, *batch["t"].tolist()]
+    assert buffer["index"].tolist() == [0, 1, 2, 3]
+    plain = data.ReplayBuffer(storage=Storage(4))
+    plain.extend(steps(0, 2))
+    with pytest.raises(obsbuf.StructureError, match="index"):  # there it is the user's own
+        plain.extend(steps(0, 2).set("index", torch.arange(2)))
+
+
+@pytest.mark.parametrize("value", [False, True])
+@pytest.mark.parametrize("option", ["compilable", "consolidated", "shared_init", "cleanup_memmap"])
+def test_torchrls_options_change_no_sample(option, value, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    buffer = filled(functools.partial(Storage, device="auto", **{option: value}))
+    buffer.extend(steps(8, 6))
+    assert buffer[torch.arange(12)]["t"].tolist() == [12, 13, *range(2, 12)]
+
+
+def test_with_shared_init_a_forked_process_may_write_first(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    buffer = data.TensorDictReplayBuffer(storage=Storage(12, shared_init=True), shared=True)
+    process = multiprocessing.get_context("fork").Process(target=_extend, args=(buffer,))
+    process.start()
+    process.join(60)
+    assert buffer[torch.arange(2)]["t"].tolist() == [8, 9]
+    buffer.extend(steps(10, 1))
+    assert buffer[torch.arange(3)]["t"].tolist() == [8, 9, 10]
+
+
+@pytest.mark.slow
+def test_a_compilable_storage_works_inside_compiled_code():
+    buffer = data.ReplayBuffer(storage=Storage(4, compilable=True), compilable=True)
+
+    @torch.compile(backend="eager")
+    def through(rows):
+        buffer.extend(rows)
+        return buffer.sample(8) * 2
+
+    for t in range(3):
+        assert through(torch.full((4,), t)).tolist() == [2 * t] * 8
+
+
 FAULTS = {
-    "t": (obsbuf.DTypeError, lambda rows: rows.set("t", rows["t"] + 0.75)),
+    "t": (obsbuf.DTypeError, lambda rows: rows.set("t", rows["t"] * 1j)),
     "episode": (obsbuf.StructureError, lambda rows: rows.exclude("episode")),
     "new": (obsbuf.StructureError, lambda rows: rows.set("new", rows["t"])),
     "agents/pose": (
@@ -207,9 +373,8 @@ def test_a_schema_may_drop_the_other_keys():
     ("options", "error"),
     [
         ({"device": "cuda:0"}, obsbuf.DeviceError),
-        ({"compilable": True}, TypeError),
+        ({"compilable": "no"}, TypeError),
         ({"ndim": 0}, ValueError),
-        ({"schema": Field("3", "uint8")}, obsbuf.StructureError),
         ({"schema": {"a": Field("T=2 H=3 W=4", "uint8", history="T")}}, obsbuf.StructureError),
     ],
 )

@@ -4,6 +4,7 @@ Saved Tianshou buffers name this module.
 """
 
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
-from obsbuf._contract.tree import Branch, offering
+from obsbuf._contract.tree import Branch, nester, offering
 from obsbuf._memory.packing import Array
 from obsbuf._replay.buffer import ReplayBuffer
 from obsbuf._steps.columns import Step
 
 _READ_ONLY = "Stored observations share their memory, and cannot be changed in place."
+_ROWS_PER_READ = 1024
 
 
 class Observations:
@@ -50,7 +52,8 @@ class Observations:
         columns = settings.fields("obs", "next_obs") if has_next else settings.fields("obs")
         self._read = buffer._open().reader(columns, is_batch=True)
         self._rewards = np.ones(settings.envs, bool)  # no row is to be taken for a next-step reset
-        self.fields = list(columns.values())
+        self.fields, self.keys = list(columns.values()), ("obs", "obs_next")[: 1 + has_next]
+        self.tree = settings.parts["obs"]
 
     def add(self, obs: Any, next_obs: Any, done: Array, envs: list[int], slots: list[int]) -> None:
         ones = self._rewards[: len(envs)]
@@ -70,6 +73,18 @@ class Observations:
     def gather(self, indices: Array) -> list[Array]:
         return [column[()] for column in self._read(indices).values()]
 
+    def copy_into(self, other: "Observations", done: Array) -> None:
+        """Add each env's steps to `other`, oldest first and in the same slots."""
+        table = self.indices.reshape(len(self._counts), -1)
+        order = table.argsort(axis=1) + np.arange(0, table.size, table.shape[1])[:, None]
+        nest = nester(Branch(dict.fromkeys(self.keys, self.tree)))
+        for slots in order.T[(table < 0).sum(axis=1).min() :]:
+            envs = np.flatnonzero(self.indices[slots] >= 0)
+            step, filled = nest(self.read(slots[envs])), slots[envs]
+            other.add(
+                step["obs"], step.get("obs_next"), done[filled], envs.tolist(), filled.tolist()
+            )
+
     def clear(self) -> None:
         self._buffer.clear()
         self.indices[:] = -1
@@ -88,13 +103,29 @@ class Observations:
 
 
 class Column(NDArrayOperatorsMixin):
-    """One leaf of every slot. It can be indexed, and `np.asarray` copies it whole."""
+    """One leaf of some slots, or of all. It reads as an array does, and cannot be written."""
 
-    def __init__(self, observations: Observations, leaf: int) -> None:
-        self.observations, self.leaf = observations, leaf
+    slots = slice(None)
+
+    def __init__(self, observations: Observations, leaf: int, slots: slice = slots) -> None:
+        self.observations, self.leaf, self.slots = observations, leaf, slots
         field = observations.fields[leaf]
-        self.shape, self.dtype = (len(observations.indices), *field.shape), field.dtype
+        self.shape, self.dtype = (len(observations.indices[slots]), *field.shape), field.dtype
         self.ndim = len(self.shape)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Tianshou's `update` sizes a column like this one only if `isinstance` finds an array."""
+        return np.ndarray
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("shape", "dtype") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"A column of observations has no attribute {name!r}.")
+        return getattr(self.__array__(), name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is a plain array."""
+        return np.array, (self._rows(slice(None)),)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -109,8 +140,14 @@ class Column(NDArrayOperatorsMixin):
         values.flags.writeable = not isinstance(first, int | np.integer | slice)
         return values[(*[slice(None)] * (values.ndim - self.ndim + 1), *rest)]
 
+    def chunks(self) -> Iterator[Array]:
+        """Its values, without the memory of a whole copy."""
+        filled = np.flatnonzero(self.observations.indices[self.slots] >= 0)
+        for start in range(0, len(filled), _ROWS_PER_READ):
+            yield self._rows(filled[start : start + _ROWS_PER_READ])
+
     def _rows(self, index: Any) -> Array:
-        indices = np.asarray(self.observations.indices[index])
+        indices = np.asarray(self.observations.indices[self.slots][index])
         values = np.zeros((*indices.shape, *self.shape[1:]), self.dtype)
         values[indices >= 0] = self.observations.gather(indices[indices >= 0])[self.leaf]
         return values
@@ -121,7 +158,9 @@ class Column(NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("Stored observations share their memory, so an array is a copy.")
-        return np.asarray(self._rows(slice(None)), dtype)
+        values = self._rows(slice(None))
+        values.flags.writeable = bool(copy)  # `np.asarray` of an array would write through
+        return np.asarray(values, dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **options: Any) -> Any:
         if any(isinstance(target, Column) for target in options.get("out", ())) or method == "at":

@@ -2,22 +2,31 @@
 
 import functools
 import warnings
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
 from obsbuf._arguments import flag, whole_number
-from obsbuf._contract.field import DTYPES, Field, with_remedies
-from obsbuf._contract.nests import map_tree
+from obsbuf._contract.field import DTYPES, Field, replaced, with_remedies
+from obsbuf._contract.nests import leaves_of, map_leaves, map_tree
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import FIXED
 from obsbuf._contract.schema import Schema
-from obsbuf._contract.tree import Branch, Node, build_tree, join, nester, walk
+from obsbuf._contract.tree import (
+    Branch,
+    Node,
+    build_tree,
+    fields_of,
+    join,
+    map_fields,
+    nester,
+    walk,
+)
 from obsbuf._contract.values import read_array
 from obsbuf._device.tensors import dtype_name, to_host
-from obsbuf._errors import ShapeError, StructureError, brief
+from obsbuf._errors import DTypeError, ShapeError, StructureError, brief
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Shape
 from obsbuf._pickling import read_state, versioned
@@ -25,6 +34,7 @@ from obsbuf._steps.declarations import FLAG, env_numbers, storable
 from obsbuf._steps.errors import nothing_to_draw
 from obsbuf.integrations._rows import set_by_first
 from obsbuf.integrations._tianshou_columns import Column, Observations
+from obsbuf.integrations._widening import wider_dtype
 
 try:
     from tianshou import data
@@ -36,6 +46,7 @@ except ImportError as error:
 __all__ = ["VectorReplayBuffer"]
 
 _STACKED = ("obs", "obs_next", "info", "policy")
+_INFERRED = {"obs": "obs=", "act": "action="}  # unless that argument declares them
 _REWARD = with_remedies(Field((), "float64"), FIXED)
 _ROWS_PER_LOOK = 256  # in `hasnull`
 _Write = tuple[dict[str, Any], str, Any, Any]  # a Batch's keys, one of them, its column, new rows
@@ -43,12 +54,18 @@ _NESTED = object()  # for the rows of a column that is a Batch
 _is_batch = functools.partial(type.__instancecheck__, Batch)  # a protocol's `isinstance` is slow
 
 
+class _Columns(NamedTuple):
+    plan: Plan  # of the parts that have fixed fields and plain columns
+    observations: Observations | None
+    meta: Any  # Tianshou's Batch of every column
+
+
 class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
     """In place of Tianshou's. A step is conformed, or refused with nothing changed.
 
     Args:
         obs, action: One env's value as it is stored: a schema, a field or a space. By default,
-            shapes and dtypes are those of the first step.
+            shapes and dtypes are those of the first step, and a dtype widens if it must.
         compress: Store observations compressed, without loss.
 
     The other arguments are Tianshou's.
@@ -82,7 +99,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         self._random_state = np.random.RandomState(random_seed)  # Tianshou's is always 42
         self._declared = [_declared("obs", obs, not ignore_obs_next), _declared("action", action)]
         self._compress = flag("compress", compress)
-        self._plan: Plan | None = None  # of the parts that have fixed fields and plain columns
+        self._plan: Plan | None = None
         self._observations: Observations | None = None
         self._unchecked = np.zeros(self.maxsize, bool)  # by `hasnull`
 
@@ -90,18 +107,18 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         """Returns each row's slot, and its episode's return, length and first slot."""
         count, given = self.buffer_num, self._parts(batch)
         envs = list(range(count)) if buffer_ids is None else env_numbers(buffer_ids, count)
-        plan, observations, meta = self._plan, self._observations, self._meta
-        if plan is None:
-            plan, observations, meta = self._allocate(given)
-        step = given | _conformed(plan, given, len(envs))
-        step["done"] = done = step["terminated"] | step["truncated"]
-        writes: list[_Write] = []
-        is_new = _list_writes(writes, meta, step, len(envs), self.maxsize, "")
         children, size = self.buffers.tolist(), self.maxsize // count
         places = [env * size + children[env]._insertion_idx for env in envs]
         slots = np.array(places, np.int64)
-        if observations is not None:
-            observations.add(step["obs"], step.get("obs_next"), done, envs, places)
+        columns: Any = self._plan, self._observations, self._meta
+        if self._plan is None:
+            columns = self._allocate(self._trees(given), "obs_next" in given)
+        try:
+            writes, done, is_new = self._admit(columns, given, envs, places)
+        except DTypeError:
+            if not (columns := self._widened(_Columns(*columns), given)):
+                raise
+            writes, done, is_new = self._admit(columns, given, envs, places)
 
         # Nothing is refused from here on.
         for parent, key, column, rows in writes:
@@ -109,15 +126,16 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             if rows is not _NESTED:
                 column[slots] = rows
         returns, lengths, starts, rewards = [], [], [], np.asarray(given["rew"])
+        count_step = _count_step if rewards.ndim == 1 else data.ReplayBuffer._update_state_pre_add
         for row, env in enumerate(envs):
-            _, total, length, start = _count_step(children[env], rewards[row], done[row])
+            _, total, length, start = count_step(children[env], rewards[row], done[row])
             self.last_index[env], self._lengths[env] = places[row], children[env]._size
             returns.append(total)
             lengths.append(length)
             starts.append(env * size + start)
         self._unchecked[slots] = True
-        if is_new or self._plan is None:
-            self._plan, self._observations, self._meta = plan, observations, meta
+        if is_new or columns[0] is not self._plan:
+            self._plan, self._observations, self._meta = columns
             self._set_batch_for_children()
         return slots, np.array(returns), np.array(lengths), np.array(starts)
 
@@ -153,6 +171,8 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             after = self._stacks(self._moved(self.next, slots), self.stack_num)
             leaves = self._observations.read(after) if self._observations else []
             batch.__dict__["obs_next"] = _take(self._meta.obs, after, leaves)
+        elif "obs_next" not in batch.__dict__:
+            batch.__dict__["obs_next"] = Batch()
         if not slots.ndim:  # a Batch's constructor turns its own scalars into arrays
             scalars = {key: part for key, part in batch.items() if isinstance(part, np.generic)}
             batch.__dict__.update({key: np.asarray(part) for key, part in scalars.items()})
@@ -194,8 +214,18 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         if self._observations:
             self._observations.clear()
 
-    def set_batch(self, batch: Any) -> NoReturn:
-        raise NotImplementedError("set_batch would pass by the checks: use `add`.")
+    def set_batch(self, batch: Any) -> None:
+        """Replace the columns, unchecked. Observations given as arrays share no memory."""
+        if self._plan is None:
+            raise ValueError("An empty buffer has no columns to replace: fill it with `add`.")
+
+        def own(_: str, column: Any) -> Any:
+            is_foreign = (
+                isinstance(column, Column) and column.observations is not self._observations
+            )
+            return np.array(column) if is_foreign else column
+
+        super().set_batch(_mapped(batch, own))
 
     def dropnull(self) -> NoReturn:
         raise NotImplementedError("dropnull would move steps between envs: use `reset`.")
@@ -213,26 +243,30 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             "_declared": [tree and Schema(tree) for tree in self._declared],
             "_plan": self._plan and Schema(self._plan.tree),
             "_observations": self._observations and self._observations.__getstate__(),
+            "_has_next": bool(self._observations and "obs_next" in self._observations.keys),
         }
         return versioned(self.__dict__ | plain | {"buffers": children, "_meta": meta})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_declared" not in state:
             raise ValueError("Tianshou's own buffer saved this: load it with that class.")
-        super().__setstate__(state := {"_compress": False} | read_state("Tianshou buffer", state))
+        state = {"_compress": False} | read_state("Tianshou buffer", state)
+        has_next = state.pop("_has_next", state["_save_obs_next"])
+        super().__setstate__(state)
         self._declared = [schema and schema._tree for schema in state["_declared"]]
         self._plan = state["_plan"] and state["_plan"]._plan
         if saved := state["_observations"]:
             shared = self._observations = Observations.__new__(Observations)
-            shared.__setstate__(saved, self._save_obs_next)
+            shared.__setstate__(saved, has_next)
             self._meta = _mapped(self._meta, lambda _, c: c if c.ndim else Column(shared, int(c)))
         if self._plan:
             self._set_batch_for_children()
 
     def _set_batch_for_children(self) -> None:
-        """Called whenever a column is new. The envs' own buffers only keep count of episodes."""
-        for offset, child in zip(self._offset, self.buffers, strict=True):
-            child._meta = Batch(done=self._meta.done[offset : offset + child.maxsize])
+        """Called whenever a column is new."""
+        for offset, child in zip(self._offset.tolist(), self.buffers, strict=True):
+            part = functools.partial(_part, slice(offset, offset + child.maxsize))
+            child.__class__, child._meta = _EnvBuffer, _mapped(self._meta, part)
             self._unchecked[offset : offset + len(child)] = True
 
     def _parts(self, batch: Any) -> dict[str, Any]:
@@ -242,34 +276,97 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             del parts[key]
             message = f"obsbuf: the key {brief(key)} is not stored. Put it under info or policy."
             warnings.warn(message, stacklevel=3)
-        for key in ("obs", "obs_next")[: 1 + self._save_obs_next]:
-            if key not in parts:
-                fix = "Add it." if key == "obs" else "Add it, or pass ignore_obs_next=True."
-                raise StructureError(key, "an observation", "no such key", fix)
-            if self._save_only_last_obs:
-                parts[key] = _plain(batch[key][:, -1])
+        if "obs" not in parts:
+            raise StructureError("obs", "an observation", "no such key", "Add it.")
         if not self._save_obs_next:
             parts.pop("obs_next", None)
+        elif (has_next := "obs_next" in parts) != (
+            "obs_next" in self._meta.__dict__
+        ) and self._plan:
+            fix = "Give it in every step or in none, or pass ignore_obs_next=True."
+            words = "an observation", "no such key"
+            raise StructureError("obs_next", words[has_next], words[not has_next], fix)
+        for key in parts.keys() & {"obs", "obs_next"} if self._save_only_last_obs else ():
+            parts[key] = _plain(batch[key][:, -1])
         return parts
 
-    def _allocate(self, step: dict[str, Any]) -> tuple[Plan, Observations | None, Any]:
-        trees = {
-            key: declared or _inferred(step, key)
-            for key, declared in zip(("obs", "act"), self._declared, strict=True)
-        }
-        trees |= {"rew": _REWARD, "terminated": FLAG, "truncated": FLAG}
-        obs = trees.pop("obs") if self._save_obs_next or self._compress else None
-        plan, observations, meta = Plan(Branch(trees)), None, Batch()
+    def _trees(self, step: dict[str, Any]) -> dict[str, Node]:
+        """The fields for a first step. A part with objects has none: it is kept as `info` is."""
+        trees = {}
+        for key, declared in zip(_INFERRED, self._declared, strict=True):
+            is_compressed = key == "obs" and self._compress
+            if declared or is_compressed or not _holds_objects(step.get(key)):
+                trees[key] = declared or _inferred(step, key)
+        if self._save_obs_next and "obs_next" not in step and (obs := self._declared[0]):
+            _declared("obs", Schema(obs))
+        agents = np.shape(step.get("rew"))[1:]
+        many = with_remedies(Field(agents, "float64"), set_by_first("step"))
+        reward = many if np.prod(agents) > 1 else _REWARD
+        return trees | {"rew": reward, "terminated": FLAG, "truncated": FLAG}
+
+    def _allocate(self, trees: dict[str, Node], has_next: bool) -> _Columns:
+        obs = trees.pop("obs", None) if has_next or self._compress else None
+        plan = self._plan_that_fits(trees)
+        if obs is None:
+            return _Columns(plan, None, Batch())
+        shared = Observations(Schema(obs), self.maxsize, self.buffer_num, self._compress, has_next)
+        leaves = nester(Branch(dict.fromkeys(shared.keys, obs)))(range(len(shared.fields)))
+        return _Columns(plan, shared, _mapped(leaves, lambda _, leaf: Column(shared, leaf)))
+
+    def _plan_that_fits(self, trees: dict[str, Node]) -> Plan:
+        plan = Plan(Branch(trees))
         sizes = {path: spec.nbytes for path, spec in plan.specs_by_path((self.maxsize,)).items()}
         require_memory(f"A buffer of {self.maxsize:,} steps", sizes, "Lower total_size.")
-        if obs is not None:
-            options = self.maxsize, self.buffer_num, self._compress, self._save_obs_next
-            shared = observations = Observations(Schema(obs), *options)
-            pair = nester(
-                Branch(dict.fromkeys(("obs", "obs_next")[: 1 + self._save_obs_next], obs))
-            )
-            meta = _mapped(pair(range(len(shared.fields))), lambda _, leaf: Column(shared, leaf))
-        return plan, observations, meta
+        return plan
+
+    def _admit(
+        self, columns: _Columns, given: dict[str, Any], envs: list[int], places: list[int]
+    ) -> tuple[list[_Write], Array, bool]:
+        """Check a step and store its shared observations. Returns what is left to write, `done`,
+        and whether any column is new.
+        """
+        plan, observations, meta = columns
+        step = given | (conformed := _conformed(plan, given, len(envs)))
+        step["done"] = done = step["terminated"] | step["truncated"]
+        for key in ("act",) if observations else ("act", "obs", "obs_next"):
+            if key not in conformed and key in meta.__dict__:
+                _require_keys(key, meta[key], given.get(key, {}))
+        writes: list[_Write] = []
+        is_new = _list_writes(writes, meta, step, len(envs), self.maxsize, "")
+        if observations is not None:
+            observations.add(step["obs"], step.get("obs_next"), done, envs, places)
+        return writes, done, is_new
+
+    def _widened(self, old: _Columns, step: dict[str, Any]) -> _Columns | None:
+        """New columns in which no undeclared dtype is too narrow for `step`, if any was."""
+        assert isinstance(old.plan.tree, Branch)
+        trees, shared = dict(old.plan.tree.children), old.observations
+        if shared:
+            trees["obs"] = shared.tree
+        before, stored = dict(trees), leaves_of(_plain(old.meta))
+        values = leaves_of({key: step.get(key) for key in ("obs", "obs_next", "act")})
+        for key, declared in zip(_INFERRED, self._declared, strict=True):
+            if key in trees and not declared:
+                names = shared.keys if shared and key == "obs" else (key,)
+                trees[key] = _wider_tree(trees[key], names, values, stored)
+        if trees == before:
+            return None
+        observations: Any
+        if shared and trees["obs"] != before["obs"]:
+            plan, observations, _ = self._allocate(trees, "obs_next" in shared.keys)
+            if self._plan:
+                shared.copy_into(observations, old.meta.done)
+        else:
+            plain = {key: tree for key, tree in trees.items() if not (shared and key == "obs")}
+            plan, observations = self._plan_that_fits(plain), shared
+
+        def moved(path: str, column: Any) -> Any:
+            if isinstance(column, Column):
+                return Column(observations, column.leaf)
+            is_wider = path in plan.fields and plan.fields[path] != old.plan.fields[path]
+            return _cast(path, column, plan.fields[path].dtype) if is_wider else column
+
+        return _Columns(plan, observations, _mapped(old.meta, moved))
 
     def _stacks(self, slots: Array, depth: int) -> Array:
         """With a further axis for each step and those before it, unless `depth` is 1."""
@@ -283,6 +380,24 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         return np.reshape(move(slots.ravel()), slots.shape)
 
 
+class _EnvBuffer(data.ReplayBuffer):  # type: ignore[misc]
+    """Views of one env's part of each column."""
+
+    def _refuse(self, *args: Any, **options: Any) -> NoReturn:
+        raise TypeError("An env's own buffer is for reading: add(batch, buffer_ids) to the whole.")
+
+    add = update = set_batch = dropnull = _refuse
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is Tianshou's own buffer."""
+        return object.__new__, (data.ReplayBuffer,), self.__dict__
+
+
+def _part(slots: slice, _: str, column: Any) -> Any:
+    is_shared = isinstance(column, Column)
+    return Column(column.observations, column.leaf, slots) if is_shared else column[slots]
+
+
 def _declared(name: str, declaration: Any, shares_frames: bool = False) -> Node | None:
     if declaration is None:
         return None
@@ -290,13 +405,13 @@ def _declared(name: str, declaration: Any, shares_frames: bool = False) -> Node 
         if isinstance(node, Branch) and node.is_tuple:
             raise StructureError(join(name, path), "a dict", "a tuple", "A Batch holds no tuples.")
         if isinstance(node, Field) and node.history is not None and not shares_frames:
-            fix = "Frames are shared only in obs, and without ignore_obs_next."
+            fix = "Frames are shared only in obs, and only if obs_next is stored too."
             raise StructureError(join(name, path), "a field without history=", brief(node), fix)
     return tree
 
 
 def _inferred(step: dict[str, Any], key: str) -> Node:
-    remedies = set_by_first("step", "obs=" if key == "obs" else "action=")
+    remedies = set_by_first("step", _INFERRED[key])
 
     def expand(part: Any) -> object:
         if isinstance(part, dict):
@@ -307,6 +422,39 @@ def _inferred(step: dict[str, Any], key: str) -> Node:
     tree = build_tree({key: step.get(key)}, expand)
     assert isinstance(tree, Branch)
     return tree.children[key]
+
+
+def _holds_objects(value: Any) -> bool:
+    return any(
+        getattr(leaf, "dtype", None) == np.dtype(object) for leaf in leaves_of(value).values()
+    )
+
+
+def _require_keys(key: str, columns: Any, value: Any) -> None:
+    map_leaves(lambda *_: None, _plain(columns), value, path=key)
+
+
+def _wider_tree(
+    tree: Node, names: tuple[str, ...], values: dict[str, Any], columns: dict[str, Any]
+) -> Node:
+    """`tree` with dtypes that hold both `values` and `columns`, under each of `names`."""
+    paths = iter(fields_of(tree))
+
+    def wider(field: Field) -> Field:
+        path, dtype = next(paths), field.dtype
+        places = [join(name, path) for name in names]
+        new = {p: to_host(read_array(values[p], p)) for p in places if p in values}
+
+        def stored() -> Iterator[Array]:
+            for column in (columns[place] for place in places if place in columns):
+                yield from column.chunks() if isinstance(column, Column) else [column]
+            yield from new.values()
+
+        for place, value in new.items():
+            dtype = wider_dtype(place, dtype, field.shape, value, stored)
+        return replaced(field, dtype=dtype)
+
+    return map_fields(tree, wider)
 
 
 def _children(_: str, value: Any) -> dict[str, Any] | None:
