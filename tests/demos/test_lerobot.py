@@ -545,3 +545,10 @@ def test_memory_does_not_grow_with_a_row_group_of_images(tmp_path):
         assert pq.read_metadata(root / DATA[3].format(0)).num_row_groups == 1
         peaks.append(int(run_script(tmp_path, script, root)[0]) / 1000)
     assert peaks[1] < min(300, peaks[0] + 50), peaks
+
+
+def test_an_empty_list_of_episodes_is_reported(tmp_path):
+    (lerobot(tmp_path, 2) / EPISODES[2]).write_text("")
+    demos = Demos.open(tmp_path)
+    assert len(demos) == 0
+    assert "total_episodes is stale" in demos.warnings[0]

@@ -179,7 +179,7 @@ class LeRobotFolder(Folder):
                 faults[group.name] = clip
             else:
                 by_file[clip.file].append((clip.start, entry.length, group))
-        names = [*by_file] or [self.info.v3_file(0, 0, key)] * bool(faults)
+        names = [self.info.v3_file(0, 0, key)] if faults and not by_file else by_file
         if episodes and not any(map(self.has, names)):
             self.doubts.setdefault("left out, as the camera has no video files", []).append(key)
             return
