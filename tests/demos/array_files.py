@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from obsbuf import DemoError, Demos
-from tests.demos.files import DATASET_MANIFEST, assert_same_episodes, dataset
+from tests.demos.files import DATASET_MANIFEST, PARTS, assert_same_episodes, dataset
 from tests.support import assert_same, in_fork
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"
@@ -37,10 +37,14 @@ def open_as_listed(entry):
     return demos
 
 
+def read_all(episodes):
+    return [getattr(episode, part) for episode in episodes for part in (*PARTS, "extras")]
+
+
 def refusal(path, **options):
     """The message, whether opening or reading gives it."""
     with pytest.raises(DemoError) as caught:
-        list(Demos.open(path, **options))
+        read_all(Demos.open(path, **options))
     return str(caught.value)
 
 

@@ -17,6 +17,7 @@ from tests.demos.array_files import (
     assert_safe_to_share,
     manifest,
     open_as_listed,
+    read_all,
     refusal,
 )
 from tests.demos.files import dataset, frames
@@ -196,7 +197,7 @@ class Trap:
 
 def test_object_arrays_are_never_loaded(tmp_path):
     traps = np.array([Trap()] * 9)
-    assert len([*Demos.open(imitation(tmp_path / "a.npz", infos=traps))]) == 2
+    assert read_all(Demos.open(imitation(tmp_path / "a.npz", infos=traps)))
     assert "obs is pickled" in refusal(imitation(tmp_path / "a.npz", obs=traps))
 
 
@@ -252,7 +253,7 @@ def test_a_file_that_is_saved_again_is_noticed(tmp_path):
     demos = Demos.open(imitation(tmp_path / "a.npz"))
     imitation(tmp_path / "a.npz", rews=None)
     with pytest.raises(DemoError, match="has changed since it was opened"):
-        demos[0]
+        read_all([demos[0]])
 
 
 @SPAWN

@@ -17,6 +17,7 @@ from tests.demos.array_files import (
     assert_safe_to_share,
     manifest,
     open_as_listed,
+    read_all,
     refusal,
 )
 from tests.demos.files import assert_same_episodes, dataset, frames
@@ -170,6 +171,8 @@ def test_every_kind_of_feature(tmp_path):
         assert_same((found.obs, found.action), (dict(sorted(obs.items())), action))
         assert (found.task, found.metadata) == (f"task {number} ü", {"id": number, "path": "a.npy"})
     assert "left out, as it is of varying shape: obs/points" in demos.warnings
+    swapped = Demos.open(tmp_path / "lab", jpeg_order="bgr")[0].obs["rgb"]
+    assert_same(swapped, demos[0].obs["rgb"][..., ::-1])
     batch = demos.sample(32)
     assert_same(batch.next_obs["wide"][:, 1], -1 - batch.action["grip"].astype("i8"))
     convert(tmp_path / "lab", tmp_path / "out.h5")
@@ -261,7 +264,7 @@ def test_a_bad_shard_can_be_skipped_and_one_that_changes_is_noticed(tmp_path):
     demos = Demos.open(shard.parent)
     shard.write_bytes(shard.read_bytes()[:-1])
     with pytest.raises(DemoError, match="has changed since it was opened"):
-        demos[0]
+        read_all([demos[0]])
     with pytest.warns(UserWarning, match="Skipped"):
         assert len(Demos.open(shard.parent, skip_bad=True)) == 2
 

@@ -18,6 +18,7 @@ from tests.demos.array_files import (
     assert_safe_to_share,
     manifest,
     open_as_listed,
+    read_all,
     refusal,
 )
 from tests.demos.files import assert_same_episodes, dataset, frames, maniskill, run
@@ -291,7 +292,7 @@ def test_a_chunk_that_changes_or_goes_is_noticed(tmp_path):
     (path / "data/img/3.0.0.0").unlink()
     for number in (0, 2):
         with pytest.raises(DemoError, match="has changed since it was opened"):
-            demos[number]
+            read_all([demos[number]])
 
 
 @SPAWN

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from obsbuf._datasets.columns import Column, Derived, LastFlag
+from obsbuf._datasets.columns import Column, Derived, constant
 from obsbuf._datasets.containers.base import Group, NonColumn
 from obsbuf._datasets.containers.tfrecord import TfdsFolder, text
 from obsbuf._datasets.containers.tfrecord.columns import FeatureColumn
@@ -13,7 +13,7 @@ from obsbuf._datasets.encoded import EncodedFrames
 from obsbuf._datasets.errors import DemoError, listed, shown
 from obsbuf._datasets.layouts.builder import Builder
 from obsbuf._datasets.options import spelled
-from obsbuf._datasets.roles import per_step, timeouts
+from obsbuf._datasets.roles import FLAG, per_step, timeouts
 from obsbuf._memory.packing import Array, Spec
 
 _TASKS = ("language_instruction", "natural_language_instruction", "instruction")
@@ -57,7 +57,7 @@ def _add(steps: Group | DemoError, into: Builder, name: str, split: str, items: 
         raise DemoError(*steps.args)
     places = (steps.find(f"{group}{key}") for group in ("", "observation/") for key in _TASKS)
     task = next((node for node in places if _is(node, "text")), None)
-    rest = _decoded(steps, task, items)
+    rest = _decoded(steps, task, items, into)
     if "action" not in rest:
         raise DemoError(f"its steps have no action, but only: {listed(rest, 20)}.")
     parts = {"obs": rest.pop("observation", None), "action": rest.pop("action")}
@@ -69,7 +69,7 @@ def _add(steps: Group | DemoError, into: Builder, name: str, split: str, items: 
     if "is_terminal" in flags:
         parts["terminated"] = flags["is_terminal"]
     if last := flags.get("is_last"):
-        parts["truncated"] = timeouts(last, flags.get("is_terminal") or LastFlag(last.rows, False))
+        parts["truncated"] = timeouts(last, flags.get("is_terminal") or constant(last.rows, FLAG))
     episode = into.add(
         name,
         {**parts, "extras": rest},
@@ -100,21 +100,21 @@ def _is(node: Any, form: str) -> bool:
     return isinstance(node, FeatureColumn) and node.feature.form == form
 
 
-def _decoded(node: Any, task: Any, items: _Items) -> Any:
+def _decoded(node: Any, task: Any, items: _Items, into: Builder) -> Any:
     if isinstance(node, Group):
         children = {key: child for key, child in node.items() if child is not task}
-        return {key: _decoded(child, task, items) for key, child in children.items()}
+        return {key: _decoded(child, task, items, into) for key, child in children.items()}
     if _is(node, "text"):
         return NonColumn("text")
-    return _frames(node, items) if _is(node, "image") else node
+    return _frames(node, items, into.option("jpeg_order", "rgb")) if _is(node, "image") else node
 
 
-def _frames(stored: FeatureColumn, items: _Items) -> Column:
+def _frames(stored: FeatureColumn, items: _Items, order: str) -> Column:
     """A frame of one channel keeps that axis. One of float32 is stored as four channels."""
     shape, dtype = stored.feature.item
     if (key := id(stored.feature)) not in items and len(shape) == 3 and min(shape) > 0:
         items[key] = _encoded_item(stored.feature.item)
-    frames = EncodedFrames(stored, item=items.get(key))
+    frames = EncodedFrames(stored, order, items.get(key))
     if stored.rows:
         items[key] = frames.item
     if dtype == np.float32:

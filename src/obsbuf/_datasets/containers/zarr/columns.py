@@ -20,14 +20,14 @@ from obsbuf._datasets.errors import DemoError, shown
 from obsbuf._datasets.frames import assign
 from obsbuf._datasets.pool import run_in_parallel
 from obsbuf._errors import printable
-from obsbuf._memory.limits import in_units
+from obsbuf._memory.limits import available_cores, in_units
 from obsbuf._memory.packing import Array, Shape
 from obsbuf._threads import fork_safe_lock
 
 _MAX_CHUNK_BYTES, _MAX_INDEX_BYTES = 1 << 28, 1 << 24
 _MAX_MISSING_BYTES, _MAX_MISSING_FILES = 1 << 34, 1 << 18
 _SMALL_CHUNK = 1 << 20  # is decoded whole, as its blocks would be few
-_LARGE_CHUNK = 1 << 23  # too large to decode several at once
+_LARGE_CHUNK = (96 << 20) // min(available_cores(), 8)  # too large to decode one on each core
 _WORTH_THREADS = 1 << 13
 _ONE_AT_A_TIME = fork_safe_lock()
 _LEFT_OUT = 2**64 - 1  # in the index of a shard

@@ -101,8 +101,8 @@ def _version_2(document: dict[str, Any]) -> Metadata:
 
 def _version_3(document: dict[str, Any]) -> Metadata:
     shape, (grid, options) = _sides(document["shape"], 0), _named(document["chunk_grid"])
-    if grid != "regular" or document.get("storage_transformers"):
-        raise DemoError("has an irregular grid or a storage transformer, which is not read.")
+    if unread := document.get("storage_transformers") or (grid != "regular" and [grid]):
+        raise DemoError(f"has the grid or storage transformer {brief(unread)}, which is not read.")
     files = chunks = _sides(options["chunk_shape"], 1)
     codecs, index = [*map(_named, document["codecs"])], None
     if [name for name, _ in codecs] == ["sharding_indexed"]:
@@ -110,7 +110,9 @@ def _version_3(document: dict[str, Any]) -> Metadata:
         chunks, codecs = _sides(options["chunk_shape"], 1), [*map(_named, options["codecs"])]
         layout, *checks = map(_named, options["index_codecs"])
         if layout != ("bytes", {"endian": "little"}) or checks not in ([], [("crc32c", {})]):
-            raise DemoError("has shards whose index is of a kind that is not read.")
+            raise DemoError(
+                f"has shards whose index is {brief([layout, *checks])}: it is not read."
+            )
         index = {"end": True, "start": False}[options.get("index_location", "end")], bool(checks)
     dtype, axes = _dtype(*_named(document["data_type"])), tuple(range(len(shape)))
     while codecs[0][0] == "transpose":
