@@ -68,7 +68,7 @@ def test_ready_sleeps_while_it_waits():
 def test_ready_reports_a_lost_worker_and_the_envs_are_then_closed(fault, kind):
     with VectorEnv([Scripted, lambda: Scripted(fault)], groups=2, timeout=60) as envs:
         envs.reset()
-        envs._pool._timeout = 0.3  # making the envs may take longer
+        envs._pool._timeout = 0.3 if kind is TimeoutError else 60  # making them may take longer
         envs.send([0], 1)
         assert not envs.closed
         with pytest.raises(kind, match="env 1"):
