@@ -19,7 +19,7 @@ def padded_branch(values: Field, *, is_text: bool = False) -> Branch:
     if not values.shape or any(layout.order[0] for layout in values._layouts):
         fix = 'Put the axis that varies first, with its largest size, as in "N=1024 3".'
         raise ShapeError("shape", "a first axis to pad", brief(arguments(values)["shape"]), fix)
-    if is_text and (len(values.shape), values.dtype) != (1, np.uint8):
+    if is_text and (len(values.shape), values.dtype.name) != (1, "uint8"):
         raise DTypeError("", "one axis of uint8", values, "Write Padded.text(size).")
     length = with_remedies(Field((), "int64", device=values.device), FIXED)
     return Branch({"values": values, "length": length}, padding="text" if is_text else "rows")

@@ -144,10 +144,10 @@ INLINE bool store_doubles(char *restrict out, double *restrict wide, ptrdiff_t n
 
     double end = ldexp(1, precision[to]), low = is_signed(to) ? -end : 0;
     int64_t good = 1;
+    if (!cast.lossy) EACH good &= nearbyint(wide[i]) == wide[i];
     EACH {
-        double whole = nearbyint(wide[i]);
-        good &= (whole >= low) & (whole < end) & (cast.lossy | (whole == wide[i])); /* NaN is in no range */
-        wide[i] = whole;
+        wide[i] = nearbyint(wide[i]);
+        good &= (wide[i] >= low) & (wide[i] < end); /* NaN fails both */
     }
     if (!good) return false;
     switch (to == BOOL8 ? U8 : to) {
@@ -231,23 +231,23 @@ INLINE bool scan_floats(char *restrict out, const char *restrict in, ptrdiff_t b
 }
 
 /* Looks at each block of the result while it is in the first-level cache. */
-INLINE bool cast_checked(char *out, const char *in, ptrdiff_t n, Cast cast, Halves halves) {
-    bool scans = cast.finite && is_float(cast.to);
-    if (scans && cast.from == cast.to) return kernels.copy_finite(out, in, n * size_of(cast.to), cast.to);
-    for (ptrdiff_t count; n; n -= count, out += count * size_of(cast.to), in += count * size_of(cast.from)) {
-        count = scans ? MIN_OF(n, BLOCK) : n;
-        if (!cast_any(out, in, count, cast, halves)) return false;
-        if (scans && !scan_floats(NULL, out, count * size_of(cast.to), cast.to, false)) return false;
+bool cast_finite(char *out, const char *in, ptrdiff_t n, Cast cast) {
+    ptrdiff_t from = size_of(cast.from), to = size_of(cast.to);
+    if (cast.from == cast.to) return kernels.copy_finite(out, in, n * to, cast.to);
+    for (ptrdiff_t at = 0; at < n; at += 4 * BLOCK) {
+        ptrdiff_t count = MIN_OF(4 * BLOCK, n - at);
+        if (!kernels.cast(out + at * to, in + at * from, count, cast) || !kernels.copy_finite(NULL, out + at * to, count * to, cast.to))
+            return false;
     }
     return true;
 }
 
 bool cast_portable(char *out, const char *in, ptrdiff_t n, Cast cast) {
-    return cast_checked(out, in, n, cast, halves_portable);
+    return cast_any(out, in, n, cast, halves_portable);
 }
 
 bool copy_finite_portable(char *out, const char *in, ptrdiff_t bytes, Dtype dtype) {
-    return scan_floats(out, in, bytes, dtype, true);
+    return out ? scan_floats(out, in, bytes, dtype, true) : scan_floats(NULL, in, bytes, dtype, false);
 }
 
 #ifdef AVX2
@@ -268,10 +268,10 @@ AVX2 static bool halves_avx2(char *out, const char *in, ptrdiff_t n) {
 }
 
 AVX2 bool cast_avx2(char *out, const char *in, ptrdiff_t n, Cast cast) {
-    return cast_checked(out, in, n, cast, halves_avx2);
+    return cast_any(out, in, n, cast, halves_avx2);
 }
 
 AVX2 bool copy_finite_avx2(char *out, const char *in, ptrdiff_t bytes, Dtype dtype) {
-    return scan_floats(out, in, bytes, dtype, true);
+    return out ? scan_floats(out, in, bytes, dtype, true) : scan_floats(NULL, in, bytes, dtype, false);
 }
 #endif

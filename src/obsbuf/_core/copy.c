@@ -6,6 +6,10 @@ enum { SCRATCH = 16384, FEW_PIXELS = 32, COMPARED_BYTES = 512 };
 
 static bool is_verbatim(Cast cast) { return cast.from == cast.to && !cast.swapped; }
 
+INLINE bool convert(char *out, const char *in, ptrdiff_t n, Cast cast) {
+    return (cast.finite ? cast_finite : kernels.cast)(out, in, n, cast);
+}
+
 /* Drops axes of one element and joins those that continue each other. False if there is nothing to copy. */
 static bool merge_axes(Copy *copy) {
     int kept = 0;
@@ -111,7 +115,7 @@ static bool run_in_blocks(const Copy *copy, char *out, const char *in, bool comp
         }
         for (ptrdiff_t c = 0; c < planes; c++) {
             char *to = out ? out + at * copy->run.out + c * copy->channels.out : converted;
-            if (!kernels.cast(compare ? converted : to, from + c * n * size, values, cast)) return false;
+            if (!convert(compare ? converted : to, from + c * n * size, values, cast)) return false;
             if (compare && memcmp(converted, to, (size_t)(values * size_of(cast.to)))) return false;
         }
     }
@@ -128,7 +132,7 @@ static bool run_from(const Copy *copy, int depth, char *out, const char *in, boo
     if (compare && copy->method == SPLIT && is_verbatim(copy->cast) && copy->channels.in > 0)
         return kernels.matches(out, in, copy->run.size, pixels_of(copy, copy->channels.out, ahead));
     if (compare || !out) return run_in_blocks(copy, out, in, compare);
-    if (copy->method == CONTIGUOUS) return kernels.cast(out, in, copy->run.size, copy->cast);
+    if (copy->method == CONTIGUOUS) return convert(out, in, copy->run.size, copy->cast);
     if (!is_verbatim(copy->cast) || copy->cast.finite) return run_in_blocks(copy, out, in, false);
     arrange(copy, out, copy->channels.out, in, copy->run.size);
     return true;

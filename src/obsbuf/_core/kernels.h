@@ -51,9 +51,9 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    /* `n` contiguous values in native byte order. False if one does not fit. */
+    /* `n` contiguous values in native byte order. False if one does not fit, `finite` aside. */
     bool (*cast)(char *out, const char *in, ptrdiff_t n, Cast cast);
-    /* memcpy for floats of one type. False if one is NaN or infinite. */
+    /* memcpy for floats of one type. False if one is NaN or infinite. A NULL `out` only checks. */
     bool (*copy_finite)(char *out, const char *in, ptrdiff_t bytes, Dtype dtype);
     void (*split)(char *planes, const char *pixels, ptrdiff_t n, Pixels format);
     /* Whether `split` would leave `planes` as they are. */
@@ -68,6 +68,7 @@ extern Kernels kernels;
    path that it never ran. */
 bool choose_kernels(const char *forced);
 
+bool cast_finite(char *out, const char *in, ptrdiff_t n, Cast cast); /* as `kernels.cast`, for `finite` */
 bool cast_portable(char *out, const char *in, ptrdiff_t n, Cast cast);
 bool copy_finite_portable(char *out, const char *in, ptrdiff_t bytes, Dtype dtype);
 #ifdef AVX2

@@ -202,6 +202,7 @@ static bool read_tree(Plan *plan, PyObject *nodes, PyObject *leaves) {
         if (!require(PyTuple_Check(description), "bad node") ||
             !PyArg_ParseTuple(description, "O!pp|O", &PyTuple_Type, &keys, &node->is_tuple, &node->ignores_unknown, &as_dict))
             return false;
+        if (!require(as_dict == Py_None || PyCallable_Check(as_dict), "bad node")) return false;
         node->keys = Py_NewRef(keys);
         node->as_dict = as_dict == Py_None ? NULL : Py_NewRef(as_dict);
         awaited += PyTuple_Size(keys);
