@@ -29,6 +29,7 @@ from obsbuf import (
     shape_checked,
 )
 from obsbuf._contract.nests import map_leaves
+from tests.demos.files import demo, robomimic
 from tests.support import ROOT, assert_same, in_fork, linux_only
 
 POINTS, TEXT, COUNT = Padded("N=32 3", "float32", finite=True), Padded.text(8), Field((), "int64")
@@ -279,3 +280,20 @@ def test_checked_calls_pad_and_keep_looking_at_values():
         bad["points"][name][1] = leaf
         with pytest.raises(ContractError, match=f"points/{name}"):
             checked(bad)
+
+
+def test_a_file_s_column_is_padded_and_its_floats_are_looked_at(tmp_path):
+    clouds = np.arange(18, dtype=np.float32).reshape(3, 2, 3)
+    path = robomimic(tmp_path / "a.h5", demo(0, 3, obs={"cloud": clouds}))
+    convert(path, tmp_path / "b.h5", obs={"points": POINTS}, fields={"points": "cloud"})
+    with Demos.open(path, obs={"cloud": POINTS}) as read, Demos.open(tmp_path / "b.h5") as kept:
+        assert_same(read[0].obs["cloud"], POINTS.conform(clouds, 3))
+        assert_same(kept[0].obs["points"], POINTS.conform(clouds, 3))
+    with pytest.raises(ShapeError, match="obs/cloud: expected at most 1 rows"):
+        Demos.open(path, obs={"cloud": Padded("1 3", "float32")})
+
+    clouds[2, 1, 0] = np.nan
+    path = robomimic(tmp_path / "c.h5", demo(0, 3, obs={"cloud": clouds}))
+    for declared in (POINTS, Field("2 3", "float32", finite=True)):
+        with pytest.raises(DTypeError, match="finite values"):
+            convert(path, tmp_path / "d.h5", obs={"cloud": declared})

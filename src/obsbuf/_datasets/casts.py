@@ -1,17 +1,19 @@
 """Casts a file's rows by the rules of contracts, with fixes that its reader can apply."""
 
+import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from typing import Any
 
 import numpy as np
 
 from obsbuf._contract.faults import takes_whole_floats
 from obsbuf._contract.field import Field, replaced
 from obsbuf._contract.plan import Plan
-from obsbuf._contract.tree import Branch
-from obsbuf._datasets.columns import Column, pieces
-from obsbuf._errors import DTypeError, ShapeError
-from obsbuf._memory.packing import Array
+from obsbuf._contract.tree import Branch, Node, join, walk
+from obsbuf._datasets.columns import Column, Derived, pieces
+from obsbuf._errors import DTypeError, ShapeError, StructureError
+from obsbuf._memory.packing import Array, Spec
 
 
 def conformed(path: str, field: Field, fix: str = "") -> Callable[[Array], Array]:
@@ -48,6 +50,30 @@ def check_fit(path: str, field: Field, column: Column) -> None:
     except DTypeError as error:
         fix = f'Declare "{dtype}"{_or_rounding(column, field.dtype)}.'
         raise DTypeError(path, error.expected, error.found, fix) from None
+
+
+def padded_parts(role: str, tree: Node, given: Container[str]) -> dict[str, Callable[..., Any]]:
+    """For each field of a `Padded` that is `given` as one column, what prepares its making."""
+    return {
+        join(path, name): functools.partial(_padder, path, node, number)
+        for path, node in walk(tree, role)
+        if isinstance(node, Branch) and node.padding and path in given
+        for number, name in enumerate(node.children)
+    }
+
+
+def _padder(
+    path: str, node: Branch, number: int, _: str, examples: list[Column], field: Field
+) -> Callable[[Column], Column]:
+    if len(examples) > 1:
+        raise StructureError(path, "one source to pad", len(examples), "Pad each on its own.")
+    plan = Plan(Branch({path: node}))
+    plan.conform({path: np.zeros(*examples[0].item)}, ())
+
+    def part(rows: Array) -> Array:
+        return plan.conform({path: rows}, (len(rows),))[number]
+
+    return functools.partial(Derived, part, Spec(field.shape, field.dtype))
 
 
 def _plan(path: str, field: Field) -> Plan:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from obsbuf._contract.field import Field
 from obsbuf._contract.schema import as_schema
 from obsbuf._contract.tree import Branch, Node, fields_of, join, map_fields, walk
 from obsbuf._core import native
-from obsbuf._datasets.casts import check_fit, conformed
+from obsbuf._datasets.casts import check_fit, conformed, padded_parts
 from obsbuf._datasets.collection import JOINING, Collection, nested
 from obsbuf._datasets.columns import Column, Derived
 from obsbuf._datasets.errors import DemoError, listed, shown
@@ -32,14 +32,16 @@ def reshape(collection: Collection, role: str, declaration: Any, fields: Any = N
     tree = None if declaration is None else as_schema(declaration)._tree
     declared = {} if tree is None else {join(role, p): f for p, f in fields_of(tree).items()}
     sources = _named(typical, fields or {})
+    padders = {} if tree is None else padded_parts(role, tree, sources or typical.of(role))
     if tree is not None:
-        sources = _matched(typical, role, tree, sources)
+        sources = _matched(typical, role, tree, sources, padders)
     nested(dict.fromkeys(sources))  # refuses a field within a field
 
     makers, errors = {}, []
     for path, names in sources.items():
         try:
-            makers[path] = _maker(path, [typical.columns[n] for n in names], declared.get(path))
+            examples = [typical.columns[name] for name in names]
+            makers[path] = padders.get(path, _maker)(path, examples, declared.get(path))
         except ContractError as error:
             errors.append(error)
     if errors:
@@ -113,9 +115,16 @@ def _offer(columns: Columns) -> str:
     return f"The file has: {listed((path.removeprefix('obs/') for path in columns), 40)}."
 
 
-def _matched(typical: LazyEpisode, role: str, tree: Node, named: _Sources) -> _Sources:
-    """A source for each declared field: the one that was named, or that of the same path."""
-    present, wanted = typical.of(role), [join(role, path) for path in fields_of(tree)]
+def _matched(
+    typical: LazyEpisode, role: str, tree: Node, named: _Sources, padded: Container[str]
+) -> _Sources:
+    """A source for each declared field: the one that was named, or that of the same path.
+
+    The `padded` fields are made of the column at their parent's path.
+    """
+    paths = [join(role, path) for path in fields_of(tree)]
+    origins = {path: path.rpartition("/")[0] if path in padded else path for path in paths}
+    present, wanted = typical.of(role), dict.fromkeys(origins.values())
     offer = _offer(typical.of(role, "extras") if role == "obs" else present)
     advice = f"{_NAME_IT} {offer}" if role == "obs" else offer
     errors = [
@@ -132,7 +141,7 @@ def _matched(typical: LazyEpisode, role: str, tree: Node, named: _Sources) -> _S
             errors.append(StructureError(path, "only declared fields", "this one too", fix))
     if errors:
         raise together(errors)
-    return {path: named.get(path, [path]) for path in wanted}
+    return {path: named.get(origin, [origin]) for path, origin in origins.items()}
 
 
 def _remade(
@@ -185,7 +194,7 @@ def _caster(path: str, field: Field, example: Column) -> _Maker:
     """A function that gives such a column the layout and dtype of a field."""
     check_fit(path, field, example)
     target = Spec(field.shape, field.dtype)
-    if example.item == target and not field._layouts[0].moves_data:
+    if example.item == target and not (field._layouts[0].moves_data or field.finite):
         return lambda column: column
     return functools.partial(Derived, conformed(path, field), target)
 
