@@ -270,9 +270,9 @@ def test_columns_of_observations_read_like_arrays_and_cannot_be_written():
     ours, theirs = filled(count=3), filled(data.VectorReplayBuffer, count=3)
     for index in (slice(None), 0, -1, (0, 1), (slice(2, 9), 0), (..., 1), theirs.rew > 0):
         assert_same(ours.obs_next[index], theirs.obs_next[index])
-    with pytest.raises(TypeError, match="cannot be changed"):
+    with pytest.raises(TypeError, match="`obs` is read-only"):
         ours.obs[0] = 0
-    with pytest.raises(TypeError, match="cannot be changed"):
+    with pytest.raises(TypeError, match="`obs` is read-only"):
         ours.obs -= 1
     with pytest.raises(ValueError, match="read-only"):
         ours.obs[0][:] = 0

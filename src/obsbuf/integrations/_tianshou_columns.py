@@ -3,13 +3,13 @@
 Saved Tianshou buffers name this module.
 """
 
+import functools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
@@ -17,8 +17,8 @@ from obsbuf._contract.tree import Branch, nester, offering
 from obsbuf._memory.packing import Array
 from obsbuf._replay.buffer import ReplayBuffer
 from obsbuf._steps.columns import Step
+from obsbuf.integrations._gathered import Gathered
 
-_READ_ONLY = "Stored observations share their memory, and cannot be changed in place."
 _ROWS_PER_READ = 1024
 
 
@@ -53,6 +53,9 @@ class Observations:
         self._read = buffer._open().reader(columns, is_batch=True)
         self._rewards = np.ones(settings.envs, bool)  # no row is to be taken for a next-step reset
         self.fields, self.keys = list(columns.values()), ("obs", "obs_next")[: 1 + has_next]
+        self.paths = [
+            path.replace("next_obs", "obs_next", path.startswith("next")) for path in columns
+        ]
         self.tree = settings.parts["obs"]
 
     def add(self, obs: Any, next_obs: Any, done: Array, envs: list[int], slots: list[int]) -> None:
@@ -102,71 +105,31 @@ class Observations:
             self._open(ReplayBuffer.load(path), has_next)
 
 
-class Column(NDArrayOperatorsMixin):
-    """One leaf of some slots, or of all. It reads as an array does, and cannot be written."""
+class Column(Gathered):
+    """One leaf of some slots, or of all. Slots that hold no step read as zeros."""
 
-    slots = slice(None)
+    observations: Observations
+    leaf: int
 
-    def __init__(self, observations: Observations, leaf: int, slots: slice = slots) -> None:
-        self.observations, self.leaf, self.slots = observations, leaf, slots
-        field = observations.fields[leaf]
-        self.shape, self.dtype = (len(observations.indices[slots]), *field.shape), field.dtype
-        self.ndim = len(self.shape)
+    def __init__(self, observations: Observations, leaf: int, slots: slice = slice(None)) -> None:
+        field, indices = observations.fields[leaf], observations.indices[slots]
+        read = functools.partial(_rows, observations, leaf, indices)
+        super().__init__(observations.paths[leaf], indices.shape, field.shape, field.dtype, read)
+        vars(self).update(observations=observations, leaf=leaf)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Tianshou's `update` sizes a column like this one only if `isinstance` finds an array."""
         return np.ndarray
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("shape", "dtype") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"A column of observations has no attribute {name!r}.")
-        return getattr(self.__array__(), name)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy is a plain array."""
-        return np.array, (self._rows(slice(None)),)
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, index: Any) -> Any:
-        """Slots that hold no step read as zeros."""
-        first, *rest = index if isinstance(index, tuple) else (index,)
-        if first is ... or first is None or not all(isinstance(r, int | slice) for r in rest):
-            return np.asarray(self)[index]
-        values = self._rows(first)
-        # Where an array would give a view, a write to this copy would be lost.
-        values.flags.writeable = not isinstance(first, int | np.integer | slice)
-        return values[(*[slice(None)] * (values.ndim - self.ndim + 1), *rest)]
-
     def chunks(self) -> Iterator[Array]:
         """Its values, without the memory of a whole copy."""
-        filled = np.flatnonzero(self.observations.indices[self.slots] >= 0)
-        for start in range(0, len(filled), _ROWS_PER_READ):
-            yield self._rows(filled[start : start + _ROWS_PER_READ])
+        for start in range(0, len(self), _ROWS_PER_READ):
+            yield self[start : start + _ROWS_PER_READ]
 
-    def _rows(self, index: Any) -> Array:
-        indices = np.asarray(self.observations.indices[self.slots][index])
-        values = np.zeros((*indices.shape, *self.shape[1:]), self.dtype)
-        values[indices >= 0] = self.observations.gather(indices[indices >= 0])[self.leaf]
-        return values
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        raise TypeError(_READ_ONLY)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ValueError("Stored observations share their memory, so an array is a copy.")
-        values = self._rows(slice(None))
-        values.flags.writeable = bool(copy)  # `np.asarray` of an array would write through
-        return np.asarray(values, dtype)
-
-    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **options: Any) -> Any:
-        if any(isinstance(target, Column) for target in options.get("out", ())) or method == "at":
-            raise TypeError(_READ_ONLY)
-        arrays = [np.asarray(each) if isinstance(each, Column) else each for each in inputs]
-        return getattr(ufunc, method)(*arrays, **options)
-
-    def __repr__(self) -> str:
-        return f"<column of shape {self.shape} and dtype {self.dtype}>"
+def _rows(observations: Observations, leaf: int, indices: Array, slots: Array) -> Array:
+    field, indices = observations.fields[leaf], indices[slots]
+    values = np.zeros((len(slots), *field.shape), field.dtype)
+    values[indices >= 0] = observations.gather(indices[indices >= 0])[leaf]
+    return values
