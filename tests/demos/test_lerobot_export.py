@@ -199,6 +199,14 @@ def test_the_inputs_rate_tasks_and_conventions_are_kept(tmp_path, out):
         convert([out, tmp_path / "c"], tmp_path / "d", to="lerobot")
 
 
+def test_each_episode_keeps_its_source(tmp_path, out):
+    inputs = [robomimic(tmp_path / name, demo(0, 2)) for name in ("a.h5", "é.h5")]
+    convert(inputs, tmp_path / "b", **LEROBOT)
+    convert(tmp_path / "b", out, to="lerobot")
+    assert [each.source for each in Demos.open(out)] == list(map(str, inputs))
+    assert "obsbuf_source" not in Demos.open(out)[0].metadata
+
+
 def test_a_task_that_changes_in_an_episode_is_kept(tmp_path, out):
     changes = [[0, "reach"], [2, "lift"], [3, "reach"]]
     attributes = {"@obsbuf_task": "reach", "@task_changes": json.dumps(changes)}
@@ -364,10 +372,17 @@ for root in sys.argv[1:]:
 """
 
 
-@pytest.mark.slow
-def test_lerobot_loads_an_export(tmp_path, small_files):
+@pytest.fixture
+def in_lerobot(tmp_path):
+    """Runs a script in LeRobot's own environment, offline."""
     if not (python := os.environ.get("OBSBUF_LEROBOT_PYTHON")):
-        pytest.skip("needs OBSBUF_LEROBOT_PYTHON, a Python that has lerobot")
+        pytest.skip("needs OBSBUF_LEROBOT_PYTHON, a Python that has lerobot: `nox -s lerobot`")
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
+    return lambda *script: subprocess.run([python, "-c", *script], env=env, check=True)
+
+
+@pytest.mark.slow
+def test_lerobot_loads_an_export(tmp_path, small_files, in_lerobot):
     others = {
         "pair": lambda serials: np.concatenate([scenes(serials + n, (34, 38)) for n in (0, 1)], -1),
         "odd": lambda serials: frames(serials, (3, 9, 11)),
@@ -377,8 +392,7 @@ def test_lerobot_loads_an_export(tmp_path, small_files):
     source, roots = recording(tmp_path / "in.h5", **others), [tmp_path / "video", tmp_path / "png"]
     for root in roots:
         convert(source, root, lossless=root.name == "png", **LEROBOT)
-    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
-    subprocess.run([python, "-c", _LOAD, *roots], env=env, check=True)
+    in_lerobot(_LOAD, *roots)
     serials = np.concatenate([20 * number + np.arange(n) for number, n in enumerate(LENGTHS)])
     is_last = np.append(np.diff(serials) > 1, True)
     results = list(tmp_path.glob("*.npz"))
@@ -406,6 +420,43 @@ def test_lerobot_loads_an_export(tmp_path, small_files):
             "task": ["lift"] * 37,
         }.items():
             assert found[key].tolist() == np.asarray(expected).tolist(), key
+
+
+_EDIT = """
+import sys
+import numpy as np
+from lerobot.datasets.dataset_tools import delete_episodes, merge_datasets
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+root = sys.argv[1]
+dataset = LeRobotDataset("local/set", root)
+merge_datasets([dataset, dataset], "local/merged", f"{root}-merged")
+for step in range(3):
+    frame = {"observation.images.top": np.full((64, 64, 3), 80 * step, "u1"), "task": "rest"}
+    dataset.add_frame(frame | {"action": np.float32([step, 0])})
+dataset.save_episode()
+dataset.finalize()
+delete_episodes(LeRobotDataset("local/set", root), [0], f"{root}-fewer", "local/fewer")
+"""
+
+
+@pytest.mark.slow
+def test_lerobot_adds_to_an_export_and_deletes_and_merges_episodes(tmp_path, out, in_lerobot):
+    episodes = [
+        {"obs": {"top": scenes(rows, (64, 64))}, "actions": np.float32(rows[:, None] * [1, 2])}
+        for rows in (np.arange(4), np.arange(4, 9))
+    ]
+    convert(source := robomimic(tmp_path / "a.h5", *episodes), out, **LEROBOT)
+    in_lerobot(_EDIT, out)
+    grown, merged, fewer = (Demos.open(f"{out}{end}") for end in ("", "-merged", "-fewer"))
+    assert [each.source for each in grown] == [str(source), str(source), str(out)]
+    assert [each.source for each in merged] == [str(source)] * 4
+    assert [each.task for each in fewer] == ["lift", "rest"]
+    rest = np.full((3, 64, 64, 3), 80) * np.arange(3)[:, None, None, None]
+    for episode in (*grown, *merged, *fewer):
+        serials = episode.action[:, 0].astype(int)
+        expected = rest if episode.task == "rest" else scenes(serials, (64, 64))
+        assert_close_frames(episode.obs["images"]["top"], expected)
 
 
 def test_float_frames_become_a_camera_when_declared(tmp_path, out):

@@ -3,13 +3,14 @@
 import bisect
 import itertools
 import json
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from obsbuf._datasets.containers.base import Group, NonColumn, natural
 from obsbuf._datasets.containers.folder import Folder
-from obsbuf._datasets.containers.lerobot_info import Info, json_lines, number, whole
+from obsbuf._datasets.containers.lerobot_info import SOURCE, Info, json_lines, number, whole
 from obsbuf._datasets.errors import DemoError, needing, shown
 from obsbuf._datasets.findings import Findings
 from obsbuf._errors import brief
@@ -50,6 +51,7 @@ class LeRobotFolder(Folder):
         self._attributes: dict[str, str] = {}  # as JSON, which takes less memory
         self.tasks: dict[str, str] = {}
         """Each episode's first."""
+        self.sources: dict[str, str] = {}
         root, by_file = Group(self, ""), defaultdict(list)
         for name, entry in self._entries():
             if name in root:
@@ -81,8 +83,11 @@ class LeRobotFolder(Folder):
             if count == MAX_RECORDS:
                 raise self.error(f"it has more than {MAX_RECORDS:,} episodes.")
             index = whole(record, "episode_index", where)
+            name = f"episode_{index}"
+            if isinstance(source := record.pop(SOURCE, None), str):
+                self.sources[name] = sys.intern(source)
             own = {key: value for key, value in record.items() if not key.startswith(_PLACES)}
-            self._attributes[name := f"episode_{index}"] = _as_json(own)
+            self._attributes[name] = _as_json(own)
             yield name, _attempt(self._entry, index, record)
 
     def _episode_records(self) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -43,6 +43,7 @@ def read(root: Group, into: Builder) -> None:
                 success=first_column(group.get("next.success")),
                 splits=tuple(split for split, span in splits.items() if index in span),
                 stated_task=folder.tasks.pop(name, None) or None,
+                source=folder.sources.pop(name, None),
             )
     for text, names in folder.findings.notes.items():
         into.note(text, *names)

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from obsbuf._datasets.columns import ReadAhead, rows_per_piece
+from obsbuf._datasets.containers.lerobot_info import SOURCE
 from obsbuf._datasets.lazy_episode import LazyEpisode
 from obsbuf._datasets.writers.hdf5 import as_json
 from obsbuf._datasets.writers.lerobot import files
 from obsbuf._datasets.writers.lerobot.features import COUNTERS, Feature
 from obsbuf._datasets.writers.lerobot.summaries import FeatureSummary
+from obsbuf._datasets.writers.third_party import as_text
 from obsbuf._memory.packing import Array
 
 
@@ -38,6 +40,7 @@ class DatasetWriter:
         steps, summaries = episode.steps, self._summaries()
         texts = [*dict.fromkeys(tasks.values())]
         row: dict[str, Any] = {"episode_index": self._episodes, "tasks": texts, "length": steps}
+        row[SOURCE] = as_text(episode.source or "")
         row |= _under("data", self._data.begin_episode(steps))
         row |= {"dataset_from_index": self._steps, "dataset_to_index": self._steps + steps}
         for key, videos in self._videos.items():
