@@ -248,8 +248,8 @@ class Transitions:
         self, obs: Any, next_obs: Any, terminated: Array, truncated: Array, reward: Any, action: Any
     ) -> None:
         store = self._store = self._store or self._new_store()
-        if shape := self._action_shapes.get(getattr(action, "shape", None)):
-            action = action.reshape(shape)
+        if self._action_shapes and getattr(action, "shape", None) in self._action_shapes:
+            action = action.reshape(self._action_shapes[action.shape])
         try:  # as extras, `terminated` is stored in the float32 that a batch's `dones` needs
             store.add((obs, next_obs, terminated, truncated, reward, action, terminated))
         finally:

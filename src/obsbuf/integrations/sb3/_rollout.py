@@ -147,8 +147,8 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
             self._fits = True
         log_prob = log_prob.reshape(1) if getattr(log_prob, "ndim", 1) == 0 else log_prob
         starts = flags("episode_start", episode_start, self.n_envs)
-        if shape := self._action_shapes.get(getattr(action, "shape", None)):
-            action = action.reshape(shape)
+        if self._action_shapes and getattr(action, "shape", None) in self._action_shapes:
+            action = action.reshape(self._action_shapes[action.shape])
         masks = (
             None if action_masks is ... else _masks(action_masks, self.action_space, self.n_envs)
         )

@@ -51,7 +51,8 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
     def _set_up(self) -> None:
         descriptions = self._pool.ask("making the envs", "build")
         obs_spaces, action_spaces, (metadata, *_), _ = zip(*descriptions, strict=True)
-        obs = Schema(map_fields(Schema.of(widest(obs_spaces, WRAP_THEM))._tree, unnamed))
+        fields = Schema.of(widest(obs_spaces, WRAP_THEM))._tree
+        obs = Schema(map_fields(fields, unnamed), unknown="ignore")  # SB3 drops other keys too
         widest(action_spaces, WRAP_THEM)  # only as a check: SB3 goes by the first env's spaces
         for name, tree in (("obs", obs._tree), ("action", Schema.of(action_spaces[0])._tree)):
             for path, node in walk(tree, name):
