@@ -24,6 +24,7 @@ SECTIONS = {
         "replay.rgbd",
         "replay.default_malloc",
         "replay.atari",
+        "replay.finite",
         "replay.prioritized",
         "replay.capacity",
         "replay.prefetch",
@@ -41,7 +42,13 @@ SECTIONS = {
         "checkpoints.checkpoints",
     ],
     "A busy machine": ["busy.busy"],
-    "Demonstrations": ["demos.demos", "demos.demos_1gb", "demos.demos_10gb"],
+    "Demonstrations": [
+        "demos.demos",
+        "demos.demos_1gb",
+        "demos.demos_10gb",
+        "zarr_stores.zarr_stores",
+        "zarr_stores.zarr_memory",
+    ],
     "Checked calls": ["checked.checked"],
     "Adapters": [
         "sb3_adapter.sb3_sample",
@@ -70,7 +77,7 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
-_DEFAULT_MALLOC = {"default_malloc", "demos_1gb", "demos_10gb"}
+_DEFAULT_MALLOC = {"default_malloc", "demos_1gb", "demos_10gb", "zarr_memory"}
 _LIBRARIES = {
     "numpy": ("NumPy", "numpy"),
     "torch": ("torch", "torch"),
@@ -85,6 +92,7 @@ _LIBRARIES = {
     "pufferlib": ("PufferLib", "pufferlib"),
     "ale_py": ("ALE", "ale-py"),
     "h5py": ("h5py", "h5py"),
+    "zarr": ("zarr", "zarr"),
     "jaxtyping": ("jaxtyping", "jaxtyping"),
     "beartype": ("beartype", "beartype"),
     "ray": ("Ray", "ray"),

@@ -114,7 +114,7 @@ MISTAKES = [
     lambda: Field("N 3", "uint8"),
     lambda: Field("C=8 H=8 W=8", "uint8"),
     lambda: ReplayBuffer(4, obs=Field("C=8 H=8 W=8", "uint8", source="H W C"), action=COUNT),
-    lambda: Schema.of(spaces.Text(5)),
+    lambda: Schema.of(spaces.Sequence(spaces.Discrete(5))),
     lambda: IMAGE.conform(pixels(3, 5, 6), batch=1),
     lambda: IMAGE.conform(pixels(2, 3, 5, 6)),
     lambda: IMAGE.conform(pixels(5, 6, 4)),
@@ -123,14 +123,13 @@ MISTAKES = [
     lambda: IMAGE.conform(np.full((3, 5, 6), 0.5)),
     lambda: IMAGE.conform(np.zeros((3, 5, 6))),
     lambda: IMAGE.conform(np.full((3, 5, 6), -0.5)),
-    lambda: Field((), "bool").conform(1.0),
+    lambda: Field((), "bool").conform(0.5),
     lambda: COUNT.conform(np.nan),
     lambda: Field("1", "float16").conform(np.ones(1, np.float32)),
     lambda: Field("1", "uint8").conform([300]),
     lambda: Field("1", "float32").check(np.ones(1)),
     lambda: Schema({"a": COUNT}).conform({}),
     lambda: Schema({"a": COUNT}).conform({"a": 1, "b": 1}),
-    lambda: Field("2", "int64").conform((1, 2)),
     lambda: halve("two"),
     lambda: halve(3),
     lambda: unresolved(1),
@@ -206,7 +205,7 @@ def warnings_in_source():
             if (name := name_of(call)) in ("warn", "_warn", "note") and call.args:
                 prefix = "obsbuf: " if name == "_warn" else ""
                 found.update(prefix + text for text in openings(call.args[0], tree))
-    return found - {f"obsbuf: {ANY}"}
+    return found - {f"obsbuf: {ANY}", "obsbuf: "}
 
 
 def test_every_warning_in_the_source_is_listed():

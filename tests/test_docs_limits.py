@@ -59,6 +59,7 @@ CONSTANTS = {
     "Entries in an episode": "MAX_FIELDS",
     "Episodes that flags cut, or that a mapping's pattern matches": "MAX_EPISODES",
     "Names in a robomimic mask": "MAX_VALUES",
+    "Entries that a drafted mapping looks at": "MAX_ENTRIES",
     "Files that links lead to": "MAX_FILES",
     "Each dataset in the index of a converted file": "MAX_INDEX_BYTES",
 }

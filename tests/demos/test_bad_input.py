@@ -216,7 +216,7 @@ def test_one_message_names_the_cause(name, tmp_path):
     spoil(path := folder / "in.h5")
     before = sorted(folder.iterdir())
     with pytest.raises(DemoError, match=message) as caught:
-        list(Demos.open(path))
+        [episode.obs for episode in Demos.open(path)]
     for command in (["convert", path, folder / "out.h5"], ["inspect", path]):
         result = run(*command)
         assert (result.exit_code, result.stdout, result.stderr.count("obsbuf:")) == (2, "", 1)

@@ -98,7 +98,7 @@ def test_reading_an_episodes_actions_reads_no_frames(path):
         assert_same(each.obs, trajectory(0, 5)["obs"])
 
 
-@pytest.mark.parametrize("to", ["obsbuf"])
+@pytest.mark.parametrize("to", ["obsbuf", "robomimic", "minari"])
 def test_each_episode_keeps_its_source_through_merges(tmp_path, to):
     days = [maniskill(tmp_path / day / "demo.h5", (2,)) for day in ("mon", "tue")]
     convert(days, tmp_path / "both-v0", to=to)
@@ -211,10 +211,15 @@ def test_a_registered_reader_may_take_a_path(tmp_path, monkeypatch, path):
     Demos.register("folder", read_folder, path=True)
     (folder := tmp_path / "runs").mkdir()
     np.save(folder / "0.npy", rows := np.arange(8.0).reshape(4, 2))
+    maniskill(folder / "raw" / "demo.h5")  # which is no subfolder that was passed over
     demos = pickle.loads(pickle.dumps(Demos.open(folder)))
     assert (demos.format, demos[0].task, demos[0].source) == ("folder", "push", str(folder))
     assert_same(demos[0].obs, rows)
     assert Demos.open(path).format == "maniskill3"
+    assert convert(folder, tmp_path / "out.h5").warnings == []
+    assert_same(Demos.open(tmp_path / "out.h5")[0].obs, rows)
+    with pytest.raises(DemoError, match="is inside the input"):
+        convert(folder, folder / "out.h5")
 
 
 def test_inspect_takes_several_paths_and_shows_tasks_and_lengths(tmp_path):

@@ -89,7 +89,7 @@ def test_rounding_to_uint8_is_advised_only_after_a_look_at_the_values(tmp_path, 
 def test_a_fix_names_only_what_a_reader_of_files_can_say(tmp_path):
     obs = {"one": np.ones(2), "stack": np.ones((2, 5, 3)), "rgba": np.ones((2, 8, 9, 4), "u1")}
     path = robomimic(tmp_path / "a.h5", demo(0, 2, obs=obs))
-    for name, shape in {"one": "1", "stack": "3"}.items():
+    for name, shape in {"one": "2", "stack": "3"}.items():
         with pytest.raises(ShapeError, match="Declare that shape"):
             Demos.open(path, fields={"": name}, obs=Field(shape, "float64"))
     schema = tmp_path / "schema.json"

@@ -91,5 +91,7 @@ def test_a_registered_reader_gives_text(tmp_path, monkeypatch):
 def test_an_episode_pickled_without_a_task_has_none(tmp_path):
     episode = Demos.open(libero(tmp_path / "a.h5", DRAWER))[0]
     assert pickle.loads(pickle.dumps(episode)).task == DRAWER
-    del episode.task
-    assert pickle.loads(pickle.dumps(episode)).task is None
+    _, state = episode.__getstate__()
+    del state["task"], state["source"]
+    episode.__setstate__((None, state))
+    assert (episode.task, episode.source) == (None, None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,7 +36,9 @@ def inspect(
 
     if sheet and video and sheet.resolve() == video.resolve():
         raise DemoError(f"--sheet and --video: expected two names, found {shown(sheet)} for both.")
-    collection, handles = load(files, checked(options), skip_odd_lengths=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "obsbuf: ")  # the report has them
+        collection, handles = load(files, checked(options), skip_odd_lengths=True)
     if episode is not None and not (sheet or video):
         collection.findings.ignored.append(
             "--episode has no effect, as it is for --sheet and --video"

@@ -86,7 +86,7 @@ def convert(
 
         if not force:
             check_vacant()
-        check_target(path, to, [file for each in paths for file in input_files(each)])
+        check_target(path, to, [file for each in paths for file in _files_of(each)])
         check_name(path, to)
         collection, handles = load(paths, options)
         stack.callback(handles.close)
@@ -107,6 +107,13 @@ def convert(
     return Conversion(
         len(written.episodes), written.steps, written.findings.skipped, written.findings.warnings
     )
+
+
+def _files_of(path: Path) -> list[Path]:
+    try:
+        return input_files(path)
+    except DemoError:  # a registered reader may know the folder; if none does, loading says why
+        return [path]
 
 
 def _lerobot_settings(to: str, fps: Any, task: Any, lossless: Any) -> dict[str, Any]:

@@ -40,10 +40,8 @@ class _Deferred:
             if name not in _WITH_FRAMES:
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
             for key, value in self._read_rest(name).items():
-                try:
-                    object.__getattribute__(
-                        self, key
-                    )  # the user, or another thread, may have set it
+                try:  # the user, or another thread, may have set it
+                    object.__getattribute__(self, key)
                 except AttributeError:
                     setattr(self, key, value)
             return object.__getattribute__(self, name)

@@ -50,7 +50,9 @@ def load(
         whole = _apply(options, inputs)
         if whole.findings.faults and not (skip_odd_lengths or options.get("skip_bad")):
             raise _refusal(whole.findings.faults)
-        whole.findings.ignored = list(_ignored(paths, options, whole))
+        # A folder that has a stamp went to a registered reader as a whole.
+        unread = [each for each in passed_over(paths) if each.parent not in handles.stamps]
+        whole.findings.ignored = list(_ignored(unread, options, whole))
     except BaseException:
         handles.close()
         raise
@@ -116,10 +118,12 @@ def _apply(options: Options, inputs: list[Collection]) -> Collection:
     return whole
 
 
-def _ignored(paths: list[Path], options: Options, whole: Collection) -> Iterator[str]:
-    if folders := passed_over(paths):
-        names = listed(folder.name for folder in folders)
-        yield f"subfolders are not read, unless they are named as inputs: {names}"
+def _ignored(unread: list[Path], options: Options, whole: Collection) -> Iterator[str]:
+    if unread:
+        yield (
+            "subfolders are not read, nor files of another kind, unless they are named as inputs: "
+            + listed(each.name for each in unread)
+        )
     if not options.get("fields", True):
         yield "fields has no effect, as it is empty: no field is dropped for it"
     for name in options if whole.episodes else ():

@@ -23,7 +23,7 @@ from obsbuf._memory.packing import Array, Shape, Spec
 MAX_ITEM_BYTES = 1 << 26
 _OPEN_FILES, _OPEN_ARRAYS = 16, 64
 _CACHE_BYTES, _MARKS_BYTES = 40 << 20, 24 << 20
-_MAX_VALUES = 1 << 20
+MAX_VALUES = 1 << 20
 
 
 class StoredColumn(Column):
@@ -180,7 +180,7 @@ def entry_for(
     """What an array is in the tree. A dtype of `object` stands for strings of bytes."""
 
     def value() -> Any:
-        if (size := math.prod(shape)) > _MAX_VALUES or size * dtype.itemsize > MAX_TEXT_BYTES:
+        if (size := math.prod(shape)) > MAX_VALUES or size * dtype.itemsize > MAX_TEXT_BYTES:
             raise container.error(f"{shown(name)} is too large.")
         values = whole()
         is_bytes = dtype.kind == "S"

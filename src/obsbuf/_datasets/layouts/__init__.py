@@ -3,7 +3,7 @@ format's name or None, and `read(root, into)`, which adds the episodes to a `Bui
 
 import importlib
 
-from obsbuf._datasets.collection import Collection
+from obsbuf._datasets.collection import ORIGINAL, Collection
 from obsbuf._datasets.containers.base import Container
 from obsbuf._datasets.errors import listed, shown
 from obsbuf._datasets.layouts import mapping, mapping_file, registered
@@ -12,7 +12,6 @@ from obsbuf._datasets.layouts.unknown import unknown_layout
 from obsbuf._datasets.options import Options
 from obsbuf._errors import warn
 
-_ORIGINAL = "the original format"
 _LAYOUTS = {  # the modules to try for each kind of container, in order
     "hdf5": "native replay minari maniskill_learn maniskill isaaclab robomimic d4rl aloha"
     " d3rlpy tianshou",
@@ -39,8 +38,8 @@ def read_file(container: Container, options: Options) -> Collection:
                 break
         else:
             raise unknown_layout(root)
-    if into.result.conventions.setdefault(_ORIGINAL, into.result.format) == "obsbuf":
-        del into.result.conventions[_ORIGINAL]  # rollouts, which may be mixed with any
+    if into.result.conventions.setdefault(ORIGINAL, into.result.format) == "obsbuf":
+        del into.result.conventions[ORIGINAL]  # rollouts, which may be mixed with any
     if not (into.result.episodes or into.findings.faults):
         into.note("no episodes; a recorder makes its file before the first", into.file)
     if container.unwritten:

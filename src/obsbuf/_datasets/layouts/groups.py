@@ -6,7 +6,7 @@ from typing import Any
 from obsbuf._datasets.columns import Column
 from obsbuf._datasets.containers.base import Group
 from obsbuf._datasets.layouts.builder import Builder
-from obsbuf._datasets.layouts.tasks import TASK_ATTRIBUTES, episode_task
+from obsbuf._datasets.layouts.tasks import SOURCE, TASK_ATTRIBUTES, as_task, episode_task
 from obsbuf._datasets.text_files import json_object
 
 CONVENTIONS = "obsbuf_conventions"  # where an export keeps them, in its metadata
@@ -33,12 +33,13 @@ def add_group(
     into: Builder, name: str, group: Group, parts: dict[str, Any], count: str, **details: Any
 ) -> None:
     """Add an episode whose attributes may state its success and task, and in `count` its steps."""
-    stated = group.attributes(count, "success", *TASK_ATTRIBUTES)
+    stated = group.attributes(count, "success", SOURCE, *TASK_ATTRIBUTES)
     if task := episode_task(stated):
         details["stated_task"] = task
     if stated.get("success") in (0, 1):
         details["success"] = bool(stated["success"])
     episode = into.add(name, parts, metadata=group.lazy_attributes(), **details)
+    episode.source = as_task(stated.get(SOURCE))
     check_count(into, count, stated.get(count), episode.steps, name)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from obsbuf._datasets.text_files import json_object, json_value
 
-TASK = "obsbuf_task"  # where an export keeps it
+TASK, SOURCE = "obsbuf_task", "obsbuf_source"  # where an export keeps them
 TASK_ATTRIBUTES = (TASK, "ep_meta")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from obsbuf._contract.values import read_array
 from obsbuf._datasets.collection import Collection
 from obsbuf._datasets.errors import DemoError
-from obsbuf._datasets.layouts.tasks import TASK
+from obsbuf._datasets.layouts.tasks import SOURCE, TASK
 from obsbuf._datasets.lazy_episode import LazyEpisode
 from obsbuf._datasets.options import spelled
 from obsbuf._datasets.writers.hdf5 import Writer, as_json
@@ -43,7 +43,8 @@ def write_group(
     writer: Writer, name: str, episode: LazyEpisode, names: dict[str, str], **facts: int
 ) -> None:
     """An episode's columns under their `names`, with its metadata and `facts` as attributes."""
-    attributes = episode.metadata() | facts | {"success": episode.succeeded(), TASK: episode.task}
+    attributes = episode.metadata() | facts | {"success": episode.succeeded()}
+    attributes |= {TASK: episode.task, SOURCE: episode.source}
     set_attributes(writer.file.require_group(name), attributes)
     for path, column in episode.columns.items():
         writer.write(f"{name}/{names[path]}", [column])

@@ -14,7 +14,7 @@ import numpy as np
 
 from obsbuf._contract.tree import MAX_DEPTH, join
 from obsbuf._datasets.columns import ReadAhead
-from obsbuf._datasets.containers.base import Container, Group, NonColumn, StoredColumn
+from obsbuf._datasets.containers.base import MAX_VALUES, Container, Group, NonColumn, StoredColumn
 from obsbuf._datasets.containers.hdf5.columns import Hdf5Column
 from obsbuf._datasets.containers.hdf5.files import LOCK, decoded, encoded, reading
 from obsbuf._datasets.containers.hdf5.links import LinkChecker
@@ -24,7 +24,6 @@ from obsbuf._datasets.text_files import MAX_TEXT_BYTES
 from obsbuf._files.hdf5 import obstacle
 from obsbuf._memory.packing import Array, Spec
 
-_MAX_VALUES = 1 << 20
 _SMALLEST_FRAME = 64  # bytes
 
 
@@ -140,7 +139,7 @@ class _CycleError(Exception):
 def _value(file: Container, name: str) -> Any:
     with reading(file, name):
         dataset = file.array(name)
-        if dataset.size > _MAX_VALUES or dataset.nbytes > MAX_TEXT_BYTES:
+        if dataset.size > MAX_VALUES or dataset.nbytes > MAX_TEXT_BYTES:
             raise file.error(f"{shown(name)} is too large.")
         return plain(dataset[()])
 
