@@ -312,6 +312,10 @@ def has_no_keys(place):
     return place in (annotated, annotated_and_conformed, final_obs)
 
 
+def drops_keys(place):
+    return has_no_keys(place) or place in (off_policy, sb3_replay, sb3_rollout, sb3_vec_env)
+
+
 FAULTS = {
     "0..1": Fault({"x": IMAGE / np.float32(255)}, IMAGE),
     "0..255": Fault({"x": IMAGE + np.float32(0.25)}, IMAGE),
@@ -325,7 +329,7 @@ FAULTS = {
     "transposed": Fault(
         {"x": IMAGE.transpose(1, 0, 2).copy()}, takes=lambda place: place is garage
     ),
-    "unknown key": Fault({"x": IMAGE, "y": IMAGE}, takes=has_no_keys),
+    "unknown key": Fault({"x": IMAGE, "y": IMAGE}, takes=drops_keys),
     "missing key": Fault({"y": IMAGE}, takes=has_no_keys),
 }
 

@@ -244,6 +244,25 @@ def test_the_mark_of_a_second_learn_ends_a_return_and_keeps_the_bootstrap():
         buffer.dones[0] = True
 
 
+@pytest.mark.parametrize("n_steps", [1, 3])
+@pytest.mark.parametrize("envs", [(), (slice(None),), (1,), ([True, False, True],)])
+def test_marking_the_newest_row_as_done_makes_it_terminal_as_in_sb3(envs, n_steps):
+    options = {"n_steps": n_steps, "gamma": 0.5} if n_steps > 1 else {}
+    theirs = buffers.NStepReplayBuffer if options else None
+    mine, theirs = filled(source := noise(end=0.3), 0, 24, theirs, **options)
+    for number, step in enumerate(play(source, 40)):
+        for buffer in (mine, theirs):
+            buffer.add(*step)
+            if number % 3 == 0:
+                buffer.dones[(buffer.pos - 1, *envs)] = True
+        assert_same(every_row(mine), every_row(theirs))
+    assert_same(arrays(mine := copy.deepcopy(mine)), arrays(theirs))
+    assert_same_steps(mine, theirs)
+    for index, value in [(mine.pos - 2, True), (mine.pos - 1, False), (slice(None), True)]:
+        with pytest.raises(TypeError, match="newest row"):
+            mine.dones[index] = value
+
+
 def stacked(kind):
     grey = spaces.Box(0, 255, (20, 20, 1), np.uint8)
     space = {"rgb": spaces.Box(0, 255, (16, 16, 3), np.uint8), "vector": spaces.Box(0, 1, (99,))}
@@ -595,3 +614,46 @@ def test_the_vec_env_refuses_envs_that_are_one_or_do_not_match():
         ours.VecEnv([lambda: env] * 2, num_workers=1)
     with pytest.raises(ValueError, match="env 1"):
         ours.VecEnv([Noise, lambda: Noise(IMAGE)])
+
+
+@pytest.mark.parametrize(("action", "n"), [(spaces.Box(0, 1, (1,)), 2), (VECTOR, 1), (CHOICE, 1)])
+def test_the_vec_env_takes_bare_actions_and_drops_unknown_keys(action, n):
+    class Hinting(Noise):
+        def observe(self):
+            return super().observe() | {"hint": "go"}
+
+        def step(self, action):
+            assert action in self.action_space
+            return super().step(action)
+
+    envs = ours.VecEnv([lambda: Hinting(MIXED, action, end=1)] * n, num_workers=0)
+    first = envs.reset()
+    obs, _, _, infos = envs.step(action.sample() if n == 1 else np.ones(n, np.float32))
+    assert first.keys() == obs.keys() == infos[0]["terminal_observation"].keys() == MIXED.keys()
+
+
+@pytest.mark.parametrize("space", [spaces.Text(4), spaces.Sequence(VECTOR)])
+def test_a_space_that_sb3_cannot_take_gets_advice_that_its_user_can_follow(space):
+    for make in (
+        lambda: noise(spaces.Dict(a=space), kind=functools.partial(ours.VecEnv, num_workers=0)),
+        lambda: ours.ReplayBuffer(8, spaces.Dict(a=space), CHOICE),
+    ):
+        with pytest.raises(StructureError, match=r"obs/a: .* Wrap the env") as caught:
+            make()
+        assert "Padded" not in str(caught.value)
+
+
+def test_whole_floats_fill_spaces_of_integers():
+    board = spaces.Box(0, 1, (2,), np.int64)
+    space = spaces.Dict(board=board, mode=CHOICE, bits=spaces.MultiBinary(2))
+    obs = {"board": np.float32([0, 1]), "mode": 3.0, "bits": np.array([1.0, 0.0])}
+    env = Noise(space, still=9)
+    env.obs = obs
+    rows = {key: np.array([value]) for key, value in obs.items()}
+    replay, rollout = ours.ReplayBuffer(1, space, CHOICE), ours.RolloutBuffer(1, space, CHOICE)
+    replay.add(rows, rows, [2.0], [0.0], [0.0], [{}])
+    rollout.add(rows, [2.0], [0.0], [1.0], torch.ones(1), torch.ones(1))
+    first = ours.VecEnv([lambda: env], num_workers=0).reset()
+    for found in (first, replay.observations, rollout.observations):
+        for key, value in obs.items():
+            assert_same(np.ravel(found[key]), np.ravel(value).astype(space[key].dtype))

@@ -60,7 +60,7 @@ class Gathered(NDArrayOperatorsMixin):
         parts = index if isinstance(index, tuple) else (index,)
         is_view = all(map(_is_basic, parts))
         outer, inner, untouched = self._split(parts)
-        numbers = np.asarray(_numbers(self.slots)[outer])
+        numbers = np.asarray(slot_numbers(self.slots)[outer])
         values = self.read(numbers.ravel()).reshape(numbers.shape + self.item)
         values.flags.writeable = not is_view
         return values[(*[slice(None)] * (numbers.ndim - untouched), *inner)]
@@ -128,5 +128,6 @@ def _is_basic(part: Any) -> bool:
 
 
 @functools.lru_cache(1)
-def _numbers(slots: Shape) -> Array:
+def slot_numbers(slots: Shape) -> Array:
+    """Each slot's flat number. The array is shared: do not change it."""
     return np.arange(math.prod(slots), dtype=np.int64).reshape(slots)

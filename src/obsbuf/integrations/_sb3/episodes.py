@@ -22,8 +22,9 @@ class CompleteEpisodes:
         first, terminated, truncated = flags = list(np.empty((3, 2, envs), bool))
         store.read_into(flags, ("first", "terminated", "truncated"), index)
         before, after = storage.extent(index)
-        is_cut = storage.lane(0).cut  # all envs are cut together
-        self.is_running = ~(terminated[1] | truncated[1] | is_cut)
+        ended = terminated[1] | truncated[1]
+        is_cut = storage.lane(int(ended.argmin())).cut  # all running envs are cut together
+        self.is_running = ~(ended | is_cut)
         head = np.where(first[0], 0, after[0] + 1)
         counts = np.maximum(rows - head - self.is_running * (before[1] + 1), 0)
         self._firsts, self._stops = index[0] + head * self._stride, counts.cumsum()

@@ -22,9 +22,19 @@ def field_of(path: str, space: Any) -> Field:
     """With no named axis, so that nothing is transposed."""
     if not isinstance(space, _ARRAY_SPACES):
         expected = "a Box, Discrete, MultiDiscrete or MultiBinary space"
-        raise StructureError(path, expected, f"a {type(space).__name__}", "Flatten it.")
+        fix = "Wrap the env to flatten it, to pad it into a Box, or to leave it out."
+        raise StructureError(path, expected, f"a {type(space).__name__}", fix)
     remedies = SPACE if isinstance(space, spaces.Box) else SPACE._replace(dtype="")
     return with_remedies(Field(space.shape or (), np.dtype(space.dtype)), remedies)
+
+
+def nested_fields(path: str, space: Any) -> Any:
+    """A declaration for a vector env, whose `Dict` and `Tuple` spaces may be of any depth."""
+    if isinstance(space, spaces.Dict):
+        return {key: nested_fields(join(path, str(key)), part) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(nested_fields(join(path, str(i)), part) for i, part in enumerate(space))
+    return field_of(path, space)
 
 
 def in_float32(field: Field) -> Field:

@@ -204,13 +204,15 @@ class Transitions:
             ends |= (steps == step) & is_cut[envs]
         return ends & (self._reader("extras")(envs, steps) == 0)
 
-    def _cut(self, envs: Array) -> None:
-        """End every running episode at the newest step. Those of `envs` read as timeouts."""
+    def _cut(self, envs: Array, is_terminal: bool) -> None:
+        """End the episodes of `envs` at the newest step. Unless terminal, they read as timeouts."""
         store = self._filled()
-        store.cut_episodes()
-        oldest = store.count - self.buffer_size
+        if is_terminal:
+            store.mark_done(envs)
+        store.cut_episodes(envs)
+        oldest, newest = store.count - self.buffer_size, store.count - 1
         self._cuts = {step: cut for step, cut in self._cuts.items() if step >= oldest}
-        self._cuts[store.count - 1] = envs
+        self._cuts[newest] = envs | self._cuts.get(newest, False)
 
     def size(self) -> int:
         rows: int = self.buffer_size if self.full else self.pos

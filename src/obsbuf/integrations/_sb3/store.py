@@ -80,9 +80,9 @@ class Store:
         steps: Array = self.count - 1 - (self.count - 1 - rows.astype(np.int64)) % self._rows
         return steps
 
-    def cut_episodes(self) -> None:
-        """Every env's next step starts an episode."""
-        for lane in range(self._envs):
+    def cut_episodes(self, envs: Array) -> None:
+        """The next step starts an episode where `envs` is true."""
+        for lane in np.flatnonzero(envs).tolist():
             self.storage.cut(lane)
 
     def mark_done(self, envs: Array) -> None:

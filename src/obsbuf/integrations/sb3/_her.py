@@ -204,9 +204,7 @@ class HerReplayBuffer(Transitions, her.HerReplayBuffer):  # type: ignore[misc,un
             "with the same episodes, pass truncate_last_traj=False to load_replay_buffer."
         )
         self._episodes = None
-        if not self.handle_timeout_termination:
-            self._filled().mark_done(is_running)
-        self._cut(is_running)
+        self._cut(is_running, is_terminal=not self.handle_timeout_termination)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Draw steps of complete episodes, with replacement, and give the last rows new goals.

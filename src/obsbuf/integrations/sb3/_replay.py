@@ -18,7 +18,7 @@ from obsbuf._errors import brief
 from obsbuf._memory.packing import Array
 from obsbuf._steps.declarations import fraction
 from obsbuf._steps.reads import TRANSITIONS
-from obsbuf.integrations._gathered import Gathered
+from obsbuf.integrations._gathered import Gathered, read_only, slot_numbers
 from obsbuf.integrations._sb3.layout import scalars
 from obsbuf.integrations._sb3.replay import StoredArray, Transitions
 
@@ -155,15 +155,10 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
 
     def _finished(self, batch: Any, env: Any) -> Any:
         """A sample from the store's batch of NumPy arrays."""
-        index, reward, action, terminated = (
-            batch.index,
-            batch.reward,
-            batch.action,
-            batch.terminated,
-        )
-        rewards, taken = reward[:, None], np.ones((len(index), 1), np.float32)
+        store, index, terminated = self._filled(), batch.index, batch.terminated
+        rewards, taken = batch.reward[:, None], np.ones((len(index), 1), np.float32)
         if self.n_steps > 1:
-            lanes, steps = self._filled().storage.settings.split(index[:, None])
+            lanes, steps = store.storage.settings.split(index[:, None])
             ahead, taken = np.arange(self.n_steps), rewards
             singles = self._single_rewards(lanes, steps + ahead)
             weights = np.float32(self.gamma) ** ahead.astype(np.float32)
@@ -171,7 +166,10 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
             rewards = terms.sum(1, keepdims=True)
         else:
             rewards = self._normalize_reward(rewards, env)
-        arrays = {"action": action.reshape(len(index), -1)}
+        if self._cuts:  # a step that was marked as done from outside says so only in its extras
+            last = index + (taken[:, 0].astype(np.int64) - 1) * store.storage.stride
+            terminated = store.column("extras", last)
+        arrays = {"action": batch.action.reshape(len(index), -1)}
         arrays |= {"done": terminated[:, None].astype(np.float32), "reward": rewards}
         if self.gamma is not None:
             arrays["discount"] = np.float32(self.gamma) ** taken
@@ -195,10 +193,10 @@ class DictReplayBuffer(ReplayBuffer, buffers.DictReplayBuffer):  # type: ignore[
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Dones(Gathered):
-    """Takes the one write that SB3 makes: a second `learn()` marks the newest row as done.
+    """Takes one write: marking steps of the newest row as done, which makes them terminal.
 
-    That is because its reset overwrites the row's next_obs. Here it stays, so the row ends its
-    episode as a timeout does.
+    Under `optimize_memory_usage` a second `learn()` marks the whole row, because its reset
+    overwrites the row's next_obs. Here that stays, so the row ends its episode as a timeout does.
     """
 
     buffer: ReplayBuffer
@@ -206,10 +204,12 @@ class _Dones(Gathered):
     def __setitem__(self, index: Any, value: Any) -> None:
         buffer = self.buffer
         newest = (buffer.pos - 1) % buffer.buffer_size
-        if value is True and isinstance(index, int) and index == newest:
-            buffer._cut(~buffer._no)
-        else:
-            super().__setitem__(index, value)
+        rows, envs = np.divmod(np.ravel(slot_numbers(self.slots)[index]), buffer.n_envs)
+        if not (buffer.size() and np.all(rows == newest) and np.all(np.asarray(value) == 1)):
+            raise TypeError(f"{read_only(self.name)} Only the newest row can be set to True.")
+        is_learn = buffer.optimize_memory_usage and value is True and isinstance(index, int)
+        running = np.isin(np.arange(buffer.n_envs), envs) & (self[newest] == 0)
+        buffer._cut(running, is_terminal=not is_learn)
 
 
 def _row(arrays: Any, row: int) -> Any:

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common import vec_env
 
+from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
-from obsbuf._contract.tree import map_fields, walk
-from obsbuf._errors import StructureError
 from obsbuf._vector.actions import ArrayActions
 from obsbuf._vector.env import checked_factories, start_pool, worker_shares
 from obsbuf._vector.exchange import Declared
 from obsbuf._vector.group import Group
-from obsbuf._vector.spaces import WRAP_THEM, unnamed, widest
+from obsbuf._vector.spaces import WRAP_THEM, widest
 from obsbuf.integrations._sb3 import envs as hosted
+from obsbuf.integrations._sb3.layout import action_shapes, nested_fields
 
 
 class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
@@ -51,14 +51,11 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
     def _set_up(self) -> None:
         descriptions = self._pool.ask("making the envs", "build")
         obs_spaces, action_spaces, (metadata, *_), _ = zip(*descriptions, strict=True)
-        fields = Schema.of(widest(obs_spaces, WRAP_THEM))._tree
-        obs = Schema(map_fields(fields, unnamed), unknown="ignore")  # SB3 drops other keys too
-        widest(action_spaces, WRAP_THEM)  # only as a check: SB3 goes by the first env's spaces
-        for name, tree in (("obs", obs._tree), ("action", Schema.of(action_spaces[0])._tree)):
-            for path, node in walk(tree, name):
-                if getattr(node, "padding", None):
-                    fix = "SB3 takes no text. Wrap the env to encode it or leave it out."
-                    raise StructureError(path, "a space of numbers", "one of texts", fix)
+        fields = nested_fields("obs", widest(obs_spaces, WRAP_THEM))
+        obs = Schema(fields, unknown="ignore")  # SB3 drops other keys too
+        action = nested_fields("action", widest(action_spaces, WRAP_THEM))
+        is_array = isinstance(action, Field)
+        self._action_shapes = action_shapes(action, len(descriptions)) if is_array else {}
         actions = ArrayActions(action_spaces, takes_columns=True)
         self._nest = obs._plan.nest
         envs, declared = range(len(descriptions)), Declared(obs._tree, actions.tree)
@@ -81,6 +78,8 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
     def step_async(self, actions: Any) -> None:
         self._pool.require_running()
         self._group.require_steppable()
+        if self._action_shapes and getattr(actions, "shape", None) in self._action_shapes:
+            actions = actions.reshape(self._action_shapes[actions.shape])
         self._group.send_step(actions)
 
     def step_wait(self) -> Any:
