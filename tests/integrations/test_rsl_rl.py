@@ -173,7 +173,40 @@ def test_a_refused_transition_changes_nothing(changes, error, path):
     assert caught.value.path == path
     assert (ours.step, ours.distribution_params, ours.saved_hidden_state_a) == (0, None, None)
     assert not ours.observations["policy"].any()
-    ours.add_transition(transition())
+    for _ in range(2):
+        ours.add_transition(transition())
+    with pytest.raises(error):  # nor does it pass for the like of those two
+        ours.add_transition(transition(**changes))
+    assert ours.step == 2
+    assert not ours.observations["policy"][2].any()
+
+
+@pytest.mark.parametrize("change", ["rebind", "set_", "copy", "cast", "gradient", "new group"])
+def test_a_change_between_steps_is_noticed(change):
+    ours, step = storage(), transition()
+    with torch.inference_mode():
+        for _ in range(2):
+            ours.add_transition(transition())
+    if change == "rebind":
+        ours.rewards = ours.rewards.clone()
+    elif change == "set_":
+        ours.rewards.set_(ours.rewards.clone())
+    elif change == "copy":
+        ours = copy.deepcopy(ours)
+    elif change == "cast":
+        step.rewards = step.rewards.double()[:, None]
+    elif change == "gradient":
+        step.rewards.requires_grad_()
+    else:
+        step.observations["more"] = step.actions
+        with pytest.raises(StructureError, match="observations/more"):
+            ours.add_transition(step)
+        del step.observations["more"]
+    step.dones = torch.tensor([0, 1, 2, 256, 0])
+    ours.add_transition(step)
+    assert ours.rewards[2].flatten().tolist() == step.rewards.flatten().tolist()
+    assert ours.dones[2, :, 0].tolist() == [0, 1, 1, 1, 0]
+    assert not ours.rewards.requires_grad
 
 
 def test_no_row_of_an_earlier_rollout_is_trained_on():

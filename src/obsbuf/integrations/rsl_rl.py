@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -67,6 +68,9 @@ _IN_A_BATCH = {
 class RolloutStorage(_Storage):
     """rsl_rl's storage, with its tensors and batches. A transition is checked, then written."""
 
+    # The last transition's facts, the columns that they name by id, and `_places` for the two.
+    _last: tuple[Any, Any, Any] = (None, None, None)
+
     def __init__(
         self,
         training_type: str,
@@ -101,7 +105,7 @@ class RolloutStorage(_Storage):
         return self
 
     def __getstate__(self) -> State:
-        return versioned({name: value for name, value in vars(self).items() if name != "_gather"})
+        return versioned({n: v for n, v in vars(self).items() if n not in ("_gather", "_last")})
 
     def __setstate__(self, state: State) -> None:
         self.__dict__.update(read_state("rsl_rl storage", state), _gather=gatherer("cpu"))
@@ -109,6 +113,42 @@ class RolloutStorage(_Storage):
     def add_transition(self, transition: Any) -> None:
         if self.step >= self.num_transitions_per_env:
             raise OverflowError("The rollout is full. Call clear() before adding to it.")
+        if is_synchronous() or not self._copy_as_it_is(transition):
+            self._conform_and_write(transition)
+        self.step += 1
+
+    def _copy_as_it_is(self, transition: Any) -> bool:
+        """The usual case, which needs no fields. If it does not apply, nothing is written."""
+        names, is_rl = _COLUMNS[self.training_type], self.training_type == "rl"
+        tuples = list(zip(_STATES, transition.hidden_states, strict=True))
+        if is_rl:
+            tuples.append(("distribution_params", transition.distribution_params))
+        try:
+            given, groups = dict(transition.observations.items()), dict(self.observations.items())
+            values = [given.get(key) for key in groups] + [getattr(transition, n) for n in names]
+            columns = [*groups.values(), *[getattr(self, name) for name in names]]
+            for name, parts in tuples:
+                if (held := getattr(self, name)) is None and parts is None and name in _STATES:
+                    continue
+                parts = parts if isinstance(parts, (tuple, list)) else (parts,)
+                if held is None or len(parts) != len(held):
+                    return False
+                values += parts
+                columns += held
+            facts = [(type(v), v.shape, v.dtype, v.device, v.requires_grad) for v in values]
+        except AttributeError:  # it is not made of tensors
+            return False
+        known = facts, [(id(column), column.data_ptr()) for column in columns]
+        if known != self._last[0]:
+            paths = [""] * len(groups) + list(names)
+            self._last = known, columns, _places(paths, values, columns)
+        if (places := self._last[2]) is None or len(given) != len(groups):
+            return False
+        for place, value in zip(places[self.step], values, strict=True):
+            place.copy_(value)
+        return True
+
+    def _conform_and_write(self, transition: Any) -> None:
         values, columns = _groups(transition.observations), _groups(self.observations)
         for name in _COLUMNS[self.training_type]:
             values[name], columns[name] = getattr(transition, name), getattr(self, name)
@@ -122,23 +162,20 @@ class RolloutStorage(_Storage):
             name = "distribution_params"
             held[name] = self._pair_up(name, transition.distribution_params, values, columns)
 
-        if not _fit_as_they_are(values, columns, self.num_envs):
-            fields = {
-                path: _SCALARS.get(path) or cached_field(column.shape[2:], column.dtype, FIXED)
-                for path, column in columns.items()
-            }
-            values = _fitted(values, fields, self.num_envs, self.device)
+        fields = {
+            path: _SCALARS.get(path) or cached_field(column.shape[2:], column.dtype, FIXED)
+            for path, column in columns.items()
+        }
+        values = _fitted(values, fields, self.num_envs, self.device)
         step, is_watched = self.step, is_synchronous()
         for path, column in columns.items():
-            value = values[path]
-            place = (step, ..., 0) if path in _SCALARS and value.ndim == 1 else step
+            place = (step, ..., 0) if path in _SCALARS else step
             if is_watched:
                 with watched(path, self.device):
-                    column[place] = value
+                    column[place] = values[path]
             else:
-                column[place] = value
+                column[place] = values[path]
         self.__dict__.update(held)
-        self.step += 1
 
     def _pair_up(
         self, name: str, parts: Any, values: dict[str, Any], columns: dict[str, Any]
@@ -350,7 +387,7 @@ def _declared(schema: Schema, device: str) -> dict[str, Field]:
         if field.device and resolve_device(field.device, path) != device:
             fix = "Leave the device out: the runner moves observations to its own."
             raise DeviceError(f"obs/{path}", f"the env's device, {device}", field.device, fix)
-    return _groups(fields_of(offering(tree, ignore="")), "obs")
+    return _groups(fields_of(offering(tree, batch="", ignore="")), "obs")
 
 
 def _flags(path: str, value: Any) -> Any:
@@ -362,20 +399,23 @@ def _flags(path: str, value: Any) -> Any:
     return value.bool()
 
 
-def _fit_as_they_are(values: dict[str, Any], columns: dict[str, Any], envs: int) -> bool:
-    """The usual case, which needs no fields. A scalar may lack its column's last axis."""
-    for path, column in columns.items():
-        if not (
-            isinstance(value := values.get(path), torch.Tensor)
-            and value.dtype is (torch.bool if path == "dones" else column.dtype)
-            and (shape := value.shape)
-            and shape[0] == envs
-            and ((len(shape) == 1 and path in _SCALARS) or shape == tuple(column.shape)[1:])
-            and value.device == column.device
-            and not value.requires_grad
-        ):
-            return False
-    return len(values) == len(columns)
+@torch.inference_mode(False)
+def _places(names: list[str], values: list[Any], columns: list[Any]) -> list[Any] | None:
+    """For each step, a view of each column that takes its value as it is. None if one does not."""
+    views = []
+    for name, value, column in itertools.zip_longest(names, values, columns):
+        if not isinstance(value, torch.Tensor) or value.requires_grad:
+            return None
+        if name in _SCALARS and value.ndim == 1 and column.shape[2:] == (1,):
+            column = column[..., 0]
+        if name == "dones" and column.dtype is torch.uint8:
+            column = column.view(torch.bool)  # a copy to it sets anything but 0
+        elif value.dtype is not column.dtype:
+            return None
+        if (value.shape, value.device) != (column.shape[1:], column.device):
+            return None
+        views.append(column.unbind())
+    return list(zip(*views, strict=True))
 
 
 def _fitted(
