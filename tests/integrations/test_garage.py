@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from obsbuf import DTypeError, ShapeError, StructureError
+from obsbuf import ContractError, DTypeError, ShapeError, StructureError
 from obsbuf.integrations.garage import PathBuffer
 from tests.support import ROOT
 
@@ -61,6 +61,12 @@ def test_a_seed_draws_the_rows_of_a_plain_ring_and_only_whole_paths(capacity, ad
         assert_same(buffer.sample_transitions(30), expected)
         assert_same(buffer.sample_path(), chosen)
         assert buffer.n_transitions_stored == len(ring)
+        slots = [ring.get(slot) for slot in range(capacity)]
+        for key, view in buffer._buffer.items():
+            rows = [
+                slot[0][key][slot[1]] if slot else np.zeros_like(path[key][0]) for slot in slots
+            ]
+            np.testing.assert_array_equal(view[:], np.stack(rows), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +76,9 @@ def test_a_seed_draws_the_rows_of_a_plain_ring_and_only_whole_paths(capacity, ad
         ({"info": np.zeros((3, 1))}, StructureError),
         ({"action": np.zeros((3, 1))}, ShapeError),
         ({"reward": np.zeros((2, 1))}, ShapeError),
-        ({"terminal": np.full((3, 1), 0.5)}, DTypeError),
+        ({"terminal": np.full((3, 1), 0.5), "action": np.zeros((3, 1))}, ContractError),
+        ({"terminal": np.full((3, 1), 0.5), "reward": np.full((3, 1), 1j)}, DTypeError),
+        ({"reward": np.full((3, 1), 2**53 + 1)}, DTypeError),
         (sac_path(5), ShapeError),
         (sac_path(0), ShapeError),
     ],
@@ -81,6 +89,53 @@ def test_a_refused_path_changes_nothing(changes, error):
     with pytest.raises(error):
         buffer.add_path(sac_path(3, 1) | changes)
     assert_same(buffer.sample_path(), sac_path(4))
+
+
+@pytest.mark.parametrize("key", ["reward", "observation", "next_observation"])
+def test_a_dtype_widens_and_every_step_and_path_stays(key):
+    def whole(length, seed):
+        return {key: (9 * part).astype(np.int64) for key, part in sac_path(length, seed).items()}
+
+    paths = [whole(3, seed) for seed in range(4)]
+    paths[3][key] = paths[3][key] + np.float32(0.5)
+    ours, floats = PathBuffer(7), PathBuffer(7)
+    wide = ("reward",) if key == "reward" else ("observation", "next_observation")
+    for path in paths:
+        ours.add_path(path)
+        floats.add_path(path | {key: path[key].astype(np.float64) for key in wide})
+    for seed in range(4):
+        drawn = []
+        for buffer in (ours, floats):
+            np.random.seed(seed)
+            drawn.append((buffer.sample_transitions(20), buffer.sample_path()))
+        for found, expected in zip(*drawn, strict=True):
+            assert_same(found, expected)
+
+
+def test_a_pair_widens_to_a_dtype_that_holds_both():
+    buffer, zero = PathBuffer(1), np.zeros((1, 1), np.int64)
+    buffer.add_path({"observation": zero, "next_observation": zero})
+    buffer.add_path({"observation": zero + 2**24 + 1, "next_observation": np.float32([[0.5]])})
+    assert [part.item() for part in buffer.sample_path().values()] == [2**24 + 1, 0.5]
+
+
+def test_garages_arrays_refuse_a_write_that_would_be_lost():
+    buffer = PathBuffer(4)
+    assert buffer._buffer == {}
+    buffer.add_path(sac_path(2))
+    with pytest.raises(TypeError, match="read-only"):
+        buffer._buffer["reward"][0] = 1
+
+
+def test_a_trainer_that_logs_every_attribute_does_not_reach_the_store():
+    def kinds(value):
+        parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        return {type(value).__name__}.union(*map(kinds, parts.values()))
+
+    buffer = PathBuffer(4)
+    buffer.add_path(sac_path(2))
+    plain = {"int", "str", "list", "dict", "deque", "NoneType"}
+    assert kinds(buffer) - plain == {"PathBuffer", "_Steps"}
 
 
 def test_keys_are_set_by_the_first_path_that_is_taken_and_forgotten_by_clear():
@@ -128,11 +183,33 @@ def episode(start, ending, width=2):
     return SimpleNamespace(observations=obs[:-1], next_observations=obs[1:], **parts)
 
 
-def test_episodes_go_in_and_timesteps_come_out(monkeypatch):
+@pytest.fixture
+def spec(monkeypatch):
     garage = SimpleNamespace(StepType=StepType, TimeStepBatch=SimpleNamespace)
     monkeypatch.setitem(sys.modules, "garage", garage)
     space = SimpleNamespace(flatten_n=lambda rows: rows.reshape(len(rows), -1))
-    spec = SimpleNamespace(observation_space=space, action_space=space)
+    return SimpleNamespace(observation_space=space, action_space=space)
+
+
+def test_a_subclass_sees_each_episode_and_the_spec(spec):
+    class Relabelling(PathBuffer):
+        def add_path(self, path):
+            assert self._env_spec is spec
+            super().add_path(path | {"rewards": -path["rewards"]})
+
+    buffer, episodes = Relabelling(9), [episode(start, StepType.TERMINAL) for start in (1, 4)]
+    buffer.add_episode_batch(SimpleNamespace(env_spec=spec, split=lambda: episodes))
+    assert set(buffer.sample_timesteps(200).rewards) == set(range(-6, 0))
+
+
+def test_a_dtype_widens_within_a_batch(spec):
+    buffer, episodes = PathBuffer(9), [episode(start, StepType.TERMINAL) for start in (0, 0.5)]
+    episodes[0].rewards = episodes[0].rewards.astype(int)
+    buffer.add_episode_batch(SimpleNamespace(env_spec=spec, split=lambda: episodes))
+    assert buffer._buffer["rewards"][:6, 0].tolist() == [0, 1, 2, 0.5, 1.5, 2.5]
+
+
+def test_episodes_go_in_and_timesteps_come_out(spec, monkeypatch):
     episodes = [episode(0, StepType.TERMINAL), episode(10, StepType.TIMEOUT)]
     batch, buffer = SimpleNamespace(env_spec=spec, split=lambda: episodes), PathBuffer(20)
     buffer.add_episode_batch(batch)
