@@ -2,6 +2,7 @@
 
 import importlib.util
 import pickle
+import re
 import sys
 from types import SimpleNamespace
 
@@ -12,7 +13,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from obsbuf import DTypeError, Field, ShapeError, StructureError, VectorEnv, with_final_obs
+from obsbuf import (
+    ContractError,
+    DTypeError,
+    Field,
+    ShapeError,
+    StructureError,
+    VectorEnv,
+    with_final_obs,
+)
 from obsbuf.integrations import maniskill_learn
 from obsbuf.integrations.maniskill_learn import ReplayMemory
 
@@ -21,6 +30,8 @@ RGBD = {
     "depth": Field("C=2 H=128 W=128", "float16", lossy=True),
     "state": Field("38", "float32"),
 }
+
+BIG = np.int64([2**60 + 1])  # no dtype holds both this and 0.5
 
 
 def rows(start, count):
@@ -99,18 +110,77 @@ def test_columns_are_added_replaced_and_removed_as_ppo_does():
     ("change", "error"),
     [
         (lambda items: items.pop("actions"), StructureError),
-        (lambda items: items.update(infos=items["actions"]), StructureError),
+        (lambda items: items.update(colour=items["actions"]), StructureError),
         (lambda items: items["obs"].update(rgb=items["obs"]["rgb"][:, :1]), ShapeError),
-        (lambda items: items.update(episode_dones=items["obs"]["rgb"][:, :1]), DTypeError),
+        (lambda items: items["obs"].update(parts=[items["obs"]["rgb"][:, :1] + BIG]), DTypeError),
     ],
 )
 def test_a_refused_push_changes_nothing(change, error, count):
     memory, items = ReplayMemory(4), rows(50, count)
     memory.push_batch(rows(0, 6))
+    items |= {"episode_dones": items["actions"], "infos": {"new": items["actions"]}}
     change(items)
     with pytest.raises(error, match="The first push declares"):
         memory.push_batch(items)
     assert serials(memory.get_all()) == [4, 5, 2, 3]
+    assert (memory["episode_dones"].dtype, "infos" in memory) == (bool, False)
+
+
+@pytest.mark.parametrize("capacity", [3, 4])
+def test_infos_keep_their_values_when_workers_turn_them_all_into_float32(capacity):
+    memory = ReplayMemory(capacity)
+    first, later = {"success": True, "steps": 7, "bonus": 1}, (0, 8, 0.25)
+    for values in (first.values(), np.float32(later)):
+        infos = {key: np.full((2, 1), each) for key, each in zip(first, values, strict=True)}
+        memory.push_batch({"infos": infos})
+    assert {key: (c.dtype.name, c[1:3, 0].tolist()) for key, c in memory["infos"].items()} == {
+        "success": ("bool", [True, False]),
+        "steps": ("int64", [7, 8]),
+        "bonus": ("float32", [1, 0.25]),
+    }
+
+
+def test_keys_under_infos_come_and_go():
+    memory = ReplayMemory(3)
+    for serial, infos in enumerate([None, {"a": 5}, {"b": {"c": 6}}, {"a": 7}, None]):
+        memory.push({"actions": serial} | ({"infos": infos} if infos else {}))
+        if serial == 2:
+            assert memory["infos/a"][:, 0].tolist() == [0, 5, 0]
+    assert memory["infos/a"][:, 0].tolist() == [7, 0, 0]
+    assert memory["infos", "b", "c"][:, 0].tolist() == [0, 0, 6]
+    with pytest.raises(StructureError, match="infos/b"):
+        memory.push({"actions": 5, "infos": {"b": 1}})
+
+
+@pytest.mark.parametrize(
+    "obs",
+    [
+        {"x": np.full((1, 2), 0.5)},
+        {"x": np.ones((1, 3, 2), int)},
+        {"x": np.ones((1, 2), int), "y": np.ones((1, 2))},
+    ],
+)
+def test_a_declared_field_does_not_widen_and_advice_names_no_option_of_a_schemas(obs):
+    memory = ReplayMemory(3, obs={"x": Field("2", "int64")})
+    memory.push_batch({"obs": {"x": np.ones((1, 2), int)}})
+    with pytest.raises(ContractError) as caught:
+        memory.push_batch({"obs": obs})
+    assert not re.search("batch=|unknown=", str(caught.value))
+
+
+def test_columns_are_written_by_any_path_and_by_update_all_items():
+    memory = ReplayMemory(3)
+    memory.push_batch(rows(0, 3))
+    memory["extra/twice"] = memory["obs", "parts", 0] * 4
+    memory["obs/parts/0"] = np.ones((3, 1), int)
+    memory.update_all_items({"obs": {"parts": [np.full((2, 1), 0.5)]}})
+    stored = memory.get_all()
+    assert stored["extra"]["twice"][:, 0].tolist() == [0, 2, 4]
+    assert stored["obs"]["parts"][0][:, 0].tolist() == [0.5, 0.5, 1]
+    with pytest.raises(ShapeError, match="at most 3 rows"):
+        memory.update_all_items(rows(0, 4))
+    with pytest.raises(StructureError, match="colour"):
+        memory.update_all_items({"actions": np.ones((1, 1)), "colour": np.ones((1, 1))})
 
 
 def test_one_row_gets_widths_and_default_columns():
@@ -127,8 +197,8 @@ def test_one_row_gets_widths_and_default_columns():
 @pytest.mark.parametrize(
     ("options", "error"),
     [
-        ({"capacity": -1, "buffer_filenames": ["demos.h5"]}, ValueError),
-        ({"keys": ["obs"]}, ValueError),
+        ({"capacity": -1, "buffer_filenames": ["demos.h5"]}, ImportError),
+        ({"capacity": -1}, ValueError),
         ({"sampling_cfg": {"type": "TStepTransition", "horizon": 4}}, ValueError),
         ({"sampling_cfg": {"horizon": 4}}, TypeError),
         ({"colour": 1}, TypeError),
@@ -137,6 +207,44 @@ def test_one_row_gets_widths_and_default_columns():
 def test_what_is_not_supported_is_refused_at_construction(options, error):
     with pytest.raises(error):
         ReplayMemory(**{"capacity": 4} | options)
+
+
+def test_an_option_for_files_warns_without_them():
+    with pytest.warns(UserWarning, match="keys= has no effect"):
+        ReplayMemory(4, keys=["obs"])
+
+
+class Loader:
+    """Stands for ManiSkill2-Learn's memory, with three rows in its files."""
+
+    data_size, closed = 3, 0
+
+    def __init__(self, capacity, sampling_cfg, buffer_filenames, deterministic_loading):
+        self.capacity = 3 if capacity < 0 else capacity
+        self.dynamic_loading, sampling_cfg["no_random"] = self.capacity < 3, deterministic_loading
+
+    def __len__(self):
+        return 3
+
+    def get_all(self):
+        return rows(0, 3)
+
+    def close(self):
+        Loader.closed += 1
+
+
+def test_files_are_read_by_the_frameworks_loader_and_pushes_follow(monkeypatch):
+    monkeypatch.setattr(maniskill_learn, "REPLAYS", {"ReplayMemory": Loader})
+    monkeypatch.setattr(maniskill_learn, "GDict", GDict)
+    monkeypatch.setattr(Loader, "closed", 0)
+    options = {"buffer_filenames": ["demos.h5"], "deterministic_loading": True}
+    for capacity, expected in ((-1, [3, 1, 2]), (9, [0, 1, 2, 3])):
+        memory = ReplayMemory(capacity, {"with_replacement": False}, **options)
+        memory.push_batch(rows(3, 1))
+        assert (memory.data_size, serials(memory.sample(len(memory)))) == (3, expected)
+    with pytest.raises(ValueError, match="all 3 rows"):
+        ReplayMemory(2, **options)
+    assert Loader.closed == 3
 
 
 def test_a_memory_that_cannot_fit_says_so_at_the_first_push():

@@ -3,6 +3,7 @@
 It works without ManiSkill2-Learn too, and then gives plain dicts in place of its `DictArray`.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -14,15 +15,16 @@ from obsbuf._arguments import flag, whole_number
 from obsbuf._contract.field import Field, replaced
 from obsbuf._contract.nests import map_tree
 from obsbuf._contract.plan import Plan
-from obsbuf._contract.tree import Branch, fields_of, join, walk
+from obsbuf._contract.tree import Branch, fields_of, join, offering, walk
 from obsbuf._contract.values import read_array
 from obsbuf._device.tensors import is_tensor
-from obsbuf._errors import ShapeError, StructureError, brief, warn_unused
+from obsbuf._errors import DTypeError, ShapeError, StructureError, brief, warn_unused
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._pickling import State, read_state, versioned
 from obsbuf._steps.declarations import storable
 from obsbuf.integrations._rows import cached_field, field_like, gatherer, set_by_first
+from obsbuf.integrations._widening import widened
 
 try:
     from maniskill2_learn.env.builder import REPLAYS
@@ -51,10 +53,13 @@ _FILE_OPTIONS = {
 class ReplayMemory:
     """A ring of rows in real, writable columns. The first push sets their shapes and dtypes.
 
+    A dtype widens when a later push needs it, and keys under "infos" may come and go.
+
     Args:
-        capacity: Rows.
+        capacity: Rows. With `buffer_filenames`, -1 means as many as the files have.
         sampling_cfg: Of the type "OneStepTransition", with `with_replacement` and `no_random`.
         obs: A schema for one row of both "obs" and "next_obs", which are then conformed to it.
+        options: ManiSkill2-Learn's, for reading `buffer_filenames`, which its own loader does.
     """
 
     data_size = None
@@ -63,17 +68,14 @@ class ReplayMemory:
     def __init__(
         self, capacity: int, sampling_cfg: Any = None, *, obs: Any = None, **options: Any
     ) -> None:
+        files = options.get("buffer_filenames")
         for name, value in options.items():
             if name not in _FILE_OPTIONS:
                 raise TypeError(f"ReplayMemory takes no option {name!r}.")
-            if value != _FILE_OPTIONS[name]:
-                raise ValueError(
-                    f"{name}: this memory reads no files. Keep ManiSkill2-Learn's own ReplayMemory "
-                    "for demonstrations, or stream them with obsbuf.Demos."
-                )
-        self.capacity = whole_number("capacity", capacity, least=1)
+            if not files and name != "buffer_filenames" and value != _FILE_OPTIONS[name]:
+                warn_unused(f"{name}=", "there are no buffer_filenames")
         self._sampler = _Sampler(dict(sampling_cfg or {}))
-        tree = Branch({}) if obs is None else storable("obs", obs)
+        tree = Branch({}) if obs is None else offering(storable("obs", obs), batch="", ignore="")
         self._declared = fields_of(tree)
         if any(field.history for field in self._declared.values()):
             warn_unused("history=", "this memory stores whole observations")
@@ -83,6 +85,13 @@ class ReplayMemory:
         self._first_keys: set[str] = set()
         self._gather = gatherer(None)
         self.reset()
+        if files:
+            config = {"type": "OneStepTransition", **(sampling_cfg or {})}
+            self.capacity, self.data_size, rows = _read_files(capacity, config, options)
+            self._sampler = _Sampler(config)  # deterministic_loading has changed it
+            self.push_batch(rows)
+        else:
+            self.capacity = whole_number("capacity", capacity, least=1)
 
     def reset(self) -> None:
         """Forget the rows. The columns stay."""
@@ -106,16 +115,19 @@ class ReplayMemory:
         """The columns themselves, unfilled rows included; None before the first push."""
         return _wrapped(self._columns, self.capacity) if self._columns else None
 
-    def __getitem__(self, path: str) -> Any:
+    def __getitem__(self, path: Any) -> Any:
         found: Any = self._columns
-        for key in path.strip("/").split("/"):
+        for key in _keys(path):
             found = found[int(key) if isinstance(found, list) else key]
         return found
 
-    def __setitem__(self, path: str, column: Any) -> None:
+    def __setitem__(self, path: Any, column: Any) -> None:
         """Add or replace a column, or a dict of them. It is kept by reference."""
-        column, (parents, _, key) = self._whole(column, path), path.strip("/").rpartition("/")
-        (self[parents] if parents else self._columns)[key] = column
+        *parents, key = keys = _keys(path)
+        column, parent = self._whole(column, "/".join(keys)), self._columns
+        for name in parents:
+            parent = parent[int(name)] if isinstance(parent, list) else parent.setdefault(name, {})
+        parent[int(key) if isinstance(parent, list) else key] = column
 
     def update(self, columns: Any) -> None:
         """Add or replace columns, merging dicts."""
@@ -152,7 +164,7 @@ class ReplayMemory:
         for key, dtype in _OPTIONAL.items():
             values[key] = tree.setdefault(key, np.zeros((rows, 1), dtype))
         if self._first_keys:
-            self._write(values, rows, tree.keys())
+            self._write(tree, values, rows)
         else:
             self._allocate(tree, values, rows)
         self.position = (self.position + rows) % self.capacity
@@ -176,20 +188,57 @@ class ReplayMemory:
         self._columns.update(_mapped(lambda path, _: columns[path], tree))
         self._first_keys = set(tree)
 
-    def _write(self, values: dict[str, Any], rows: int, keys: Any) -> None:
+    def _write(self, tree: dict[str, Any], values: dict[str, Any], rows: int) -> None:
         # Added columns that a push lacks would go stale, unless `reset` has left them no rows.
-        dead = set() if len(self) else self._columns.keys() - self._first_keys - keys
-        columns = _leaves({key: part for key, part in self._columns.items() if key not in dead})
+        dead = set() if len(self) else self._columns.keys() - self._first_keys - tree.keys()
+        kept = {key: part for key, part in self._columns.items() if key not in dead}
+        if (columns := _leaves(kept)).keys() != values.keys():
+            kept = _with_infos_of(tree, kept, self.capacity, is_stored=True)
+            columns, values = _leaves(kept), _leaves(_with_infos_of(kept, tree, rows))
+        self._columns.update(self._copy_in(kept, columns, values, self.position, rows))
+        for key in dead:
+            del self._columns[key]
+
+    def update_all_items(self, items: Any) -> None:
+        """Write over the first rows of the columns that `items` has."""
+        self._filled()
+        values = _leaves(items)
+        columns = {path: part for path, part in _leaves(self._columns).items() if path in values}
+        rows = max((len(read_array(value, path)) for path, value in values.items()), default=0)
+        if rows > self.capacity:
+            raise ShapeError("items", f"at most {self.capacity:,} rows", rows, "Pass fewer.")
+        self._columns.update(self._copy_in(self._columns, columns, values, 0, rows))
+
+    def _copy_in(
+        self, tree: Any, columns: dict[str, Any], values: dict[str, Any], start: int, rows: int
+    ) -> Any:
+        """Write to `columns`, which are leaves of `tree`. Returns it with any that had to widen."""
+        with contextlib.suppress(DTypeError):
+            self._conform_into(columns, values, start, rows)
+            return tree
+        wider = {
+            path: widened(path, column, values[path])
+            for path, column in columns.items()
+            if path in values and not self._declared_for(path)
+        }
+        self._conform_into(columns | wider, values, start, rows)
+        return _mapped(wider.get, tree)
+
+    def _conform_into(
+        self, columns: dict[str, Any], values: dict[str, Any], start: int, rows: int
+    ) -> None:
         fields = tuple((path, self._field(path, each)) for path, each in columns.items())
         plan = _plan(fields, bool(self._declared))
-        if (stop := self.position + rows) <= self.capacity:
-            places = [column[self.position : stop] for column in columns.values()]
+        if start + rows <= self.capacity:
+            places = [column[start : start + rows] for column in columns.values()]
             plan.write(values, places, atomic=True)
         else:
             for column, leaf in zip(columns.values(), plan.conform(values, (rows,)), strict=True):
                 self._store(column, leaf)
-        for key in dead:
-            del self._columns[key]
+
+    def _declared_for(self, path: str) -> Field | None:
+        name, _, rest = path.partition("/")
+        return self._declared.get(rest) if name in ("obs", "next_obs") else None
 
     def _field(self, path: str, column: Any) -> Field:
         """A column may have been replaced since the last push, as by normalized observations."""
@@ -197,8 +246,7 @@ class ReplayMemory:
             fix = "Replace it, or remove it with memory.memory.pop(key), before pushing."
             raise StructureError(path, "a writable array as the column", brief(type(column)), fix)
         self._whole(column, path)
-        name, _, rest = path.partition("/")
-        field = self._declared.get(rest) if name in ("obs", "next_obs") else None
+        field = self._declared_for(path)
         if field is None or field.shape != column.shape[1:]:
             return cached_field(column.shape[1:], column.dtype, _FIRST)
         return field if field.dtype == column.dtype else replaced(field, dtype=column.dtype)
@@ -307,7 +355,7 @@ class _Sampler:
         if (kind := config.pop("type", "OneStepTransition")) != "OneStepTransition":
             raise ValueError(
                 f'sampling_cfg: expected the type "OneStepTransition", found {brief(kind)}. For '
-                "runs of steps, use obsbuf.ReplayBuffer.sample_sequences."
+                'runs of steps, keep type="ReplayMemory".'
             )
         self.with_replacement = flag("with_replacement", config.pop("with_replacement", True))
         self._in_order = flag("no_random", config.pop("no_random", False))
@@ -337,6 +385,55 @@ class _Sampler:
         self._dealt = 0
         if not self._in_order:
             np.random.shuffle(self._deck)
+
+
+def _read_files(capacity: Any, sampling_cfg: Any, options: Any) -> tuple[int, int, Any]:
+    """The capacity, the number of rows in the files, and those rows."""
+    _needs_framework("buffer_filenames")
+    capacity = -1 if capacity == -1 else whole_number("capacity", capacity, least=1)
+    loaded = REPLAYS.get("ReplayMemory")(capacity, sampling_cfg, **options)
+    try:
+        if loaded.dynamic_loading:
+            raise ValueError(
+                f"buffer_filenames: this memory holds all {loaded.data_size:,} rows of its files. "
+                'Give it that capacity and no dynamic_loading, or keep type="ReplayMemory".'
+            )
+        if not len(loaded):
+            raise ValueError(f"buffer_filenames: no rows in {brief(options['buffer_filenames'])}.")
+        rows = loaded.get_all()
+        if len(loaded) < loaded.capacity:  # a view would keep the unfilled rows alive
+            rows = _mapped(lambda _, column: column.copy(), rows)
+        return loaded.capacity, loaded.data_size, rows
+    finally:
+        loaded.close()
+
+
+def _with_infos_of(other: Any, tree: Any, rows: int, *, is_stored: bool = False) -> Any:
+    """A new `tree`, with rows of zeros for the keys under "infos" that only `other` has."""
+
+    def zeros(path: str, like: Any) -> Array:
+        field = field_like(path, like, _FIRST)
+        spec = Spec((rows, *field.shape), field.dtype)
+        if is_stored:
+            require_memory("A column for a new key", {path: spec.nbytes}, "Lower the capacity.")
+        return np.zeros(*spec)
+
+    def padded(own: Any, more: Any, path: str) -> Any:
+        if not (isinstance(own, dict) and isinstance(more, dict)):
+            return own
+        return own | {
+            key: (padded(own[key], part, at) if key in own else _mapped(zeros, part, at))
+            for key, part in more.items()
+            for at in [join(path, key)]
+        }
+
+    return padded(tree, {key: other[key] for key in other.keys() & {"infos"}}, "")
+
+
+def _keys(path: Any) -> list[str]:
+    """As a `GDict` reads a path: "obs/rgb" or ("obs", "rgb")."""
+    parts = path if isinstance(path, list | tuple) else str(path).split("/")
+    return [str(part) for part in parts if part != ""]
 
 
 def _children(path: str, value: Any) -> Any:
