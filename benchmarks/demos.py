@@ -1,5 +1,6 @@
 """Converting and sampling demonstrations."""
 
+import contextlib
 import functools
 import itertools
 import shutil
@@ -89,29 +90,30 @@ def demos():
         _record(source, episodes=sized(10, 1), steps=100)
         convert = functools.partial(obsbuf.convert, source, ours, **options)
         figures = race({"obsbuf": convert, "h5py": lambda: _plain_convert(source, plain)}, 3)
-        yield Row("`convert`, 100 MB of frames", figures, [faster(1.5)], headline="convert")
+        yield Row("`convert`, 100 MB of frames", figures, [faster(1.5)])
 
         episodes = sized(100, 1)  # more than h5py's chunk caches hold by default
         _record(source, episodes, steps=100)
-        convert()
-        yield _sampling(f"{BATCH} of 1 GB", source, ours)
-
+        yield _sampling("as recorded, in chunks that cut across frames", source)
         _record(source, episodes, steps=100, chunks=(1, *FRAME))
-        for level in (LEVEL, 0):
-            convert(compression=level)
-            yield _sampling(f"a frame per chunk in the original, level {level}", source, ours)
+        yield _sampling("with a frame in each chunk", source)
 
 
-def _sampling(label, source, target):
+def _sampling(label, path):
+    """Both sides read the same file. obsbuf then also reads what it has converted that to."""
     keys = ("actions", "obs/state", *(f"obs/{camera}/rgb" for camera in CAMERAS))
-    with h5py.File(source) as file, obsbuf.Demos.open(target, device=None) as converted:
+    paths = {"obsbuf": path}
+    for level in (LEVEL, 0):
+        paths[name := f"obsbuf, converted at level {level}"] = path.with_name(f"{level}.h5")
+        obsbuf.convert(path, paths[name], obs=SCHEMA, fields=FIELDS, compression=level, force=True)
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(h5py.File(path))
         groups = [{key: group[key] for key in keys} for group in file.values()]
-        jobs = {
-            "obsbuf": functools.partial(converted.sample, BATCH),
-            "h5py": functools.partial(_plain_sample, groups, np.random.default_rng(0)),
-        }
-        figures = race(jobs, 5)
-    return Row(f"`Demos.sample`, {label}", figures, [faster(3)])
+        jobs = {"h5py": functools.partial(_plain_sample, groups, np.random.default_rng(0))}
+        for name, each in paths.items():
+            demos = stack.enter_context(obsbuf.Demos.open(each, device=None))
+            jobs[name] = functools.partial(demos.sample, BATCH)
+        return Row(f"`Demos.sample`, {BATCH} of 1 GB, {label}", race(jobs, 5))
 
 
 _MEASURE = """

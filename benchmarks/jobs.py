@@ -18,6 +18,7 @@ from benchmarks.results import ROOT, CannotRun, to_json
 
 # A job is a function that yields rows, as "module.function".
 SECTIONS = {
+    "The whole path": ["whole_path.whole_path"],
     "Envs": ["vector.transpose", "vector.cameras", "vector.cartpole", "vector.pong"],
     "Buffers": [
         "replay.state",

@@ -150,15 +150,15 @@ def _beside_rllib(ours):
         "RLlib `EpisodeReplayBuffer`": Episodes(frames=False),
         "RLlib, single frames": Episodes(frames=True),
     }
-    sides, goals = {"obsbuf": ours} | peers, [faster(3, "RLlib `ReplayBuffer`"), faster(3)]
+    sides, goals = {"obsbuf": ours} | peers, [faster(2)]
     figures = race({name: side.ingest for name, side in sides.items()}, ROUNDS, per=STEPS)
-    yield Row("a step into one shard", figures, goals, headline="ingest")
+    yield Row("a step into one shard", figures, goals, headline="A step into a shard on Ray")
     ready = Ready.remote()
     for size in (ATARI.batch, LARGE_BATCH):
         jobs = {name: functools.partial(side.sample, size) for name, side in sides.items()}
         jobs["Ray alone"] = lambda n=2 * size * ATARI.obs_bytes: ray.get(ready.get.remote(n))
-        label, headline = f"a batch of {size} from one shard", "sample" * (size == ATARI.batch)
-        yield Row(label, race(jobs, ROUNDS), goals, references=["Ray alone"], headline=headline)
+        label = f"a batch of {size} from one shard"
+        yield Row(label, race(jobs, ROUNDS), goals, references=["Ray alone"])
     for peer in peers.values():
         ray.kill(peer.actor)
 

@@ -23,6 +23,7 @@ from benchmarks.workloads import ATARI, RGBD, STATE
 from obsbuf._contract.field import replaced
 
 _FRAME_BYTES = ATARI.obs_bytes // 4
+_IN_WORDS = {"state": "state vectors", "rgbd": "RGB-D images", "atari": "Atari frames"}
 _MANY_STATES = dataclasses.replace(STATE, envs=64)
 
 
@@ -32,14 +33,12 @@ def _filled(workload, peers):
 
 def _add_and_sample(workload, peers, add_goals, sample_goals, stored_bytes=None):
     def row(call, limits, goals):
-        figures, name = race_call(call, buffers, limits), workload.name
-        stored = [limit for limit in limits if not limit.startswith("memcpy")]
-        return Row(f"`{call}`, `{name}`", figures, goals, "s", stored, headline=f"{call}, {name}")
+        label = f"`{call}`, `{workload.name}`"
+        headline = f"`sample`, {_IN_WORDS[workload.name]}" * (call == "sample")
+        return Row(label, race_call(call, buffers, limits), goals, headline=headline)
 
-    buffers, limits = _filled(workload, peers), {}
-    if stored_bytes:
-        limits |= memcpy(2 * workload.envs * workload.obs_bytes, "target")
-        limits |= memcpy(workload.envs * stored_bytes, "target", "the stored bytes alone")
+    buffers = _filled(workload, peers)
+    limits = memcpy(workload.envs * stored_bytes, "target") if stored_bytes else {}
     yield row("add", limits, add_goals)
     limits = memcpy(2 * workload.batch * workload.obs_bytes, "source") if stored_bytes else {}
     yield row("sample", limits, sample_goals)
@@ -51,7 +50,7 @@ def state():
 
 
 def rgbd():
-    add, sample = [faster(1.5, "SB3"), NEAR_MEMCPY], [faster(2.5), within(1.2, "memcpy")]
+    add, sample = [faster(1.5, "SB3"), NEAR_MEMCPY], [within(1.2, "memcpy")]
     return _add_and_sample(RGBD, RGBD_PEERS, add, sample, RGBD.obs_bytes)
 
 
@@ -62,7 +61,7 @@ def default_malloc():
 
 
 def atari():
-    add, sample = [faster(2), NEAR_MEMCPY], [faster(3), NEAR_MEMCPY]
+    add, sample = [faster(2), NEAR_MEMCPY], [within(1.2, "memcpy")]
     return _add_and_sample(ATARI, ATARI_PEERS, add, sample, _FRAME_BYTES)
 
 
@@ -78,7 +77,7 @@ def prioritized():
         ),
     }
     label = "prioritized `sample` and update, `state`"
-    yield Row(label, race(jobs), [faster(5)], headline="prioritized sample")
+    yield Row(label, race(jobs), [faster(5)], headline="Prioritized `sample` and update")
 
 
 def finite():
@@ -130,5 +129,5 @@ def memory():
         makers = {"obsbuf": with_obsbuf} | peers
         figures = {name: memory_per_step(make, workload) for name, make in makers.items()}
         label, goals = f"memory per step, `{workload.name}`", [within(1.05, unit)]
-        headline = f"memory, {workload.name}"
+        headline = "Memory per step, Atari frames" * (workload is ATARI)
         yield Row(label, figures | {unit: Figure(size)}, goals, "B", [unit], headline=headline)

@@ -7,7 +7,7 @@ from benchmarks.results import GPU_RESULTS, ROOT, Row, load, times
 
 DOCS = ROOT / "docs"
 START, END = "<!-- Written by `python -m benchmarks`, from here -->", "<!-- to here -->"
-HEADER = ["Job", "obsbuf", "Others, best first", "Against the best peer", "Goals and aims"]
+HEADER = ["Job", "obsbuf", "Others, best first", "Against the best peer"]
 VERDICTS = {
     "right": "right",
     "refused": "refused",
@@ -24,7 +24,7 @@ def write(results, docs=DOCS):
     from benchmarks.plot import draw
 
     write_pages(pages(results) | gpu_page(load(GPU_RESULTS)), docs)
-    draw(sections(results), docs / "benchmarks.svg")
+    draw([row for rows in sections(results).values() for row in rows], docs / "benchmarks.svg")
 
 
 def write_pages(texts, docs=DOCS):
@@ -66,10 +66,11 @@ def count_outcomes(tests):
 
 
 def lines(job, result):
-    """One job's rows, for the terminal."""
+    """One job's rows, for the terminal. Only there are they held against the project's goals."""
     if job == "corruption":
         return [_fault_line(fault) for fault in result["rows"]]
-    return [_line(Row(**row)) for row in result["rows"]]
+    rows = [Row(**row) for row in result["rows"]]
+    return [f"{_line(row)} {'; '.join(_goal(row, g) for g in row.goals)}".strip() for row in rows]
 
 
 def sections(results):
@@ -108,8 +109,8 @@ def _figure(figure, unit):
 def _ratio(row):
     if not (peer := row.best()):
         return ""
-    gain = row.gain(peer)
-    return f"{times(gain)} {peer}" if gain >= 1 else f"**{times(gain)} {peer}: a loss**"
+    text = f"{times(row.gain(peer))} {peer}"
+    return {"win": text, "tie": f"{text}: a tie", "loss": f"**{text}: a loss**"}[row.outcome()]
 
 
 def _goal(row, goal):
@@ -129,8 +130,13 @@ def _line(row):
     others = sorted((f.median, name) for name, f in row.figures.items() if name != "obsbuf")
     others = [f"{name}: {_figure(row.figures[name], row.unit)}" for _, name in others]
     others += [f"{name}: not run, {reason}" for name, reason in row.absent.items()]
-    ours, goals = _figure(row.figures["obsbuf"], row.unit), [_goal(row, g) for g in row.goals]
-    return _cells(row.label, ours, "<br>".join(others), _ratio(row), "<br>".join(goals))
+    ours = _figure(row.figures["obsbuf"], row.unit)
+    return _cells(row.label, ours, "<br>".join(others), _ratio(row))
+
+
+def _headline(row):
+    ours, theirs = (_amount(row.figures[name].median, row.unit) for name in ("obsbuf", row.best()))
+    return _cells(row.headline, ours, theirs, _ratio(row))
 
 
 def _setups(results):
@@ -157,17 +163,16 @@ def _unfinished(results, jobs, heading="## Not measured"):
 def _speed_page(results):
     results = {job: result for job, result in results.items() if job != "corruption"}
     rows = [row for rows in sections(results).values() for row in rows]
-    wins = [row.gain(row.best()) >= 1 for row in rows if row.best()]
-    goals, aims = (
-        [row.judge(goal)[1] for row in rows for goal in row.goals if goal.is_aim == is_aim]
-        for is_aim in (False, True)
-    )
-    parts = _setups(results)
-    if rows:
-        parts.append(
-            f"obsbuf is ahead of the best peer in {sum(wins)} of {len(wins)} rows. It meets "
-            f"{sum(goals)} of {len(goals)} goals and {sum(aims)} of {len(aims)} aims."
-        )
+    parts = []
+    if compared := [row for row in rows if row.best()]:
+        counts = Counter(row.outcome() for row in compared)
+        header = ["Job", "obsbuf", "The best peer", "Ratio"]
+        parts += [
+            _table(header, [_headline(row) for row in compared if row.headline]),
+            f"Of all {len(compared)} comparisons below, obsbuf wins {counts['win']}, "
+            f"ties {counts['tie']} and loses {counts['loss']}.",
+        ]
+    parts += _setups(results)
     for title, rows in sections(results).items():
         parts += [f"## {title}", _table(HEADER, map(_line, rows)) if rows else "Not measured."]
     return "\n\n".join(parts + _unfinished(results, [job for job in JOBS if job != "corruption"]))

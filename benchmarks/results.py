@@ -13,6 +13,9 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results.json"
 GPU_RESULTS = RESULTS.with_name("gpu_results.json")  # absent until it has run on hardware
 
+# Rounds within a run agree better than two runs do.
+_LEAST_NOISE, _LEAST_NOISE_OF_TIMES = {"B": 0.02, "operations": 0}, 0.1
+
 
 class CannotRun(Exception):
     """This machine lacks something that the job needs."""
@@ -62,7 +65,7 @@ class Row:
     unit: str = "s"  # or "B" or "operations"; "steps/s" and "GB/s" show seconds as a rate
     references: list[str] = field(default_factory=list)  # figures that are no peers, like memcpy's
     absent: dict[str, str] = field(default_factory=dict)  # peers that could not run, and why
-    headline: str = ""  # the row's name in the plot
+    headline: str = ""  # the row's name in the plot and in the first table
 
     def __post_init__(self):
         self.figures = {name: Figure(*figure) for name, figure in self.figures.items()}
@@ -81,6 +84,13 @@ class Row:
 
     def gain(self, over):
         return self.figures[over].median / self.figures["obsbuf"].median
+
+    def outcome(self):
+        """Against the best peer: "win", "loss", or "tie" if the ratio is within the noise."""
+        spreads = sum(self.figures[name].spread or 0 for name in ("obsbuf", self.best()))
+        noise = 1 + max(spreads, _LEAST_NOISE.get(self.unit, _LEAST_NOISE_OF_TIMES))
+        gain = self.gain(self.best())
+        return "win" if gain > noise else "loss" if gain < 1 / noise else "tie"
 
     def judge(self, goal):
         """The value that the goal bounds, and whether it is met."""

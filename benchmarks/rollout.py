@@ -71,7 +71,7 @@ class _Rollouts:
 def gae():
     pair = _Rollouts(STATE, sized(2048, 64))
     yield Row(f"a step into a rollout, {pair.label}", race(pair.fills(), per=len(pair.steps)))
-    yield Row(f"GAE, {pair.label}", race(pair.finishes()), [faster(20)], headline="GAE")
+    yield Row(f"GAE, {pair.label}", race(pair.finishes()), [faster(20)])
     yield Row(f"an epoch of minibatches, {pair.label}", race(pair.epochs()))
 
 
@@ -84,4 +84,4 @@ def image_rollout():
     figures = race(pair.epochs(), 7, per=steps * ENVS // BATCH)
     figures |= race(memcpy(BATCH * RGBD.obs_bytes, "source"))
     label = f"a minibatch of {BATCH}, {pair.label}"
-    yield Row(label, figures, [NEAR_MEMCPY], headline="rollout minibatch, rgbd")
+    yield Row(label, figures, [NEAR_MEMCPY])

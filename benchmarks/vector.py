@@ -238,7 +238,7 @@ def register_atari():
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
 
-def _pong():
+def make_pong():
     register_atari()
     env = gymnasium.make("ALE/Pong-v5", frameskip=1, repeat_action_probability=0.0)
     return FrameStackObservation(AtariPreprocessing(env, noop_max=30, frame_skip=4), 4)
@@ -246,7 +246,7 @@ def _pong():
 
 def pong():
     """On every side: four frames a step, the maximum of the last two, grey, 84×84, four stacked."""
-    makers = _python_envs(_pong, ATARI.envs, obs=ATARI.schema)
+    makers = _python_envs(make_pong, ATARI.envs, obs=ATARI.schema)
     same = {"frame_skip": 4, "stack_num": 4, "noop_max": 30, "repeat_action_probability": 0.0}
     makers["EnvPool"] = lambda: _envpool("Pong-v5", ATARI.envs, use_fire_reset=False, **same)
     label, actions = f"vector env, {ATARI.envs} Pong envs", np.zeros(ATARI.envs, np.int32)

@@ -45,17 +45,21 @@ def plotted(path):
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
-        (WIN, "| 3.00× quick | **goal ≥ 5×: 3.00×, missed** |"),
-        (LOSS, "| 2 ms ±5% | quick: 1 ms ±5% | **0.50× quick: a loss** |  |"),
-        (Row("a job", seconds(obsbuf=1.001, peer=1)), "**0.999× peer: a loss**"),
+        (WIN, "| 3.00× quick | **goal ≥ 5×: 3.00×, missed**"),
+        (LOSS, "| 2 ms ±5% | quick: 1 ms ±5% | **0.50× quick: a loss** |"),
+        (Row("a job", seconds(obsbuf=1.001, peer=1)), "| 0.999× peer: a tie |"),
+        (Row("a job", seconds(obsbuf=1, peer=1.09)), "| 1.09× peer: a tie |"),
+        (Row("a job", seconds(obsbuf=1, peer=1.11)), "| 1.11× peer |"),
+        (Row("a job", {"obsbuf": (1, 0.2), "peer": (1.3, 0.2)}), "| 1.30× peer: a tie |"),
+        (Row("a job", {"obsbuf": (100,), "peer": (95,)}, unit="B"), "0.95× peer: a loss"),
         (
             Row("a job", WIN.figures, [faster(5, "slow")]),
             "3.00× quick | goal ≥ 5× slow: 9.00×, met",
         ),
-        (Row("a job", WIN.figures, [aim(under(2e-6))]), "| aim ≤ 2 µs, met |"),
+        (Row("a job", WIN.figures, [aim(under(2e-6))]), "| aim ≤ 2 µs, met"),
         (
             Row("a job", {"obsbuf": (12.5, None)}, [under(12)], "operations"),
-            "| 12.5 operations |  |  | **goal ≤ 12 operations, missed** |",
+            "| 12.5 operations |  |  | **goal ≤ 12 operations, missed**",
         ),
         (Row("a job", WIN.figures, references=["quick"]), "| 9.00× slow |"),
         (
@@ -96,13 +100,15 @@ def test_results_survive_their_file_and_fill_only_the_marked_part(tmp_path):
     assert page.split(report.START)[0] == old.split(report.START)[0]
     assert page.split(report.END)[1] == old.split(report.END)[1]
     for text in (
-        "ahead of the best peer in 1 of 2 rows. It meets 0 of 1 goals",
+        "| first | 1 µs | 3 µs | 3.00× quick |",
+        "Of all 2 comparisons below, obsbuf wins 1, ties 0 and loses 1.",
         "(`rgbd`) on another machine, with SB3 1.0.",
         "| `rgbd` | failed: it raised KeyError |",
         "| `pong` | ale_py is not installed |",
         "| `atari` | not run yet |",
     ):
         assert text in page
+    assert "goal" not in page.split(report.START)[1].split(report.END)[0]
     assert {"3.00× quick", "0.50× quick: a loss"} <= set(plotted(tmp_path / "benchmarks.svg"))
 
 
