@@ -1,8 +1,8 @@
 """Builds the manual, and checks the site. It imports neither obsbuf nor torch."""
 
 import ast
-import html
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +13,7 @@ pytest.importorskip("mkdocs", reason="needs the docs group: run `nox -s docs`")
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "src/obsbuf"
+API = (ROOT / "docs/api.md").read_text("utf-8")
 
 
 def build(config, site):
@@ -36,32 +37,35 @@ def public_names():
         yield from (f"{module}.{name}" for name in names)
 
 
-def test_the_reference_has_every_public_name_and_no_other(site):
-    page = (site / "api.html").read_text("utf-8")
-    shown = re.findall(r'doc-(?:class|function)">\s*<h3 id="([\w.]+)"', page)
-    assert sorted(shown) == sorted(public_names())
+def test_the_reference_is_that_of_the_source():
+    """`python docs/write_api.py` writes it again."""
+    assert runpy.run_path(ROOT / "docs/write_api.py")["page"]() == API
 
 
-def test_the_reference_has_every_pinned_method(site):
-    shown = set(re.findall(r'<h4 id="([\w.]+)"', (site / "api.html").read_text("utf-8")))
+def test_the_reference_has_every_public_name_and_no_other():
+    assert sorted(re.findall("^### `(.+)`", API, re.M)) == sorted(public_names())
+
+
+def test_the_reference_has_every_pinned_method():
+    shown = {
+        f"{path.rpartition('.')[0]}.{method}"
+        for path, text in re.findall(r"^### `(.+?)`(.*?)(?=^### |\Z)", API, re.M | re.S)
+        for method in re.findall("^#### `(.+)`", text, re.M)
+    }
     pin = (ROOT / "tests/data/public-api.txt").read_text("utf-8")
     methods = {
         f"{module}.{method}"
         for module, lines in re.findall(r"^\[(obsbuf.*)\]\n((?:.+\n)+)", pin, re.M)
         for method in re.findall(r"^(\w+\.[a-z]\w*)\(", lines, re.M)
-        if not method.startswith("Dict")  # SB3's, which are shown as the same as their bases
+        if not method.startswith(("Dict", "Padded"))  # whose methods stand under their bases
     }
     assert methods
     classes = set(public_names())
     assert {name for name in methods - shown if name.rpartition(".")[0] in classes} == set()
 
 
-def test_the_reference_shows_no_private_name(site):
-    page = (site / "api.html").read_text("utf-8").partition("<article")[2].partition("</article")[0]
-    assert "ReplayBuffer" in page
-    assert re.findall(r"obsbuf[\w.]*\._[\w.]+", page) == []  # in anchors and tooltips too
-    words = re.findall(r"\w+", html.unescape(re.sub("<[^>]+>", " ", page)))
-    assert {word for word in words if word[0] == "_"} <= {"_final_obs"}  # a key of Gymnasium's
+def test_the_reference_shows_no_private_name():
+    assert set(re.findall(r"\b_\w+", API)) <= {"_final_obs"}  # a key of Gymnasium's
 
 
 def test_no_page_loads_anything_from_the_network(site):
@@ -90,7 +94,7 @@ def test_a_broken_link_or_a_stray_page_fails_the_build(text, stray, complaint, t
     (pages / "index.md").write_text(f"# Home\n\n{text}\n")
     if stray:
         (pages / "stray.md").write_text("# Stray\n")
-    config = f"INHERIT: {ROOT / 'mkdocs.yml'}\nnav: [index.md]\nplugins: []\n"
+    config = f"INHERIT: {ROOT / 'mkdocs.yml'}\nnav: [index.md]\n"
     (tmp_path / "mkdocs.yml").write_text(config)
     result = build(tmp_path / "mkdocs.yml", tmp_path / "site")
     assert result.returncode != 0
