@@ -212,7 +212,10 @@ def test_set_batch_replaces_columns_also_with_another_buffers():
 
 FAULTS = {
     "obs": (obsbuf.ShapeError, lambda b: b.update(obs=b.obs[:, :1])),
-    "next_obs": (obsbuf.ShapeError, lambda b: b.update(obs_next=b.obs_next[..., :1])),
+    "obs_next of another shape": (
+        obsbuf.ShapeError,
+        lambda b: b.update(obs_next=b.obs_next[..., :1]),
+    ),
     "obs_next": (obsbuf.StructureError, lambda b: b.pop("obs_next")),
     "act": (obsbuf.DTypeError, lambda b: b.update(act=b.act * 1j)),
     "rew": (obsbuf.ShapeError, lambda b: b.update(rew=np.stack([b.rew, b.rew], 1))),
@@ -231,7 +234,7 @@ def test_a_refused_step_changes_nothing(path):
     spoil(batch)
     with pytest.raises(error) as caught:
         buffer.add(batch, envs)
-    assert caught.value.path == path
+    assert caught.value.path == path.split()[0]
     assert_same(buffer.sample(0), untouched.sample(0))
     assert_same(*(each.add(*next(steps(1))) for each in (buffer, untouched)))
 
@@ -239,6 +242,26 @@ def test_a_refused_step_changes_nothing(path):
 def one_step(obs=0.0, obs_next=0.0, **parts):
     step = {"obs": [obs], "obs_next": [obs_next], "act": [0], "rew": [0]}
     return Batch(step | {"terminated": [False], "truncated": [False]} | parts)
+
+
+def test_a_loop_over_the_buffer_gives_every_stored_step():
+    ours, theirs = filled(count=3), filled(data.VectorReplayBuffer, count=3)
+    assert_same(list(ours), [theirs[slot] for slot in theirs.sample_indices(0)])
+    assert_same(list(filled()), list(filled(data.VectorReplayBuffer)))
+
+
+def test_a_size_may_be_a_whole_float():
+    assert VectorReplayBuffer(1e2, 2).maxsize == 100
+    with pytest.raises(TypeError, match="total_size"):
+        VectorReplayBuffer(2.5, 2)
+
+
+def test_bfloat16_is_refused_with_a_fix_that_works():
+    buffer, act = VectorReplayBuffer(4, 1), torch.ones(1, dtype=torch.bfloat16)
+    with pytest.raises(obsbuf.DTypeError, match=r"act: .* Pass value\.float\(\)"):
+        buffer.add(one_step(act=act))
+    buffer.add(one_step(act=act.float()))
+    assert buffer[:].act.tolist() == [1]
 
 
 def test_the_first_value_does_not_round_later_ones():
@@ -340,7 +363,7 @@ def test_nothing_is_ignored():
         VectorReplayBuffer(4, 1).add(one_step(entropy=[1.0]))
     with pytest.raises(ValueError, match="empty"):
         VectorReplayBuffer(4, 1).sample(2)
-    with pytest.raises(ValueError, match="distinct"):
+    with pytest.raises(ValueError, match="buffer_ids: expected distinct"):
         filled().add(next(steps(1))[0], [0, 0, 1])
     lanes = [filled(random_seed=seed).sample_indices(64) // 5 for seed in (1, 1, 2)]
     assert lanes[0].tolist() == lanes[1].tolist() != lanes[2].tolist()

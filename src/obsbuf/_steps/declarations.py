@@ -43,13 +43,14 @@ def fraction(name: str, value: Any) -> float:
     return float(value)
 
 
-def env_numbers(envs: Iterable[int], count: int) -> list[int]:
+def env_numbers(envs: Iterable[int], count: int, name: str = "envs") -> list[int]:
     if isinstance(envs, Set):
-        raise TypeError(f"envs: expected a list or range, in the rows' order, found {brief(envs)}.")
+        found = brief(envs)
+        raise TypeError(f"{name}: expected a list or range, in the rows' order, found {found}.")
     envs = to_host(envs).tolist() if is_tensor(envs) or isinstance(envs, np.ndarray) else envs
-    lanes = [whole_number("envs", env, least=0) for env in envs]
+    lanes = [whole_number(name, env, least=0) for env in envs]
     if len(set(lanes)) < len(lanes) or max(lanes, default=0) >= count:
-        raise ValueError(f"envs: expected distinct numbers below {count}, found {brief(lanes)}.")
+        raise ValueError(f"{name}: expected distinct numbers below {count}, found {brief(lanes)}.")
     return lanes
 
 

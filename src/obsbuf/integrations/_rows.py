@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from obsbuf._arguments import whole_number
 from obsbuf._contract.field import Field, with_remedies
 from obsbuf._contract.remedies import Remedies, read_from
 from obsbuf._contract.values import read_array
@@ -18,6 +19,12 @@ def set_by_first(what: str, argument: str = "") -> Remedies:
     """For fields like the first value that arrived, unless an `argument` declares them."""
     note = f"The first {what} declares the keys, shapes and dtypes."
     return read_from(f"the first {what}", argument, note)
+
+
+def row_count(name: str, value: Any) -> int:
+    """A capacity, which scripts often write as 1e6."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return whole_number(name, int(value) if is_whole else value, least=1)
 
 
 @functools.cache

@@ -14,6 +14,7 @@ import numpy as np
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Branch, nester, offering
+from obsbuf._errors import ContractError
 from obsbuf._memory.packing import Array
 from obsbuf._replay.buffer import ReplayBuffer
 from obsbuf._steps.columns import Step
@@ -53,16 +54,20 @@ class Observations:
         self._read = buffer._open().reader(columns, is_batch=True)
         self._rewards = np.ones(settings.envs, bool)  # no row is to be taken for a next-step reset
         self.fields, self.keys = list(columns.values()), ("obs", "obs_next")[: 1 + has_next]
-        self.paths = [
-            path.replace("next_obs", "obs_next", path.startswith("next")) for path in columns
-        ]
+        self.paths = list(map(_as_tianshous, columns))
         self.tree = settings.parts["obs"]
 
     def add(self, obs: Any, next_obs: Any, done: Array, envs: list[int], slots: list[int]) -> None:
         ones = self._rewards[: len(envs)]
         next_obs, done = (obs, ones) if next_obs is None else (next_obs, done)
         step = Step(obs, next_obs, done, done, ones, {}, {})
-        self._buffer._open().add(step, envs)
+        try:
+            self._buffer._open().add(step, envs)
+        except ContractError as error:
+            for each in error.errors:
+                each.path = _as_tianshous(each.path)
+                each.args = (each.path, *each.args[1:])
+            raise
         for env, slot in zip(envs, slots, strict=True):
             self.indices[slot] = self._settings.indices(env, self._counts[env])
             self._counts[env] += 1
@@ -133,3 +138,7 @@ def _rows(observations: Observations, leaf: int, indices: Array, slots: Array) -
     values = np.zeros((len(slots), *field.shape), field.dtype)
     values[indices >= 0] = observations.gather(indices[indices >= 0])[leaf]
     return values
+
+
+def _as_tianshous(path: str) -> str:
+    return f"obs_next{path.removeprefix('next_obs')}" if path.startswith("next_obs") else path

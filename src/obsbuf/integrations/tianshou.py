@@ -2,15 +2,14 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-import torch
 
 from obsbuf._arguments import flag, whole_number
-from obsbuf._contract.field import DTYPES, Field, replaced, with_remedies
-from obsbuf._contract.nests import leaves_of, map_leaves, map_tree
+from obsbuf._contract.field import Field, replaced, with_remedies
+from obsbuf._contract.nests import leaves_of, map_leaves
 from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import FIXED
 from obsbuf._contract.schema import Schema
@@ -25,21 +24,31 @@ from obsbuf._contract.tree import (
     walk,
 )
 from obsbuf._contract.values import read_array
-from obsbuf._device.tensors import dtype_name, to_host
-from obsbuf._errors import DTypeError, ShapeError, StructureError, brief
+from obsbuf._device.tensors import to_host
+from obsbuf._errors import DTypeError, StructureError, brief
 from obsbuf._memory.limits import require_memory
-from obsbuf._memory.packing import Array, Shape
+from obsbuf._memory.packing import Array
 from obsbuf._pickling import read_state, versioned
 from obsbuf._steps.declarations import FLAG, env_numbers, storable
 from obsbuf._steps.errors import nothing_to_draw
-from obsbuf.integrations._rows import set_by_first
+from obsbuf.integrations._rows import field_like, row_count, set_by_first
 from obsbuf.integrations._tianshou_columns import Column, Observations
 from obsbuf.integrations._widening import wider_dtype
 
 try:
     from tianshou import data
     from tianshou.data import Batch
-    from tianshou.data.batch import create_value
+
+    from obsbuf.integrations._tianshou_batches import (
+        NESTED,
+        Write,
+        as_dicts,
+        cast,
+        has_null,
+        list_writes,
+        map_columns,
+        take,
+    )
 except ImportError as error:
     raise ImportError('This adapter needs Tianshou: pip install "obsbuf[tianshou]"') from error
 
@@ -49,9 +58,6 @@ _STACKED = ("obs", "obs_next", "info", "policy")
 _INFERRED = {"obs": "obs=", "act": "action="}  # unless that argument declares them
 _REWARD = with_remedies(Field((), "float64"), FIXED)
 _ROWS_PER_LOOK = 256  # in `hasnull`
-_Write = tuple[dict[str, Any], str, Any, Any]  # a Batch's keys, one of them, its column, new rows
-_NESTED = object()  # for the rows of a column that is a Batch
-_is_batch = functools.partial(type.__instancecheck__, Batch)  # a protocol's `isinstance` is slow
 
 
 class _Columns(NamedTuple):
@@ -88,7 +94,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         compress: bool = False,
     ) -> None:
         super().__init__(
-            whole_number("total_size", total_size, least=1),
+            row_count("total_size", total_size),
             whole_number("buffer_num", buffer_num, least=1),
             stack_num=whole_number("stack_num", stack_num, least=1),
             ignore_obs_next=flag("ignore_obs_next", ignore_obs_next),
@@ -106,7 +112,9 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
     def add(self, batch: Any, buffer_ids: Any = None) -> tuple[Array, Array, Array, Array]:
         """Returns each row's slot, and its episode's return, length and first slot."""
         count, given = self.buffer_num, self._parts(batch)
-        envs = list(range(count)) if buffer_ids is None else env_numbers(buffer_ids, count)
+        envs = (
+            [*range(count)] if buffer_ids is None else env_numbers(buffer_ids, count, "buffer_ids")
+        )
         children, size = self.buffers.tolist(), self.maxsize // count
         places = [env * size + children[env]._insertion_idx for env in envs]
         slots = np.array(places, np.int64)
@@ -123,7 +131,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         # Nothing is refused from here on.
         for parent, key, column, rows in writes:
             parent[key] = column
-            if rows is not _NESTED:
+            if rows is not NESTED:
                 column[slots] = rows
         returns, lengths, starts, rewards = [], [], [], np.asarray(given["rew"])
         count_step = _count_step if rewards.ndim == 1 else data.ReplayBuffer._update_state_pre_add
@@ -166,17 +174,22 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         leaves = self._observations.read(stacks) if self._observations else []
         batch = Batch()
         for key, column in self._meta.items():
-            batch.__dict__[key] = _take(column, stacks if key in _STACKED else slots, leaves)
+            batch.__dict__[key] = take(column, stacks if key in _STACKED else slots, leaves)
         if not self._save_obs_next:
             after = self._stacks(self._moved(self.next, slots), self.stack_num)
             leaves = self._observations.read(after) if self._observations else []
-            batch.__dict__["obs_next"] = _take(self._meta.obs, after, leaves)
+            batch.__dict__["obs_next"] = take(self._meta.obs, after, leaves)
         elif "obs_next" not in batch.__dict__:
             batch.__dict__["obs_next"] = Batch()
         if not slots.ndim:  # a Batch's constructor turns its own scalars into arrays
             scalars = {key: part for key, part in batch.items() if isinstance(part, np.generic)}
             batch.__dict__.update({key: np.asarray(part) for key, part in scalars.items()})
         return batch
+
+    def __iter__(self) -> Iterator[Any]:
+        """The stored steps, by slot. Without this, a loop would end at the first empty slot."""
+        for offset, length in zip(self._offset.tolist(), self._lengths.tolist(), strict=True):
+            yield from map(self.__getitem__, range(offset, offset + length))
 
     def get(
         self, index: Any, key: str, default_value: Any = None, stack_num: int | None = None
@@ -185,13 +198,13 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             return default_value
         slots = self._stacks(np.asarray(self._indices[index]), stack_num or self.stack_num)
         shared = self._observations if key in ("obs", "obs_next") else None
-        return _take(self._meta[key], slots, shared.read(slots) if shared else [])
+        return take(self._meta[key], slots, shared.read(slots) if shared else [])
 
     def hasnull(self) -> bool:
         """Looks only at rows that it has not passed yet: a trainer asks after each collection."""
         slots = np.flatnonzero(self._unchecked)
         for start in range(0, len(slots), _ROWS_PER_LOOK):
-            if _has_null(self[some := slots[start : start + _ROWS_PER_LOOK]]):
+            if has_null(self[some := slots[start : start + _ROWS_PER_LOOK]]):
                 return True
             self._unchecked[some] = False
         return False
@@ -204,7 +217,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         if index is not None and isinstance(column := self._meta.get(key), np.ndarray):
             with np.errstate(all="ignore"):
                 is_exact = np.array_equal(seq, np.asarray(seq).astype(column.dtype))
-            seq = seq if is_exact else _cast(key, np.asarray(seq), column.dtype)
+            seq = seq if is_exact else cast(key, np.asarray(seq), column.dtype)
         super().set_array_at_key(seq, key, index, default_value)
         self._set_batch_for_children()
 
@@ -225,7 +238,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             )
             return np.array(column) if is_foreign else column
 
-        super().set_batch(_mapped(batch, own))
+        super().set_batch(map_columns(batch, own))
 
     def dropnull(self) -> NoReturn:
         raise NotImplementedError("dropnull would move steps between envs: use `reset`.")
@@ -238,7 +251,9 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         children = np.empty(self.buffer_num, object)
         for env, child in enumerate(self.buffers):
             children[env] = _plain_buffer(child.__dict__ | {"_meta": Batch()})
-        meta = _mapped(self._meta, lambda _, c: np.array(c.leaf) if isinstance(c, Column) else c)
+        meta = map_columns(
+            self._meta, lambda _, c: np.array(c.leaf) if isinstance(c, Column) else c
+        )
         plain = {
             "_declared": [tree and Schema(tree) for tree in self._declared],
             "_plan": self._plan and Schema(self._plan.tree),
@@ -258,7 +273,9 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         if saved := state["_observations"]:
             shared = self._observations = Observations.__new__(Observations)
             shared.__setstate__(saved, has_next)
-            self._meta = _mapped(self._meta, lambda _, c: c if c.ndim else Column(shared, int(c)))
+            self._meta = map_columns(
+                self._meta, lambda _, c: c if c.ndim else Column(shared, int(c))
+            )
         if self._plan:
             self._set_batch_for_children()
 
@@ -266,11 +283,11 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         """Called whenever a column is new."""
         for offset, child in zip(self._offset.tolist(), self.buffers, strict=True):
             part = functools.partial(_part, slice(offset, offset + child.maxsize))
-            child.__class__, child._meta = _EnvBuffer, _mapped(self._meta, part)
+            child.__class__, child._meta = _EnvBuffer, map_columns(self._meta, part)
             self._unchecked[offset : offset + len(child)] = True
 
     def _parts(self, batch: Any) -> dict[str, Any]:
-        parts: dict[str, Any] = {"info": {}, "policy": {}} | _plain(batch)
+        parts: dict[str, Any] = {"info": {}, "policy": {}} | as_dicts(batch)
         parts.pop("done", None)
         for key in parts.keys() - self._input_keys:
             del parts[key]
@@ -287,7 +304,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             words = "an observation", "no such key"
             raise StructureError("obs_next", words[has_next], words[not has_next], fix)
         for key in parts.keys() & {"obs", "obs_next"} if self._save_only_last_obs else ():
-            parts[key] = _plain(batch[key][:, -1])
+            parts[key] = as_dicts(batch[key][:, -1])
         return parts
 
     def _trees(self, step: dict[str, Any]) -> dict[str, Node]:
@@ -311,7 +328,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             return _Columns(plan, None, Batch())
         shared = Observations(Schema(obs), self.maxsize, self.buffer_num, self._compress, has_next)
         leaves = nester(Branch(dict.fromkeys(shared.keys, obs)))(range(len(shared.fields)))
-        return _Columns(plan, shared, _mapped(leaves, lambda _, leaf: Column(shared, leaf)))
+        return _Columns(plan, shared, map_columns(leaves, lambda _, leaf: Column(shared, leaf)))
 
     def _plan_that_fits(self, trees: dict[str, Node]) -> Plan:
         plan = Plan(Branch(trees))
@@ -321,7 +338,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
 
     def _admit(
         self, columns: _Columns, given: dict[str, Any], envs: list[int], places: list[int]
-    ) -> tuple[list[_Write], Array, bool]:
+    ) -> tuple[list[Write], Array, bool]:
         """Check a step and store its shared observations. Returns what is left to write, `done`,
         and whether any column is new.
         """
@@ -331,8 +348,8 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         for key in ("act",) if observations else ("act", "obs", "obs_next"):
             if key not in conformed and key in meta.__dict__:
                 _require_keys(key, meta[key], given.get(key, {}))
-        writes: list[_Write] = []
-        is_new = _list_writes(writes, meta, step, len(envs), self.maxsize, "")
+        writes: list[Write] = []
+        is_new = list_writes(writes, meta, step, len(envs), self.maxsize, "")
         if observations is not None:
             observations.add(step["obs"], step.get("obs_next"), done, envs, places)
         return writes, done, is_new
@@ -343,7 +360,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         trees, shared = dict(old.plan.tree.children), old.observations
         if shared:
             trees["obs"] = shared.tree
-        before, stored = dict(trees), leaves_of(_plain(old.meta))
+        before, stored = dict(trees), leaves_of(as_dicts(old.meta))
         values = leaves_of({key: step.get(key) for key in ("obs", "obs_next", "act")})
         for key, declared in zip(_INFERRED, self._declared, strict=True):
             if key in trees and not declared:
@@ -364,9 +381,9 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             if isinstance(column, Column):
                 return Column(observations, column.leaf)
             is_wider = path in plan.fields and plan.fields[path] != old.plan.fields[path]
-            return _cast(path, column, plan.fields[path].dtype) if is_wider else column
+            return cast(path, column, plan.fields[path].dtype) if is_wider else column
 
-        return _Columns(plan, observations, _mapped(old.meta, moved))
+        return _Columns(plan, observations, map_columns(old.meta, moved))
 
     def _stacks(self, slots: Array, depth: int) -> Array:
         """With a further axis for each step and those before it, unless `depth` is 1."""
@@ -414,10 +431,7 @@ def _inferred(step: dict[str, Any], key: str) -> Node:
     remedies = set_by_first("step", _INFERRED[key])
 
     def expand(part: Any) -> object:
-        if isinstance(part, dict):
-            return part
-        array = read_array(part, "")
-        return with_remedies(Field(tuple(array.shape[1:]), dtype_name(array)), remedies)
+        return part if isinstance(part, dict) else field_like("", part, remedies)
 
     tree = build_tree({key: step.get(key)}, expand)
     assert isinstance(tree, Branch)
@@ -431,7 +445,7 @@ def _holds_objects(value: Any) -> bool:
 
 
 def _require_keys(key: str, columns: Any, value: Any) -> None:
-    map_leaves(lambda *_: None, _plain(columns), value, path=key)
+    map_leaves(lambda *_: None, as_dicts(columns), value, path=key)
 
 
 def _wider_tree(
@@ -455,30 +469,6 @@ def _wider_tree(
         return replaced(field, dtype=dtype)
 
     return map_fields(tree, wider)
-
-
-def _children(_: str, value: Any) -> dict[str, Any] | None:
-    if type(value) is np.ndarray:
-        return None
-    return value.__dict__ if _is_batch(value) else value if isinstance(value, dict) else None
-
-
-def _plain(value: Any) -> Any:
-    """Not by `map_tree`, whose calls for each leaf would add a tenth to `add`."""
-    if _is_batch(value):
-        return {k: _plain(part) if _is_batch(part) else part for k, part in value.__dict__.items()}
-    return value
-
-
-def _mapped(value: Any, change: Callable[[str, Any], Any]) -> Any:
-    return map_tree(change, value, _children, "", _as_batch)
-
-
-def _as_batch(parts: dict[str, Any]) -> Any:
-    """Its constructor would convert a `Column`."""
-    batch = Batch.__new__(Batch)
-    batch.__dict__.update(parts)
-    return batch
 
 
 def _plain_buffer(state: dict[str, Any]) -> Any:
@@ -512,98 +502,3 @@ def _count_step(child: Any, reward: Any, done: bool) -> Any:
     state["_ep_len"] += 1
     total = state["_ep_return"]
     return slot, type(total)(0), 0, state["_ep_start_idx"]
-
-
-def _list_writes(
-    writes: list[_Write], batch: Any, values: dict[str, Any], count: int, size: int, path: str
-) -> bool:
-    """Append what would store `values`, and return whether any column would be new.
-
-    A key may come and go, and a column widens to hold its values.
-    """
-    columns, is_new = batch.__dict__, False
-    is_closed = path.startswith("obs") and columns  # its schema deals with other keys
-    for key in columns if is_closed else columns | values:
-        column = old = columns.get(key)
-        rows = values.get(key)
-        if type(column) is Column:
-            continue
-        if type(rows) is type(column) is np.ndarray and (
-            rows.dtype == column.dtype and rows.shape == (count, *column.shape[1:])
-        ):
-            writes.append((columns, key, column, rows))
-            continue
-        if column is None or (_is_batch(column) and not column.__dict__):
-            if column is not None and (rows is None or (type(rows) is dict and not rows)):
-                continue
-            column = Batch() if isinstance(rows, dict) else _column(rows, size)
-        if _is_batch(column):
-            if not isinstance(rows, dict | None):
-                fix = "Give a key the same kind of value in every step."
-                raise StructureError(join(path, key), "a dict", brief(rows), fix)
-            is_new |= _list_writes(writes, column, rows or {}, count, size, join(path, key))
-            rows = _NESTED
-        elif rows is None or (isinstance(rows, dict) and not rows):
-            rows = None if column.dtype == object else 0
-        else:
-            column, rows = _fitted(column, rows, count, join(path, key))
-        is_new |= column is not old
-        writes.append((columns, key, column, rows))
-    return is_new
-
-
-def _column(value: Any, size: int) -> Any:
-    if isinstance(value, np.ndarray) and value.ndim and value.dtype != object:
-        return np.zeros((size, *value.shape[1:]), value.dtype)  # takes memory only as it fills
-    return create_value(value, size, stack=np.ndim(value) == 0)
-
-
-def _fitted(column: Any, value: Any, count: int, path: str) -> tuple[Any, Any]:
-    expected, found = (count, *column.shape[1:]), getattr(value, "shape", type(value).__name__)
-    if found != expected:
-        fix = "Give a key a row for each env, of the same shape in every step."
-        raise ShapeError(path, expected, found, fix)
-    if isinstance(column, torch.Tensor):
-        value = torch.as_tensor(value, device=column.device).detach()
-        wide = torch.promote_types(column.dtype, value.dtype)
-        dtypes = {column.dtype, value.dtype} - {torch.bool}
-        if len({dtype.is_floating_point for dtype in dtypes}) > 1:
-            wide = torch.float64  # torch would squeeze the integers into the float, however narrow
-        return column.to(wide), value.to(wide)
-    value = to_host(value) if isinstance(value, torch.Tensor) else value
-    dtype = np.result_type(column.dtype, value.dtype)
-    may_round = dtype.kind == "f" and value.dtype.name in ("int64", "uint64")
-    return _cast(path, column, dtype), _cast(path, value, dtype) if may_round else value
-
-
-def _cast(path: str, array: Any, dtype: Any) -> Any:
-    """By the rules of a field, if both types are numbers."""
-    if array.dtype == dtype or not {array.dtype.name, dtype.name} <= {*DTYPES}:
-        return array.astype(dtype, copy=False)
-    return _plan_of(path, array.shape, dtype).conform((array,), ())[0]
-
-
-@functools.lru_cache(32)
-def _plan_of(path: str, shape: Shape, dtype: Any) -> Plan:
-    return Plan(Branch({path: with_remedies(Field(shape, dtype), FIXED)}, is_tuple=True))
-
-
-def _take(column: Any, slots: Array, leaves: list[Array]) -> Any:
-    """`leaves` are the observations at `slots`."""
-
-    def rows(_: str, leaf: Any) -> Any:
-        if isinstance(leaf, Column):
-            return leaves[leaf.leaf]
-        return leaf.take(slots, 0) if isinstance(leaf, np.ndarray) else leaf[slots].clone()
-
-    return _mapped(column, rows)
-
-
-def _has_null(value: Any) -> bool:
-    if _is_batch(value):
-        return any(map(_has_null, value.values()))
-    if value.dtype == object:
-        return bool(Batch(value=value).hasnull())
-    return (isinstance(value, torch.Tensor) or value.dtype.kind in "fc") and bool(
-        (value != value).any()
-    )
