@@ -3,6 +3,7 @@ import contextlib
 import copy
 import functools
 import io
+import itertools
 import multiprocessing
 import pickle
 import sys
@@ -275,6 +276,70 @@ def test_the_whole_buffer_can_be_computed_onto_and_no_assignment_is_lost(count):
     assert buffer[torch.arange(count)]["t"].tolist() == list(range(0, 2 * count, 2))
 
 
+@pytest.mark.parametrize(("envs", "count"), [((), 4), ((), 6), ((2,), 3)])
+def test_a_write_that_replaces_every_stored_row_may_add_keys(envs, count):
+    def run(kind):
+        buffer = data.TensorDictReplayBuffer(storage=kind(6, ndim=1 + len(envs)))
+        buffer.extend(steps(0, count, envs))
+        everything = buffer[:].clone()
+        everything["target"] = everything["agents", "gain"] = everything["agents", "pose"] / 2
+        buffer.write_all(everything)
+        yield buffer[:].clone()
+        buffer.empty()
+        buffer.extend(everything.set("late", everything["t"] * 2))
+        yield buffer[:], buffer[torch.tensor([1, 0])]
+
+    assert_same(list(run(Storage)), list(run(data.LazyTensorStorage)))
+
+
+def test_a_write_that_adds_a_key_may_not_drop_or_spoil_another():
+    buffer = filled()
+    everything = buffer[:].set("target", torch.ones(8))
+    for rows in (everything.exclude("t"), everything.copy().set("t", torch.ones(8, 2))):
+        with pytest.raises(obsbuf.ContractError):
+            buffer.write_all(rows)
+    assert_same(buffer[:], filled()[:])
+
+
+def _unlike_agents(t):
+    """They differ in a shape and in a key."""
+    one = TensorDict({"pose": t[..., None] + torch.ones(2)}, t.shape)
+    other = TensorDict({"pose": t[..., None] + torch.ones(3), "grip": t * 2}, t.shape)
+    return lazy_stack([one, other], t.ndim)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_lazy_stack_of_unlike_agents_keeps_every_key(is_nested):
+    def make(t):
+        agents = _unlike_agents(torch.tensor(t))
+        return TensorDict({"agents": agents}, agents.shape[:-1]) if is_nested else agents
+
+    buffer = data.ReplayBuffer(storage=Storage(6))
+    buffer.extend(make([0, 1]))
+    buffer.add(make(2))
+    buffer.extend(lazy_stack([make(3), make(4.25)]))
+    buffer = copy.deepcopy(buffer)
+    for found in (buffer[:], buffer[torch.arange(5)]):
+        agents = (found["agents"] if is_nested else found).unbind(1)
+        expected = _unlike_agents(torch.tensor([0, 1, 2, 3, 4.25])).to("cpu").unbind(1)
+        assert_same(agents, expected)
+
+
+@pytest.mark.parametrize("join", [list, lazy_stack])
+def test_rows_with_other_keys_are_refused_and_none_is_dropped(join):
+    buffer, rows = data.ReplayBuffer(storage=Storage(4)), list(steps(0, 2))
+    with pytest.raises(obsbuf.StructureError, match="rows with the same keys"):
+        buffer.extend(join([rows[0], rows[1].set("extra", torch.tensor(1))]))
+
+
+def test_bfloat16_is_refused_with_a_fix_and_a_size_may_be_a_whole_float():
+    buffer, rows = data.ReplayBuffer(storage=Storage(1e1)), torch.ones(2, dtype=torch.bfloat16)
+    with pytest.raises(obsbuf.DTypeError, match=r"Pass value\.float\(\)"):
+        buffer.extend(rows)
+    buffer.extend(rows.float())
+    assert (buffer[:].tolist(), buffer.storage.max_size) == ([1, 1], 10)
+
+
 @pytest.mark.usefixtures("_trees")
 def test_torchrls_own_keys_may_come_and_go():
     buffer = data.TensorDictPrioritizedReplayBuffer(alpha=1, beta=0.4, storage=Storage(4))
@@ -436,6 +501,46 @@ def test_checkpoints_go_on_where_they_were(through, saver, in_use, tmp_path):
     loaded.extend(steps(8, 6))
     assert loaded[torch.arange(12)]["t"].tolist() == [12, 13, *range(2, 12)]
     assert loaded.sample(2)["agents"].batch_size == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("make", "through"),
+    [
+        *itertools.product(
+            [KINDS["tensor"], KINDS["tensorclass"], lambda t: TensorDict({"t": t}, t.shape)],
+            [_through_state_dict, _through_files],
+        ),
+        (lambda t: {"a": (t, t * 2)}, _through_files),  # TorchRL has no state for a pytree
+    ],
+)
+def test_a_checkpoint_is_checked_and_widens_as_a_write_does(make, through, tmp_path):
+    def holding(values, size=4):
+        buffer = data.ReplayBuffer(storage=Storage(size))
+        buffer.extend(make(torch.tensor(values)))
+        return buffer
+
+    saved = holding([0.75, 2])
+    assert_same(through(saved, tmp_path / "a", holding([1]))[:], saved[:])
+    with pytest.raises(obsbuf.ShapeError, match="max_size: expected 4, found 8"):
+        through(saved, tmp_path / "b", holding([1], size=8))
+
+
+@pytest.mark.parametrize("through", [_through_state_dict, _through_files])
+def test_a_checkpoint_keeps_text(through, tmp_path):
+    saved, loaded = (data.ReplayBuffer(storage=Storage(4)) for _ in range(2))
+    for text in ("lift", "push"):
+        saved.add(TensorDict({"t": 1, "task": text}))
+    through(saved, tmp_path, loaded).add(TensorDict({"t": 1, "task": "pull"}))
+    assert list(loaded["task"]) == ["lift", "push", "pull"]
+
+
+@pytest.mark.parametrize("through", [_through_state_dict, _through_files])
+def test_junk_in_a_checkpoints_empty_rows_is_not_read(through, tmp_path):
+    saved = data.ReplayBuffer(storage=data.LazyTensorStorage(4))
+    saved.extend(TensorDict({"t": [1.0, 2.0]}, [2]))
+    saved.storage._storage["t"][2:] = torch.nan
+    into = data.ReplayBuffer(storage=Storage(4, schema={"t": Field((), "int64")}))
+    assert through(saved, tmp_path, into)["t"].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda b: pickle.loads(pickle.dumps(b))])

@@ -2,18 +2,17 @@
 
 import copy
 import inspect
+import math
 import os
 import sys
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten, tree_map
 
 from obsbuf._arguments import flag, whole_number
 from obsbuf._arraydict.arraydict import ArrayDict, assemble
-from obsbuf._contract.field import Field, with_remedies
+from obsbuf._contract.field import DTYPES, Field, with_remedies
 from obsbuf._contract.nests import leaves_of, map_tree
 from obsbuf._contract.schema import Schema, as_schema
 from obsbuf._contract.tree import Branch, Node, build_tree, fields_of, join, offering
@@ -22,12 +21,12 @@ from obsbuf._core import native
 from obsbuf._device.names import device_of
 from obsbuf._device.outgoing import allocator
 from obsbuf._device.tensors import dtype_name, to_host
-from obsbuf._errors import DeviceError, DTypeError, StructureError, brief
+from obsbuf._errors import DeviceError, DTypeError, ShapeError, StructureError, brief
 from obsbuf._memory.limits import available_cores
-from obsbuf._memory.packing import Array, Shape
+from obsbuf._memory.packing import Array
 from obsbuf._pickling import read_state, versioned
 from obsbuf._steps.declarations import storable
-from obsbuf.integrations._rows import set_by_first
+from obsbuf.integrations._rows import row_count, set_by_first
 from obsbuf.integrations._widening import widened
 
 try:
@@ -37,7 +36,6 @@ try:
         TensorDict,
         TensorDictBase,
         is_tensor_collection,
-        is_tensorclass,
     )
     from tensordict.utils import is_non_tensor
     from torchrl.data import (
@@ -46,6 +44,18 @@ try:
         RoundRobinWriter,
         TensorDictMaxValueWriter,
         TensorDictReplayBuffer,
+        TensorStorageCheckpointer,
+    )
+
+    from obsbuf.integrations._torchrl_items import (
+        builder,
+        first_row,
+        holding,
+        leading_part,
+        map_outermost,
+        plain,
+        read_dump,
+        stacked,
     )
 except ImportError as error:
     raise ImportError('This adapter needs TorchRL: pip install "obsbuf[torchrl]"') from error
@@ -80,7 +90,7 @@ def to_tensordict(block: ArrayDict) -> TensorDict:
 
 def from_tensordict(data: TensorDictBase, schema: Any = None) -> ArrayDict:
     """An `ArrayDict` of the same tensors. They must fit `schema` as they are, if one is given."""
-    value, batch = _plain(_dense(data)), tuple(data.batch_size)
+    value, batch = plain(_dense(data)), tuple(data.batch_size)
     if schema is None:
         schema = Schema(_inferred(value, len(batch), None, on_device=True))
     schema = as_schema(schema).stored
@@ -119,7 +129,7 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
         self.device, self._follows_data = device, device == "auto"
         self._declared = None if schema is None else _declared(schema)
         super().__init__(
-            whole_number("max_size", max_size, least=1),
+            row_count("max_size", max_size),
             ndim=whole_number("ndim", ndim, least=1),
             compilable=flag("compilable", compilable),
             consolidated=flag("consolidated", consolidated),
@@ -143,10 +153,10 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
         was_empty, size = not self.initialized, self.max_size
         index, objects = _host_index(cursor), list[tuple[str, ...]]()
         try:
-            data = _stacked(data) if isinstance(data, list) else data
-            value = _plain(data, objects)
+            data = stacked(data, isinstance(index, int))
+            value = plain(data, objects)
             if was_empty:
-                self._init(data if isinstance(index, int) else _first(data))
+                self._init(data if isinstance(index, int) else first_row(data))
             elif self._process != os.getpid() and not self._fork_safe():
                 raise RuntimeError(_FORKED)
             if objects and getattr(self._declared, "ignores_unknown", False):
@@ -157,8 +167,8 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
                 self._match_own_keys(index, value)
             try:
                 self._write(index, value)
-            except DTypeError:
-                if not self._write_widened(index, value):
+            except (DTypeError, StructureError):
+                if not self._write_enlarged(index, data, value):
                     raise
             if objects:
                 self._storage[cursor] = data.select(*objects)
@@ -181,21 +191,33 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
         if (rows := self._rows(parts)) is None:
             found = super().get(index)
             if not any(part is ... or isinstance(part, slice) for part in parts):
-                return _mapped(found, lambda part: part.clone())
+                return map_outermost(found, lambda part: part.clone())
             _refuse_assignment_by_key()
             # The stored containers are locked, and a key that the caller sets is not to be stored.
-            return _mapped(found, lambda part: part if torch.is_tensor(part) else part.copy())
+            return map_outermost(found, lambda part: part if torch.is_tensor(part) else part.copy())
         fetch = self._transfer(rows.shape).fetch
         tensors = fetch(native.take_rows, self._columns(), rows.ravel(), self._threads)
         return self._build(iter(tensors), rows.shape)
 
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().state_dict()
+        if self.initialized and self._objects:  # which a TensorDict's own state leaves out
+            state["_objects"] = {keys: self._storage.get(keys).copy() for keys in self._objects}
+        return state
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict["initialized"]:
-            if not torch.is_tensor(saved := state_dict["_storage"]):
-                saved = TensorDict().load_state_dict(copy.copy(saved), strict=False)
-            self.set(slice(None), saved, set_cursor=False)
-        self._len = state_dict["_len"]
-        self._bump_mutation_revision()
+        saved = state_dict["_storage"]
+        if state_dict["initialized"] and not torch.is_tensor(saved):
+            saved = TensorDict().load_state_dict(copy.copy(saved), strict=False)
+            for keys, entry in state_dict.get("_objects", {}).items():
+                saved.set(keys, entry)
+        self._restore(saved, state_dict["_len"])
+
+    def loads(self, path: Any) -> None:
+        if isinstance(self.checkpointer, TensorStorageCheckpointer):
+            self._restore(*read_dump(self.checkpointer, path, self._storage))
+        else:
+            super().loads(path)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
@@ -208,21 +230,33 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
         if self.initialized:
             self._adopt()
 
+    def _restore(self, saved: Any, length: int) -> None:
+        """Write a checkpoint's filled rows, which TorchRL would cast. The others may hold junk."""
+        if length:
+            size, *inner = leading_part(saved).shape[: self.ndim]
+            if size != -(-self.max_size // (width := math.prod(inner))):
+                fix = "Make the storage with the size that it was saved with."
+                raise ShapeError("max_size", size * width, self.max_size, fix)
+            count = -(-length // width)
+            rows = map_outermost(saved, lambda part: part[:count])
+            self.set(np.arange(count), rows, set_cursor=False)
+        else:
+            self._bump_mutation_revision()
+        self._len = length
+
     def _init(self, data: Any) -> None:
         """Allocate for items like `data`, which lacks the first axis."""
-        value = _plain(data, [])
-        leaves = list(leaves_of(value).values())
-        for leaf in leaves if self._follows_data else ():
+        value = plain(data, [])
+        for leaf in leaves_of(value).values() if self._follows_data else ():
             self.device = leaf.device
-        like = data if is_tensor_collection(data) else leaves[0]
-        inner = like.shape[: self.ndim - 1]
+        inner = leading_part(data).shape[: self.ndim - 1]
         shape = (-(-self.max_size // inner.numel()), *inner)
         schema = Schema(_inferred(value, len(inner), self._declared))
         with torch.inference_mode(False):  # or TorchRL could not update rows in place later
             tensors = map(torch.as_tensor, ArrayDict.zeros(schema, shape)._leaves)
-            storage = _holding(data, schema._tree, tensors, shape[0])
+            storage = holding(data, schema._tree, tensors, shape[0])
             if self.shared_init:  # TorchRL maps files, which every process then finds
-                super()._init(_first(storage))
+                super()._init(first_row(storage))
             else:
                 self._storage = storage.consolidate() if self._consolidates(storage) else storage
         self.initialized, self.max_size = True, shape[0] * inner.numel()
@@ -243,16 +277,16 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
     def _adopt(self) -> None:
         """Derive everything else from `_storage`."""
         self._objects: list[tuple[str, ...]] = []
-        value = _plain(self._storage, self._objects)
+        value = plain(self._storage, self._objects)
         self._schema = Schema(_inferred(value, self.ndim, self._declared))
         plan = self._schema._plan
         # Locked, so that no tensor is replaced behind `_tensors`.
-        _mapped(self._storage, lambda part: torch.is_tensor(part) or part.lock_())
+        map_outermost(self._storage, lambda part: torch.is_tensor(part) or part.lock_())
         self._tensors = _leaves(self._schema, value)
         self._arrays: list[Array] = []
         self._addresses: list[int] = []
         self._transfer = allocator(plan.specs_by_path, "cpu", largest_kept=_LARGEST_KEPT)
-        self._build = _builder(plan.tree, self._storage, self.ndim)
+        self._build = builder(plan.tree, self._storage, self.ndim)
         self._threads, self._process = available_cores(), os.getpid()
 
     def _columns(self) -> list[Array]:
@@ -283,23 +317,31 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
         else:
             assemble(self._schema, tuple(shape), columns)[index] = value
 
-    def _write_widened(self, index: Any, value: Any) -> bool:
-        """Write into wider columns, if any can widen. Another process would go on with the old."""
+    def _write_enlarged(self, index: Any, data: Any, value: Any) -> bool:
+        """Write with wider or more columns, if any would help and no stored row would lack one."""
         if any(each.is_shared() or isinstance(each, MemoryMappedTensor) for each in self._tensors):
-            return False
-        values, fields, columns = leaves_of(value), self._schema._plan.fields, self._columns()
-        wider = [
-            widened(path, column, values[path], self.ndim)
+            return False  # another process would go on with the old ones
+        values, fields = leaves_of(value), self._schema._plan.fields
+        old = dict(zip(fields, self._columns(), strict=True))
+        columns = old | {
+            path: widened(path, old[path], values[path], self.ndim)
+            for path, field in fields.items()
             if path in values and field._remedies == _FIRST
-            else column
-            for (path, field), column in zip(fields.items(), columns, strict=True)
-        ]
-        if all(new is old for new, old in zip(wider, columns, strict=True)):
+        }
+        tree, like, size = self._schema._tree, self._storage, None
+        if values.keys() > old.keys() and self._replaces_all(index):
+            is_item, shape = isinstance(index, int), tuple(self._total_shape)
+            tree = _inferred(value, self.ndim - is_item, self._declared)
+            like, size = data if is_item else first_row(data), shape[0]
+            if new := {path: field for path, field in fields_of(tree).items() if path not in old}:
+                columns.update(zip(new, ArrayDict.zeros(new, shape)._leaves, strict=True))
+        if all(column is old.get(path) for path, column in columns.items()):
             return False
         before = self._storage
         try:
             with torch.inference_mode(False):
-                storage = _holding(before, self._schema._tree, map(torch.from_numpy, wider))
+                tensors = (torch.as_tensor(columns[path]) for path in fields_of(tree))
+                storage = holding(like, tree, tensors, size)
                 self._storage = storage.consolidate() if self._consolidates(storage) else storage
             self._adopt()
             self._write(index, value)
@@ -308,6 +350,12 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
             self._adopt()
             raise
         return True
+
+    def _replaces_all(self, index: Any) -> bool:
+        is_kept = np.zeros(self._total_shape, bool)
+        is_kept[: self._len_along_dim0] = True
+        is_kept[index] = False
+        return not is_kept.any()
 
     def _rows(self, parts: tuple[Any, ...]) -> Array | None:
         """Flat rows, if `parts` are a sampler's: an array of filled places for each axis."""
@@ -358,71 +406,12 @@ def _refuse_assignment_by_key() -> None:
         if frame.f_code is _ASSIGNMENT:
             key = frame.f_locals["index"]
             if isinstance(key, str) or (isinstance(key, tuple) and isinstance(key[0], str)):
-                raise TypeError(f"A column cannot be replaced: use buffer.set_({key!r}, value).")
+                raise TypeError(
+                    f"A column cannot be assigned. Use buffer.set_({key!r}, value) to change one; "
+                    "to add one, set it on buffer[:] and pass that to buffer.write_all."
+                )
         if not (frame := frame.f_back):
             return
-
-
-def _parts(data: Any) -> dict[Any, Any] | None:
-    """What a container holds, by key or by position. None for anything else."""
-    if isinstance(data, TensorDictBase) or type(data) is dict:
-        return dict(data.items())
-    if is_tensorclass(data):
-        return {key: part for key, part in data._tensordict.items() if part is not None}
-    parts, layout = _one_level(data)
-    if layout.is_leaf():
-        return None
-    return dict(
-        zip(data if isinstance(data, dict) else map(str, range(len(parts))), parts, strict=True)
-    )
-
-
-def _one_level(data: Any) -> tuple[list[Any], Any]:
-    return tree_flatten(data, is_leaf=lambda part: part is not data)
-
-
-def _mapped(data: Any, change: Callable[[Any], Any]) -> Any:
-    """Change each tensor and each outermost TensorDict of a pytree."""
-    return (
-        change(data)
-        if is_tensor_collection(data)
-        else tree_map(change, data, is_leaf=is_tensor_collection)
-    )
-
-
-def _first(data: Any) -> Any:
-    return _mapped(data, lambda part: part[0])
-
-
-def _stacked(items: list[Any]) -> Any:
-    try:
-        return tree_map(lambda *parts: torch.stack(parts), *items, is_leaf=is_tensor_collection)
-    except (RuntimeError, TypeError, ValueError) as error:
-        fix = "A list holds one item for each row. Pass a batch of several parts as a tuple."
-        raise StructureError("", "a list of like items", f"others ({error})", fix) from None
-
-
-def _plain(data: Any, objects: list[Any] | None = None, keys: tuple[Any, ...] = ()) -> Any:
-    """The tensors, in dicts. The keys of a TensorDict's other entries are appended to `objects`.
-
-    Not by `map_tree`, whose calls for each leaf would add a tenth to a write.
-    """
-    if isinstance(data, torch.Tensor):
-        return data
-    is_collection = type(data) is TensorDict or is_tensor_collection(data)
-    parts = data if type(data) is TensorDict else None if is_non_tensor(data) else _parts(data)
-    if parts is None:
-        expected, fix = "a tensor, or a TensorDict or pytree of them", "Convert or exclude it."
-        raise StructureError("/".join(map(str, keys)), expected, f"a {type(data).__name__}", fix)
-    objects, value = objects if is_collection else None, {}
-    for key, part in parts.items():
-        if isinstance(part, torch.Tensor):
-            value[key] = part
-        elif objects is not None and type(part) is not TensorDict and is_non_tensor(part):
-            objects.append((*keys, key))
-        else:
-            value[key] = _plain(part, objects, (*keys, key))
-    return value
 
 
 def _dense(data: Any, path: str = "") -> Any:
@@ -451,8 +440,11 @@ def _inferred(value: Any, lead: int, declared: Node | None, *, on_device: bool =
         if isinstance(node, Field) or (node and not isinstance(part, dict)):
             return node
         if not isinstance(part, dict):
-            device = device_of(read_array(part, "")) if on_device else None
-            field = Field(tuple(part.shape[lead:]), dtype_name(part), device=device)
+            array = read_array(part, "")
+            if (dtype := dtype_name(array)) not in DTYPES:
+                raise DTypeError("", "a dtype of NumPy's", dtype, "Pass value.float().")
+            device = device_of(array) if on_device else None
+            field = Field(tuple(array.shape[lead:]), dtype, device=device)
             return field if on_device else with_remedies(field, _FIRST)
         known = node.children if node else {}
         if node and part is value and isinstance(after := part.get("next"), dict):
@@ -471,66 +463,6 @@ def _inferred(value: Any, lead: int, declared: Node | None, *, on_device: bool =
 
 def _leaves(schema: Schema, value: Any) -> list[Any]:
     return list(map(leaves_of(value).__getitem__, schema.fields))
-
-
-def _holding(like: Any, node: Node, tensors: Iterator[Any], size: int | None = None) -> Any:
-    """The containers of `like` around `tensors`. With a `size`, `like` is one item of so many."""
-    if isinstance(node, Field):
-        return next(tensors)
-    given = _parts(like) if like is not None and not torch.is_tensor(like) else None
-    parts = {
-        node.key(name): _holding((given or {}).get(node.key(name)), child, tensors, size)
-        for name, child in node.children.items()
-    }
-    if given is None:  # only the schema has it, so this write will be refused
-        return parts
-    if not is_tensor_collection(like):
-        return _container(like)(parts)
-    lead = () if size is None else (size,)
-    for key, part in given.items():
-        if is_non_tensor(part) and not node.ignores_unknown:
-            parts[key] = (
-                part.copy() if size is None else torch.empty_like(part.expand(size, *part.shape))
-            )
-    names = [*[None] * len(lead), *like.names] if any(like.names) else None
-    storage = TensorDict(parts, (*lead, *like.batch_size), device="cpu", names=names)
-    return _container(like)(storage)
-
-
-def _container(like: Any) -> Callable[[Any], Any]:
-    """What makes a container of the kind of `like` from its parts: a TensorDict or a dict."""
-    if is_tensorclass(like):
-        absent = dict(like._non_tensordict)
-        return lambda parts: type(like)._from_tensordict(parts, dict(absent))
-    if isinstance(like, TensorDictBase) or type(like) is dict:
-        return lambda parts: parts
-    layout, keys = _one_level(like)[1], list(_parts(like) or ())
-    return lambda parts: layout.unflatten([parts[key] for key in keys])
-
-
-def _builder(node: Node, part: Any, ndim: int) -> Callable[[Iterator[Any], Shape], Any]:
-    """A function that nests gathered tensors like `part`, without checking their shapes again."""
-    if isinstance(node, Field):
-        return lambda tensors, shape: next(tensors)
-    parts: Any = _parts(part)
-    keys, wrap = map(node.key, node.children), _container(part)
-    children = [
-        (key, _builder(child, parts[key], ndim))
-        for key, child in zip(keys, node.children.values(), strict=True)
-    ]
-    if not is_tensor_collection(part):
-        return lambda tensors, shape: wrap({key: build(tensors, shape) for key, build in children})
-    inner, names, device = part.batch_size[ndim:], part.names[ndim:], part.device
-
-    def build_all(tensors: Iterator[Any], shape: Shape) -> Any:
-        return TensorDict._new_unsafe(
-            {key: build(tensors, shape) for key, build in children},
-            torch.Size((*shape, *inner)),
-            device,
-            [*[None] * len(shape), *names] if any(names) else None,
-        )
-
-    return (lambda *given: wrap(build_all(*given))) if is_tensorclass(part) else build_all
 
 
 def _as_run(index: Any, size: int) -> slice | None:
