@@ -25,7 +25,7 @@ MOSTLY_OTHER_CODE = (
 KERNEL_TESTS = ("tests/test_kernels.py", "tests/test_stacks.py", "tests/stress/test_native.py")
 OLDER_PEERS = {  # versions, the name of their adapter, and its tests on GPUs
     "rsl-rl-lib": (("5.0.1", "5.4.1", "5.5.1"), "rsl_rl", "test_robots.py"),
-    "stable-baselines3": (("2.7.0", "2.8.0"), "sb3", "test_sb3.py"),
+    "stable-baselines3 sb3-contrib": (("2.7.0", "2.8.0"), "sb3", "test_sb3.py"),
 }
 CAN_SANITIZE = sys.platform == "linux" and shutil.which("gcc")
 WARNINGS = "-Wall -Wextra -Wno-unused-parameter -Werror" if sys.platform == "linux" else None
@@ -197,10 +197,10 @@ def adapters(session):
     install(session, "test", "peers")
     uv = "uv", "pip", "install", "--quiet"
     session.run_install(*uv, *PINNED, "matplotlib", "pandas")  # SB3 imports them before 2.9
-    for package, (versions, name, on_gpus) in OLDER_PEERS.items():
+    for packages, (versions, name, on_gpus) in OLDER_PEERS.items():
         files = sorted(map(str, Path("tests/integrations").glob(f"test_{name}*.py")))
         for version in versions:
-            session.run(*uv, "--no-deps", f"{package}=={version}")
+            session.run(*uv, "--no-deps", *(f"{each}=={version}" for each in packages.split()))
             pytest(session, *files, *session.posargs)
             session.run("pytest", f"tests/gpu/{on_gpus}", "--simulate")
 

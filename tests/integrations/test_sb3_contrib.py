@@ -21,6 +21,8 @@ from tests.integrations.test_sb3 import (  # noqa: E402
     Noise,
     _seeded_and_on_one_thread,  # noqa: F401
     assert_same,
+    in_float32,
+    noise,
     small,
     weights,
 )
@@ -58,7 +60,7 @@ def test_maskable_ppo_reaches_the_same_weights(obs, action, use_masking, tmp_pat
         assert isinstance(buffer, ours.RolloutBuffer) == bool(kind)
         assert buffer.action_masks.all() != use_masking
         results.append((weights(model), list(buffer.get(5))))
-    assert_same(*results)
+    assert_same(*(in_float32(results) if contrib.__version__ == "2.7.0" else results))
 
 
 def test_masks_that_do_not_fit_are_refused_and_change_nothing():
@@ -72,3 +74,18 @@ def test_masks_that_do_not_fit_are_refused_and_change_nothing():
     assert next(buffer.get()).action_masks.tolist() == [[1, 0, 0, 1]] * 2
     with pytest.raises(StructureError, match="Box"):
         ours.RolloutBuffer(1, VECTOR, VECTOR, n_envs=2).add(*step, action_masks=None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["QRDQN", "TQC", "CrossQ", "TRPO"])
+def test_its_other_algorithms_train(name):
+    if name == "TRPO":
+        options = {"rollout_buffer_class": ours.RolloutBuffer, "n_steps": 8, "batch_size": 8}
+    else:
+        options = {"replay_buffer_class": ours.ReplayBuffer, "learning_starts": 12}
+    envs = noise(VECTOR, CHOICE if name == "QRDQN" else VECTOR)
+    model = small(getattr(contrib, name), "MlpPolicy", envs, **options)
+    before = copy.deepcopy(weights(model))
+    after = weights(model.learn(24))
+    assert all(after[key].isfinite().all() for key in before)
+    assert not all(torch.equal(after[key], before[key]) for key in before)
