@@ -50,6 +50,7 @@ nav:
           - recorder.md
       - Scale up: [devices.md, processes.md, signals.md, ray.md]
   - Frameworks:
+      - gymnasium.md
       - sb3.md
       - cleanrl.md
       - torchrl.md

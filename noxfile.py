@@ -206,6 +206,13 @@ def adapters(session):
 
 
 @nox.session(default=False)
+def stock_envs(session):
+    """Every stock env of Gymnasium, MiniGrid, Gymnasium-Robotics and dm_control, in `VectorEnv`."""
+    install(session, "test", "stock-envs")
+    pytest(session, "tests/test_vector_stock_envs.py", "--full", "-rP", *session.posargs)
+
+
+@nox.session(default=False)
 def gpu(session):
     """`python -m benchmarks.on_gpu`, with the peers and all that the tests can use."""
     if "--simulate" not in session.posargs and not shutil.which("nvidia-smi"):

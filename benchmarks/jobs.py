@@ -19,7 +19,14 @@ from benchmarks.results import ROOT, CannotRun, to_json
 # A job is a function that yields rows, as "module.function".
 SECTIONS = {
     "The whole path": ["whole_path.whole_path"],
-    "Envs": ["vector.transpose", "vector.cameras", "vector.cartpole", "vector.pong"],
+    "Envs": [
+        "vector.transpose",
+        "vector.cameras",
+        "vector.cartpole",
+        "vector.no_workers",
+        "vector.first_ready",
+        "vector.pong",
+    ],
     "Buffers": [
         "replay.state",
         "replay.rgbd",
@@ -52,6 +59,7 @@ SECTIONS = {
     ],
     "Checked calls": ["checked.checked"],
     "Adapters": [
+        "vector.gymnasium_adapter",
         "sb3_adapter.sb3_sample",
         "sb3_adapter.sb3_memory",
         "sb3_adapter.sb3_vec_env",

@@ -118,6 +118,24 @@ def cartpole():
     yield race_envs(label, makers, actions, _ASYNC_GOALS[1:], headline="vector env, CartPole")
 
 
+def gymnasium_adapter():
+    """Each env has a process, on both sides."""
+    from obsbuf.integrations.gymnasium import AsyncVectorEnv as Adapter
+
+    cases = {
+        "12 CartPole envs": (functools.partial(gymnasium.make, "CartPole-v1"), np.zeros(12, int)),
+        f"{RGBD.envs} `rgbd` cameras": (CameraEnv, np.zeros((RGBD.envs, *ACTION.shape), "float32")),
+    }
+    for name, (make, actions) in cases.items():
+        factories = [make] * len(actions)
+        makers = {
+            "obsbuf": functools.partial(Adapter, factories),
+            "AsyncVectorEnv": functools.partial(AsyncVectorEnv, factories),
+            "AsyncVectorEnv, no copy": functools.partial(AsyncVectorEnv, factories, copy=False),
+        }
+        yield race_envs(f"Gymnasium's adapter, {name}", makers, actions, [faster(1)])
+
+
 def no_workers():
     """PufferLib resets in place of the next step, and SB3 within the last, which is more work."""
     from stable_baselines3.common.vec_env import DummyVecEnv

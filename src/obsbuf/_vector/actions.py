@@ -15,15 +15,7 @@ from obsbuf._contract.tree import Branch, map_fields
 from obsbuf._errors import StructureError, brief, printable, warn
 from obsbuf._memory.packing import Array
 from obsbuf._steps.declarations import storable
-from obsbuf._vector.spaces import leaves_of, unnamed
-
-_ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
-
-
-def actions_for(own: Sequence[Any]) -> "ArrayActions | ObjectActions":
-    """`own` has each env's action space."""
-    is_arrays = all(isinstance(leaf[0], _ARRAY_SPACES) for leaf in leaves_of(own))
-    return ArrayActions(own) if is_arrays else ObjectActions(own)
+from obsbuf._vector.spaces import ARRAY_SPACES, leaves_of, unnamed
 
 
 class ArrayActions:
@@ -82,7 +74,7 @@ class ObjectActions:
     def put(self, actions: Any, envs: range, targets: list[memoryview]) -> tuple[Any, ...]:
         each = self._per_env(actions, len(envs))
         for env, action in zip(envs, each, strict=True):
-            if not self._has_warned and action not in self._own[env]:
+            if not self._has_warned and _is_outside(action, self._own[env]):
                 self._has_warned = True
                 _warn_outside(env, "action", brief(action), brief(self._own[env]))
         return (each,)
@@ -100,9 +92,24 @@ class ObjectActions:
         return each
 
 
+def actions_for(
+    own: Sequence[Any], for_arrays: type[ArrayActions] = ArrayActions
+) -> ArrayActions | ObjectActions:
+    """`own` has each env's action space."""
+    is_arrays = all(isinstance(leaf[0], ARRAY_SPACES) for leaf in leaves_of(own))
+    return for_arrays(own) if is_arrays else ObjectActions(own)
+
+
 def _action_field(field: Field) -> Field:
     """A policy computes in float32 or wider, whatever the space says."""
     return replaced(unnamed(field), lossy=field.dtype == np.float16)
+
+
+def _is_outside(action: Any, space: Any) -> bool:
+    try:
+        return action not in space
+    except Exception:  # a custom space need not be able to tell
+        return False
 
 
 def _ends(space: Any) -> tuple[Array, Array]:

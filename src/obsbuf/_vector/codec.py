@@ -45,9 +45,12 @@ class PickleCodec:
 
     It would rebuild a script's own class as a second one, so that an Enum member stopped being
     equal to itself and `except` missed an error. A forked worker has the class at the same address.
+
+    With `keeps_errors`, an env's error keeps its arguments, and only a note names the env.
     """
 
-    def __init__(self, *, forked: bool) -> None:
+    def __init__(self, *, forked: bool, keeps_errors: bool = False) -> None:
+        self._keeps_errors = keeps_errors
         self._inherited = _unimportable_classes() if forked else {}
 
     def dumps(self, value: object) -> bytes:
@@ -66,14 +69,10 @@ class PickleCodec:
         plain = RuntimeError(f"{origin}: {summary.rstrip()}")
         plain.add_note(trace.rstrip())
         try:
-            if isinstance(error, Exception) and all(isinstance(part, str) for part in error.args):
-                first, *rest = error.args or ("",)
-                error.args = (f"{origin}: {first}", *rest)
-                if isinstance(error, ImportError):  # which prints `msg`, not its arguments
-                    error.msg = error.args[0]
+            if isinstance(error, Exception) and (self._keeps_errors or _put_first(error, origin)):
                 error.add_note(trace.rstrip())
                 data = self.dumps(error)
-                if str(error) == str(self.loads(data)) and origin in str(error):
+                if str(error) == str(self.loads(data)):
                     return data
         except Exception:  # whatever its pickling does, the plain error still says it all
             pass
@@ -83,6 +82,17 @@ class PickleCodec:
         unpickler = _Unpickler(io.BytesIO(data))
         unpickler.inherited = self._inherited
         return unpickler.load()
+
+
+def _put_first(error: Exception, origin: str) -> bool:
+    """Begin its message with `origin`. False if it has no such message."""
+    if not all(isinstance(part, str) for part in error.args):
+        return False
+    first, *rest = error.args or ("",)
+    error.args = (f"{origin}: {first}", *rest)
+    if isinstance(error, ImportError):  # which prints `msg`, not its arguments
+        error.msg = error.args[0]
+    return origin in str(error)
 
 
 def _name_origin(error: ContractError, origin: str) -> ContractError:

@@ -136,7 +136,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         """Reset every env, or those in `options["reset_mask"]`. Env i gets the seed `seed + i`."""
         self._pool.require_running()
-        seeds = _seeds(seed, self.num_envs)
+        seeds = each_seed(seed, self.num_envs)
         mask = np.ones(self.num_envs, bool)
         if options is not None and "reset_mask" in options:
             options = dict(options)
@@ -198,13 +198,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute of every env: to one value, or to the items of a list or tuple."""
-        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
-        if len(values) != self.num_envs:
-            raise ValueError(f"values: expected {self.num_envs} of them, found {len(values)}.")
         self._require_idle()
-        pool = self._pool
-        shares = [[values[env] for env in handle.envs] for handle in pool.workers]
-        pool.ask_each("set_attr", [pool.request("set_attr", name, share) for share in shares])
+        self._pool.set_attr(name, values)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
@@ -330,12 +325,13 @@ def start_pool(
     workers: int | None,
     context: Any,
     timeout: float | None,
+    keeps_errors: bool = False,
 ) -> Pool[Any]:
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout: expected seconds above 0, or None; found {timeout!r}.")
     if workers == 0:
         return LocalPool(factories, shares)
-    return WorkerPool(factories, shares, context, timeout)
+    return WorkerPool(factories, shares, context, timeout, keeps_errors)
 
 
 def _observed(space: Any) -> Node:
@@ -359,7 +355,7 @@ def _split(rows: range, parts: int) -> list[range]:
     return [rows[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
-def _seeds(seed: Any, count: int) -> list[int | None]:
+def each_seed(seed: Any, count: int) -> list[int | None]:
     if seed is None:
         return [None] * count
     if not np.iterable(seed):

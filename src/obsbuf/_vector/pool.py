@@ -75,10 +75,22 @@ class Pool(abc.ABC, Generic[_Handle]):
     def ask_each(self, task: str, requests: list[Any]) -> list[Any]:
         for handle, request in zip(self.workers, requests, strict=True):
             self.send(task, [handle], request)
+        return self.answers(task)
+
+    def answers(self, task: str) -> list[Any]:
+        """Each env's, to a request that went to every runner."""
         results = self.receive(task, self.workers)
         for _, error, _ in self.losses(self.workers):
             raise type(error)(f"{error} The next step or reset replaces it.")
         return list(map(self.codec.loads, results))
+
+    def set_attr(self, name: str, values: Any) -> None:
+        count = self.workers[-1].envs.stop
+        values = values if isinstance(values, list | tuple) else [values] * count
+        if len(values) != count:
+            raise ValueError(f"values: expected {count} of them, found {len(values)}.")
+        shares = [[values[env] for env in handle.envs] for handle in self.workers]
+        self.ask_each("set_attr", [self.request("set_attr", name, share) for share in shares])
 
     @property
     def is_stopped(self) -> bool:

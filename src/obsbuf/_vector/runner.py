@@ -77,8 +77,12 @@ class Runner:
             self._close_one(row)
 
     def build(self) -> list[Any]:
+        made = set()
         for row, _ in self._each():
             self._make_one(row)
+            if (inner := id(getattr(env := self._envs[row], "unwrapped", env))) in made:
+                raise ValueError("env_fns: several gave the same env. Each must make a new one.")
+            made.add(inner)
         return self._results(
             lambda _, env: (env.observation_space, env.action_space, env.metadata, env.render_mode)
         )

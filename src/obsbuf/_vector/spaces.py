@@ -17,6 +17,7 @@ from obsbuf._contract.remedies import SPACE, read_from
 from obsbuf._contract.tree import Node, name_of
 
 WRAP_THEM = "Wrap the envs so that they agree."
+ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
 def channels_first(field: Field) -> Field:
@@ -40,14 +41,14 @@ def leaves_of(own: Sequence[Any]) -> Iterator[Sequence[Any]]:
     if not isinstance(own[0], spaces.Dict | spaces.Tuple):
         yield own
         return
-    for key in _keys(own[0]):
+    for key in keys_of(own[0]):
         yield from leaves_of([space[key] for space in own])
 
 
 def widest(own: Sequence[Any], fix: str) -> Any:
     """The least space that holds those of all the envs, which may differ only in their bounds."""
     for env, space in enumerate(own):
-        if _form(space) != _form(own[0]):
+        if form_of(space) != form_of(own[0]):
             expected = f"env 0's space {own[0]}, or one with other bounds"
             raise ValueError(f"env {env}: expected {expected}; found {space}. {fix}")
     return _union(own)
@@ -61,15 +62,15 @@ def batched(single: Any, own: Sequence[Any]) -> Any:
     return batch_space(single, len(own))
 
 
-def _keys(space: Any) -> Any:
+def keys_of(space: Any) -> Any:
     return space.keys() if isinstance(space, spaces.Dict) else range(len(space))
 
 
-def _form(space: Any) -> object:
+def form_of(space: Any) -> object:
+    """Equal for spaces that differ only in their bounds."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return isinstance(space, spaces.Dict), {key: _form(space[key]) for key in _keys(space)}
-    kinds = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
-    kind = [isinstance(space, each) for each in kinds]
+        return isinstance(space, spaces.Dict), {key: form_of(space[key]) for key in keys_of(space)}
+    kind = [isinstance(space, each) for each in ARRAY_SPACES]
     return kind, getattr(space, "shape", None), str(getattr(space, "dtype", None))
 
 
@@ -78,7 +79,7 @@ def _union(own: Sequence[Any]) -> Any:
     if all(space is first or space == first for space in own):
         return first
     if isinstance(first, spaces.Dict | spaces.Tuple):
-        pairs = [(key, _union([space[key] for space in own])) for key in _keys(first)]
+        pairs = [(key, _union([space[key] for space in own])) for key in keys_of(first)]
         is_dict = isinstance(first, spaces.Dict)
         return spaces.Dict(pairs) if is_dict else spaces.Tuple(part for _, part in pairs)
     if isinstance(first, spaces.Box):

@@ -53,11 +53,13 @@ class WorkerPool(Pool[WorkerHandle]):
         shares: Shares,
         context: Any,
         timeout: float | None,
+        keeps_errors: bool,
     ) -> None:
         if context is None or isinstance(context, str):
             context = multiprocessing.get_context(context)
         super().__init__(shares)
-        self.codec = PickleCodec(forked=context.get_start_method() == "fork")
+        forked = context.get_start_method() == "fork"
+        self.codec = PickleCodec(forked=forked, keeps_errors=keeps_errors)
         self._factories, self._shares, self._context = factories, shares, context
         self._timeout = timeout or math.inf
         self._survives = False
