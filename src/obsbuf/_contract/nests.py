@@ -3,14 +3,14 @@
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from obsbuf._contract.tree import join, keys_of, name_of
+from obsbuf._contract.tree import join, keys_of, name_of, parts_by_name
 from obsbuf._errors import StructureError
 
 
 def map_leaves(function: Callable[..., Any], value: Any, *others: Any, path: str = "") -> Any:
     """`function(path, leaf, *the others' leaves)` at each leaf, in plain dicts and tuples.
 
-    Where any of the values is None, so is the result.
+    Keys match by name, and the result has those of `value`. Where any value is None, so is it.
 
     Raises:
         StructureError: The values are not nested alike.
@@ -22,11 +22,11 @@ def map_leaves(function: Callable[..., Any], value: Any, *others: Any, path: str
             raise StructureError(path, _form(value), _form(other), "Give both the same fields.")
     if not isinstance(value, Mapping | tuple):
         return function(path, value, *others)
-    keys = keys_of(value) if isinstance(value, Mapping) else range(len(value))
-    children = {
-        key: map_leaves(function, value[key], *(o[key] for o in others), path=join(path, str(key)))
-        for key in keys
-    }
+    named, children = list(map(parts_by_name, others)), {}
+    for key in keys_of(value) if isinstance(value, Mapping) else range(len(value)):
+        name = name_of(key)
+        parts = value[key], *(other[name] for other in named)
+        children[key] = map_leaves(function, *parts, path=join(path, name))
     return children if isinstance(value, Mapping) else tuple(children.values())
 
 
@@ -95,5 +95,5 @@ def from_paths(leaves: Mapping[str, Any], tuples: Container[str] = ()) -> Any:
 
 def _form(value: Any) -> str:
     if isinstance(value, Mapping):
-        return f"the keys {sorted(keys_of(value), key=name_of)}"
+        return f"the keys {sorted(map(name_of, keys_of(value)))}"
     return f"a tuple of {len(value)}" if isinstance(value, tuple) else "an array"

@@ -9,7 +9,7 @@ import numpy as np
 
 from obsbuf._contract.field import OPTIONS, Field, arguments
 from obsbuf._contract.padding import padded_branch, values_of
-from obsbuf._contract.tree import MAX_DEPTH, Branch, Node, build_tree, walk
+from obsbuf._contract.tree import MAX_DEPTH, Branch, Node, build_tree, name_of, walk
 from obsbuf._errors import StructureError, brief
 
 VERSION = 2
@@ -61,9 +61,14 @@ def _encode(node: Node) -> dict[str, Any]:
 
 
 def _keys(node: Branch) -> list[Any]:
-    """Those that are not text, and that JSON can hold. Of any other it keeps only the name."""
-    literals = {name: _literal(key) for name, key in (node.keys or {}).items()}
-    return [k for name, k in literals.items() if str(k) == name and not isinstance(k, str)]
+    """Those that are not text, and that JSON can hold."""
+    return [key for key in map(kept_key, (node.keys or {}).values()) if not isinstance(key, str)]
+
+
+def kept_key(key: Any) -> Any:
+    """What a file keeps of a key: an equal one of JSON's own types, or else only its name."""
+    literal, name = _literal(key), name_of(key)
+    return literal if str(literal) == name else name
 
 
 def _literal(key: Any, depth: int = 0) -> Any:

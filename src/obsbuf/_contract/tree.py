@@ -46,6 +46,12 @@ def keys_by_name(value: Mapping[Any, Any]) -> dict[str, Any]:
     return {key if type(key) is str else name_of(key): key for key in keys}
 
 
+def parts_by_name(value: Mapping[Any, Any] | tuple[Any, ...]) -> dict[str, Any]:
+    if isinstance(value, tuple):
+        return {str(number): part for number, part in enumerate(value)}
+    return {name: value[key] for name, key in keys_by_name(value).items()}
+
+
 def keys_of(value: Mapping[Any, Any]) -> list[Any]:
     return list(value.keys())  # a TensorDict iterates over its batch
 

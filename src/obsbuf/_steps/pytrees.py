@@ -7,7 +7,9 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from obsbuf._contract.nests import map_leaves
+from obsbuf._contract.nests import map_leaves, map_tree
+from obsbuf._contract.serial import kept_key
+from obsbuf._contract.tree import name_of
 from obsbuf._imports import when_imported
 from obsbuf._steps.batch import Rows
 
@@ -20,13 +22,13 @@ def register_batches(*kinds: type[Rows]) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Structure:
-    """All of a batch but its leaves, as texts, which both libraries can hash.
+    """All of a batch but its leaves. It is compared by its texts, which both libraries can hash.
 
     Batches whose keys differ only in order, as a file's and a buffer's may, have equal structures.
     """
 
     sorted_nest: str
-    nest: str = dataclasses.field(compare=False)
+    nest: Any = dataclasses.field(compare=False)  # with a number for each leaf
     task: str
 
 
@@ -42,21 +44,32 @@ def _flatten(batch: Rows) -> tuple[list[tuple[str, Any]], _Structure]:
     sorted_nest = map_leaves(number, {name: _sorted(part) for name, part in parts.items()})
     nest = map_leaves(lambda _path, _leaf, place: place, parts, sorted_nest)
     task = json.dumps(getattr(batch, "task", None))
-    return leaves, _Structure(repr(sorted_nest), repr(nest), task)
+    return leaves, _Structure(repr(sorted_nest), nest, task)
 
 
 def _sorted(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _sorted(value[key]) for key in sorted(value)}
+        return {key: _sorted(value[key]) for key in sorted(value, key=name_of)}
     return tuple(map(_sorted, value)) if isinstance(value, tuple) else value
 
 
-_parsed = functools.lru_cache(64)(ast.literal_eval)
+def _dumped(structure: _Structure) -> dict[str, str]:
+    def children(_: str, part: Any) -> Any:
+        if isinstance(part, dict):
+            return {kept_key(key): child for key, child in part.items()}
+        return part if isinstance(part, tuple) else None
+
+    nest = map_tree(lambda _, number: number, structure.nest, children)
+    return vars(structure) | {"nest": repr(nest)}
+
+
+def _loaded(texts: dict[str, str]) -> _Structure:
+    return _Structure(**texts | {"nest": ast.literal_eval(texts["nest"])})
 
 
 def _unflatten(kind: Any, structure: _Structure, leaves: Iterable[Any]) -> Any:
     values, task = list(leaves), json.loads(structure.task)
-    parts = map_leaves(lambda _, number: values[number], _parsed(structure.nest))
+    parts = map_leaves(lambda _, number: values[number], structure.nest)
     return kind(**parts) if task is None else kind(**parts, task=task)
 
 
@@ -74,8 +87,8 @@ def _with_torch(kind: type[Rows], pytree: Any) -> None:
         flatten,
         lambda leaves, structure: _unflatten(kind, structure, leaves),
         serialized_type_name=f"obsbuf.{kind.__name__}",
-        to_dumpable_context=dataclasses.asdict,
-        from_dumpable_context=lambda texts: _Structure(**texts),
+        to_dumpable_context=_dumped,
+        from_dumpable_context=_loaded,
         flatten_with_keys_fn=functools.partial(flatten, keyed=True),
     )
 
