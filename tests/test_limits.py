@@ -72,6 +72,7 @@ def test_version_1_in_a_container_that_sees_only_its_own_group(machine):
     [
         (Field("C=4 H=84 W=84", "uint8"), {}, ["history=", "compress=True"]),
         (Field("84 84", "uint8"), {}, ["history=", "compress=True"]),
+        (Field("84 84", "float32"), {}, ["history=", "compress=True"]),
         (Field("C=4 H=84 W=84", "uint8", history="C"), {}, ["compress=True"]),
         (Field("C=4 H=84 W=84", "uint8"), {"compress": True}, ["history="]),
         (Field("7056", "float32"), {}, []),

@@ -119,6 +119,31 @@ def test_tuples_that_could_be_fields_or_envs_are_refused():
         schema.conform(((1, 2), (3, 4)), 2)
 
 
+def test_a_tuple_of_dicts_is_a_batch():
+    assert Schema({"a": COUNT}).conform(({"a": 1}, {"a": 2}), 2)["a"].tolist() == [1, 2]
+
+
+def test_as_many_envs_as_arguments_are_no_square():
+    rollout, row = RolloutBuffer(1, obs=COUNT, action=COUNT, num_envs=8), tuple(range(8))
+    no = (False,) * 8
+    rollout.add(row, row, row, no, no, value=row, log_prob=row, final_value=row)
+    assert rollout.get(read=["obs"]).obs.tolist() == [list(row)]
+
+
+@pytest.mark.parametrize("kind", ["tuples", "TensorDict"])
+def test_extend_takes_what_add_does(kind):
+    rows = ((0, 1), (2, 3), (4, 5))
+    steps = {"obs": {"x": rows}, "next_obs": {"x": rows}}
+    if kind == "TensorDict":
+        steps = {name: {"x": torch.tensor(rows)} for name in steps}
+        steps = pytest.importorskip("tensordict").TensorDict(steps, [3])
+    buffer = ReplayBuffer(3, obs={"x": PAIR}, action=Field("1", "float32"), device=None)
+    buffer.extend(steps, action=0.5, reward=0, terminated=0.0, truncated=1.0)
+    batch = buffer.sample(64)
+    assert set(map(tuple, batch.obs["x"].tolist())) == set(rows)
+    assert_same(batch.action, np.full((64, 1), 0.5, np.float32))
+
+
 def test_a_checked_function_conforms_its_result_alike():
     @shape_checked(conform=True)
     def give(*parts) -> tuple[Int64[np.ndarray, "2"], Float32[np.ndarray, "1"], int, bool]:
@@ -169,15 +194,24 @@ def test_dtypes_that_numpy_lacks_are_widened(dtype):
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 def test_so_are_they_in_jax_arrays(tmp_path):
     source = """
-        import jax.numpy as jnp  # here, since its threads would endanger the tests that fork
+        import jax  # here, since its threads would endanger the tests that fork
+        import jax.numpy as jnp
         import numpy as np
         from obsbuf import Field
 
         for dtype in ("bfloat16", "float8_e4m3fn", "int4", "float16"):
             array = jnp.asarray(np.array([1, 6], dtype))
             print(Field("2", "float32").conform(array))
+        print(Field("2", "float32").conform(jax.pmap(jnp.abs)(array)))  # in two shards
     """
-    assert run_script(tmp_path, source)[0] == "[1. 6.]\n" * 4
+    env = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    assert run_script(tmp_path, source, env=env)[0] == "[1. 6.]\n" * 5
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="needs a newer torch")
+def test_two_numbers_in_one_item_are_refused():
+    with pytest.raises(DTypeError, match="found float4_e2m1fn_x2"):
+        PAIR.conform(torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2))
 
 
 def test_a_file_of_whole_floats_is_read_as_integers(tmp_path):

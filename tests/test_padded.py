@@ -12,6 +12,7 @@ import torch
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils import _pytree as pytree
 
 from obsbuf import (
     ArrayDict,
@@ -19,6 +20,7 @@ from obsbuf import (
     Demos,
     DTypeError,
     Field,
+    Mixture,
     Padded,
     ReplayBuffer,
     RolloutBuffer,
@@ -111,6 +113,15 @@ def test_a_text_is_its_utf8(texts):
     assert_same(TEXT.conform(texts[0]), expected[0])
     for form in (texts, tuple(texts), np.array(texts, object)):
         assert_same(TEXT.conform(form, len(texts)), stacked(expected))
+
+
+def test_a_square_of_texts_could_be_fields_or_envs():
+    with pytest.raises(StructureError, match="one reading"):
+        Schema((TEXT, TEXT)).conform((("a", "b"), ("c", "d")), 2)
+
+
+def test_no_rows_have_no_dtype():
+    assert_same(Padded("2 3", "uint8").conform(np.zeros((0, 3)))["values"], np.zeros((2, 3), "u1"))
 
 
 def test_the_other_axes_may_be_transposed():
@@ -206,6 +217,20 @@ def test_keys_of_any_kind_come_back_as_they_were_declared():
         schema.conform(value | {"0": 1})
 
 
+def test_batches_with_such_keys_are_pytrees_and_mix_with_a_loaded_buffer_s(tmp_path):
+    value = {key: [n] for n, key in enumerate([Arm.LEFT, "a", np.int64(0), None, (1, 2)])}
+    buffer = ReplayBuffer(1, obs=dict.fromkeys(value, COUNT), action=COUNT)
+    buffer.add(value, [0], [0], value, [False], [False])
+    leaves, spec = pytree.tree_flatten(buffer.sample(1))
+    assert pytree.tree_unflatten([leaf.tolist() for leaf in leaves], spec).obs == value
+    dumped = pytree.treespec_loads(pytree.treespec_dumps(spec))
+    assert list(pytree.tree_unflatten(leaves, dumped).obs) == ["Arm.LEFT", "a", 0, None, (1, 2)]
+
+    buffer.save(tmp_path / "saved.h5")
+    batch = Mixture({buffer: 1, ReplayBuffer.load(tmp_path / "saved.h5"): 1}).sample(2)
+    assert {k: leaf.tolist() for k, leaf in batch.obs.items()} == {k: value[k] * 2 for k in value}
+
+
 @pytest.mark.parametrize("kind", ["plain", "compressed", pytest.param("file", marks=linux_only)])
 def test_a_replay_buffer_stores_saves_and_converts_them(kind, tmp_path):
     options = {"compressed": {"compress": True}, "file": {"storage": tmp_path / "block"}}
@@ -258,6 +283,10 @@ def test_an_arraydict_overwrites_the_padding_and_is_a_value_itself():
     block["task"] = ["éé", "éééé"]
     with pytest.raises(DTypeError):
         block[1] = scene(1) | {7: {(0, "a"): 0.5}}
+    block["points/length"] = [2, 9]
+    for part, key in ((block, "points/length"), (block["points"], "length")):
+        with pytest.raises(ShapeError, match="from 0 to 32"):
+            part[key] = [1, 33]
     for each in (block, pickle.loads(pickle.dumps(block))):
         assert_same(SCENE.conform(each, 2), stacked([conformed_scene(2), conformed_scene(9)]))
 

@@ -12,7 +12,7 @@ from obsbuf._contract.placement import conform_onto
 from obsbuf._contract.plan import batch_shape
 from obsbuf._contract.reading import Conformed
 from obsbuf._contract.schema import Schema, as_schema
-from obsbuf._contract.tree import Branch, Node, fields_of, map_fields, walk
+from obsbuf._contract.tree import Branch, Node, fields_of, join, map_fields, walk
 from obsbuf._device.names import device_of, resolve_device
 from obsbuf._device.tensors import indexable, is_tensor, to_host, viewed_like
 from obsbuf._device.transfer import upload
@@ -87,6 +87,10 @@ class ArrayDict(Mapping[str, Any], Conformed):
         schema, leaves = self._schema, self._leaves
         if isinstance(key, str):
             node, leaves = self._part(key)
+            parent, _, name = key.rpartition("/")
+            if name == "length" and getattr(dict(walk(schema._tree)).get(parent), "padding", None):
+                self[parent or ...] = {"values": self[join(parent, "values")], "length": value}
+                return  # only the whole `Padded` knows which lengths it may have
             schema, key = as_schema(node), ...
         if (
             isinstance(schema._tree, Field)

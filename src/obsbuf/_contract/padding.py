@@ -47,8 +47,8 @@ def pad(node: Branch, value: Any, batch: Shape, path: str) -> tuple[Any, Array]:
     array = _encoded(value, batch, path) if node.padding == "text" else read_array(value, path)
     shape, most = tuple(array.shape), field.shape[0]
     rows = [layout.shape[1:] for layout in field._layouts]
-    if shape == (*batch, 0):  # as `[]` has, which shows no other axis and no dtype
-        array = np.empty(shape := (*shape, *rows[0]), field.dtype)
+    if shape == (*batch, 0):  # as `[]` has, which shows no other axis
+        shape = (*shape, *rows[0])
     if len(shape) <= lead or shape[:lead] != batch or shape[lead + 1 :] not in rows:
         expected = ", ".join(map(str, (*batch, "n", *rows[0])))
         fix = "Send that shape, or a list with one array for each." if batch else "Send that shape."
@@ -57,6 +57,8 @@ def pad(node: Branch, value: Any, batch: Shape, path: str) -> tuple[Any, Array]:
         raise _too_long(node, length, path)
 
     full = (*batch, most, *shape[lead + 1 :])
+    if not length:  # so its dtype, often float64 by default, does not matter
+        array = np.empty(shape, field.dtype)
     if (device := device_of(array)) == "cpu":
         values = np.zeros(full, (array := to_host(array)).dtype)
     else:
@@ -69,13 +71,16 @@ def pad(node: Branch, value: Any, batch: Shape, path: str) -> tuple[Any, Array]:
 
 
 def quick_padded(node: Branch, value: Any, batch: Shape) -> dict[str, Any] | None:
-    """For the C core: the usual values as the branch's two parts. None sends it to `read`."""
+    """For the C core: the usual values as the branch's two parts. None sends it to `read`.
+
+    A tuple goes there too, as only its parent can tell whether it has one reading.
+    """
     if type(value) is dict:
         length = value.get("length")
         length = length if type(length) is np.ndarray else quick_array(length)
         is_sound = length is not None and length.dtype.kind == "i"
         return value if is_sound and not outside(length, values_of(node).shape[0]).any() else None
-    is_each = len(batch) == 1 and type(value) in (list, tuple) and len(value) == batch[0] > 0
+    is_each = len(batch) == 1 and type(value) is list and len(value) == batch[0] > 0
     items = value if is_each else [value]
     if not all(isinstance(x, str | np.ndarray) or (is_tensor(x) and x.is_cpu) for x in items):
         return None

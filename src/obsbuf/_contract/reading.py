@@ -152,7 +152,7 @@ def _is_sequence_for(node: Node, value: object, batch: Shape) -> bool:
         return isinstance(value, tuple)
     if node.padding and batch and isinstance(value, np.ndarray):
         return value.ndim > 0 and value.dtype.kind in "OUT"  # ragged arrays, or texts
-    return bool(node.padding) and isinstance(value, tuple)
+    return isinstance(value, tuple) and bool(node.padding or (batch and not node.is_tuple))
 
 
 def _reads_both_ways(node: Branch, value: object, batch: Shape) -> bool:
@@ -160,6 +160,7 @@ def _reads_both_ways(node: Branch, value: object, batch: Shape) -> bool:
     size = len(node.children)
     return (
         node.is_tuple
+        and "0" in node.children  # the arguments of a call have names, and one reading
         and isinstance(value, tuple)
         and batch[:1] == (len(value),) == (size,) != (1,)
         and all(isinstance(part, tuple | list) and len(part) == size for part in value)

@@ -70,7 +70,8 @@ def declarable(array: Any) -> str | None:
     if (name := dtype_name(array)) in DTYPES:
         return name
     if is_tensor(array):
-        return "float32" if array.is_floating_point() else None
+        is_packed = name.endswith("_x2")  # two numbers in each item, which torch cannot cast
+        return "float32" if array.is_floating_point() and not is_packed else None
     return widened(array.dtype) if isinstance(array.dtype, np.dtype) else None
 
 

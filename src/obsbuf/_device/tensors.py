@@ -61,7 +61,12 @@ def viewed_like(result: Any, leaf: Any) -> Any:
 
 def from_dlpack(producer: Any) -> Any:
     """An array for a producer on the CPU, else a tensor, ordered after the producer's stream."""
-    is_on_host, dtype = producer.__dlpack_device__()[0] == 1, getattr(producer, "dtype", None)
+    try:
+        is_on_host, dtype = producer.__dlpack_device__()[0] == 1, getattr(producer, "dtype", None)
+    except BufferError:
+        if not hasattr(producer, "__array__"):
+            raise
+        return np.asarray(producer)  # such as a JAX array in shards, which has no one device
     if isinstance(dtype, np.dtype) and widened(dtype) and (is_on_host or dtype.name != "bfloat16"):
         return np.asarray(producer)  # DLPack cannot bring this type to NumPy, or to torch
     if is_on_host:

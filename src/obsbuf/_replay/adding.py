@@ -9,7 +9,7 @@ import numpy as np
 
 from obsbuf._contract.field import Field
 from obsbuf._contract.plan import Plan, conform_together, may_be_remote
-from obsbuf._contract.tree import Branch, Node, join, keys_by_name, keys_of, name_of
+from obsbuf._contract.tree import Branch, Node, join, keys_of, name_of, parts_by_name
 from obsbuf._device.tensors import to_host
 from obsbuf._errors import StructureError, brief
 from obsbuf._memory.packing import Array
@@ -112,15 +112,15 @@ _plan_of = functools.lru_cache(16)(Plan)
 def _only_given(node: Node, value: Any, path: str) -> Node:
     if isinstance(node, Field) or node.is_tuple or node.padding or not isinstance(value, Mapping):
         return node
-    keys = keys_by_name(value)
+    parts = parts_by_name(value)
     unknown = [key for key in keys_of(value) if name_of(key) not in node.children]
     if unknown and not node.ignores_unknown:
         expected, found = f"some of {brief([*node.children])}", f"the key {brief(unknown[0])}"
         fix = "Declare it in the buffer's extras=, or leave it out."
         raise StructureError(join(path, str(unknown[0])), expected, found, fix)
     children = {
-        name: _only_given(child, value[keys[name]], join(path, name))
+        name: _only_given(child, parts[name], join(path, name))
         for name, child in node.children.items()
-        if name in keys
+        if name in parts
     }
     return dataclasses.replace(node, children=children)

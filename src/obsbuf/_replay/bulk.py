@@ -1,12 +1,13 @@
 """Steps in bulk: out of a storage, and from what users pass to `extend`."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from obsbuf._contract.field import Field
-from obsbuf._contract.tree import fields_of
+from obsbuf._contract.tree import Node, fields_of, keys_of, parts_by_name
 from obsbuf._contract.values import read_array
 from obsbuf._device.tensors import to_host
 from obsbuf._errors import ContractError, ShapeError, StructureError, brief
@@ -89,7 +90,7 @@ def _as_mapping(piece: Any, settings: Settings) -> Mapping[str, Any]:
         return {name: getattr(piece, name) for name in PARTS}
     if not isinstance(piece, Mapping):
         raise _not_steps(piece)
-    if unknown := [key for key in piece if key not in (*PARTS, "first")]:
+    if unknown := [key for key in keys_of(piece) if key not in (*PARTS, "first")]:
         raise StructureError("extend", f"keys among {list(PARTS)}", brief(unknown), "Rename them.")
     return piece
 
@@ -97,7 +98,7 @@ def _as_mapping(piece: Any, settings: Settings) -> Mapping[str, Any]:
 def _ordered(
     piece: Mapping[str, Any], fills: dict[str, Any], settings: Settings, is_demos: bool
 ) -> tuple[object, Array]:
-    values = {name: piece.get(name) for name in PARTS}
+    values = {name: piece.get(name, None) for name in PARTS}
     for name, fill in fills.items():
         if fill is not None and values[name] is not None:
             fix = f"Leave out {name}=, which only fills in what is missing."
@@ -115,23 +116,33 @@ def _ordered(
         raise StructureError(", ".join(missing), "a value for each step", "none", fix)
     rows = _row_count(values, settings)
     for name in [name for name in given if values[name] is None]:
-        is_array = isinstance(settings.parts[name], Field)
-        values[name] = _repeated(fills[name], rows, name) if is_array else [fills[name]] * rows
+        values[name] = _repeated(fills[name], rows, name, settings.parts[name])
     values["extras"] = {} if values["extras"] is None else values["extras"]
-    firsts = np.zeros(rows, bool) if piece.get("first") is None else piece["first"]
+    firsts = np.zeros(rows, bool) if piece.get("first", None) is None else piece["first"]
     return tuple(values.values()), FLAG.conform(firsts, rows)
 
 
-def _repeated(fill: Any, rows: int, name: str) -> Array:
+def _repeated(fill: Any, rows: int, name: str, node: Node) -> Any:
+    if not isinstance(node, Field):
+        return [fill] * rows
     value = to_host(read_array(fill, name))
-    return np.broadcast_to(value, (rows, *value.shape))
+    is_its_number = not value.ndim and math.prod(node.shape) == 1
+    return np.broadcast_to(value, (rows, *(node.shape if is_its_number else value.shape)))
 
 
 def _row_count(values: dict[str, Any], settings: Settings) -> int:
     for name in ("terminated", "truncated", "reward", "action", "obs"):
-        value = values[name]
-        while isinstance(value, Mapping | tuple) and fields_of(settings.parts[name]) and value:
-            value = next(iter(value.values() if isinstance(value, Mapping) else value))
-        if isinstance(value, list) or len(getattr(value, "shape", ())):
-            return len(value)
+        for size in _leading_sizes(settings.parts[name], values[name]):
+            return size
     raise ShapeError("extend", "a row for each step", "no leading axis", "Stack the steps.")
+
+
+def _leading_sizes(node: Node, value: Any) -> Iterator[int]:
+    if not isinstance(node, Field) and (
+        isinstance(value, Mapping) or (node.is_tuple and isinstance(value, tuple))
+    ):
+        parts = parts_by_name(value)
+        for name, child in node.children.items():
+            yield from _leading_sizes(child, parts.get(name))
+    elif isinstance(value, list | tuple) or len(getattr(value, "shape", ())):
+        yield len(value)

@@ -7,6 +7,7 @@ from obsbuf._steps.frames import is_compressible
 
 _HISTORY = "history= on a field that stacks frames stores each frame once"
 _COMPRESS = "compress=True stores frames in less room, without loss"
+_LEAST_SIDE = 32
 _NO_COMPRESS = ("capacity_in_transitions",)  # adapters that lack it, by their capacity's name
 
 
@@ -23,5 +24,7 @@ def image_advice(settings: Settings, opening: str = "For images") -> str:
 
 
 def _is_image(field: Field) -> bool:
+    if len(field.shape) == 2 and min(field.shape) >= _LEAST_SIDE:  # such as a depth map
+        return True
     is_named = {"H", "W"} <= set(field._names)
     return is_named or len(field.shape) > (1 if field.dtype.name == "uint8" else 2)
