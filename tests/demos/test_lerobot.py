@@ -236,6 +236,7 @@ def test_options_apply(tmp_path):
 
 def test_a_task_that_changes_within_an_episode_is_reported(tmp_path):
     lerobot(tmp_path, camera=None, columns={"task_index": lambda i: int(i > 7)})
+    edit_table(tmp_path / EPISODES[3], lambda rows: [row.update(tasks=TASKS) for row in rows])
     with pytest.warns(UserWarning, match="the task changes within an episode.*: episode_1.$"):
         demos = Demos.open(tmp_path)
     assert [episode.task for episode in demos] == [TASKS[0], TASKS[0], TASKS[1]]
@@ -247,6 +248,49 @@ def test_a_camera_without_any_files_is_left_out(tmp_path, version):
     shutil.rmtree(lerobot(tmp_path, version) / "videos")
     with pytest.warns(UserWarning, match=f"has no video files: {TOP}"):
         assert [*Demos.open(tmp_path).schema.fields] == ["state"]
+
+
+@pytest.mark.parametrize("dtype", ["Video", "image", None])
+def test_a_camera_that_is_not_declared_as_video_is_left_out_aloud(tmp_path, dtype):
+    edit_info(lerobot(tmp_path, 2), {TOP: {"dtype": dtype}})
+    with pytest.warns(UserWarning, match=f'dtype in info.json is not "video": {TOP}.$'):
+        assert [*Demos.open(tmp_path).schema.fields] == ["state"]
+
+
+@versions
+def test_an_episode_that_lists_another_task_than_its_rows_is_reported(tmp_path, version):
+    path = lerobot(tmp_path, version, camera=None) / EPISODES[version]
+    edit_table(path, lambda rows: rows[2].update(tasks=[TASKS[1]]))
+    with pytest.warns(UserWarning, match="lists another task .*: episode_2.$"):
+        assert Demos.open(tmp_path)[2].task == TASKS[0]
+
+
+def test_no_episode_of_a_shared_video_that_lacks_frames_is_used(tmp_path):
+    write_video(lerobot(tmp_path) / VIDEO[3].format(0), frames(range(1, 15)))
+    with pytest.raises(DemoError, match=r"3 episodes .* too few frames: 14, for 15 rows"):
+        Demos.open(tmp_path, skip_bad=True)
+
+
+def test_frames_after_the_last_episode_are_reported(tmp_path):
+    write_video(lerobot(tmp_path) / VIDEO[3].format(0), frames(range(18)))
+    check_episodes(demos := Demos.open(tmp_path))
+    assert "more frames than meta/episodes says" in demos.warnings[0]
+
+
+def test_rows_out_of_order_are_not_paired_with_frames(tmp_path):
+    edit_table(lerobot(tmp_path, 2, columns={"frame_index": int}) / DATA[2].format(1), list.reverse)
+    with pytest.raises(DemoError, match=r"episode_1: .*out of order"):
+        Demos.open(tmp_path)
+
+
+def test_a_template_and_a_key_cannot_together_lead_outside(tmp_path):
+    root = lerobot(tmp_path / "in")
+    (root / VIDEO[3].format(0)).rename(tmp_path / "a.mp4")
+    edit_info(root, video_path=".{video_key}/a.mp4", total_episodes=1)
+    info = root / "meta/info.json"
+    info.write_text(info.read_text().replace(TOP, "."))
+    with pytest.raises(DemoError, match="outside"):
+        Demos.open(root)
 
 
 def test_one_spare_frame_is_left_out(tmp_path):
@@ -443,7 +487,7 @@ def test_text_files_as_windows_saves_them(tmp_path):
         path.write_text(f"\n{path.read_text()}\n\n", "utf-16", newline="\r\n")
     assert_same_episodes(Demos.open(tmp_path), expected)
     (tmp_path / EPISODES[2]).write_text('{"episode_index": 0, "length": 6}\n{"episode_in')
-    with pytest.raises(DemoError, match=r"episodes\.jsonl, line 2 is not valid JSON"):
+    with pytest.raises(DemoError, match=r"episodes\.jsonl, line 2 is not valid JSON .*: column 2"):
         Demos.open(tmp_path)
 
 

@@ -199,6 +199,15 @@ def test_the_inputs_rate_tasks_and_conventions_are_kept(tmp_path, out):
         convert([out, tmp_path / "c"], tmp_path / "d", to="lerobot")
 
 
+def test_a_changed_byte_in_an_exported_number_is_noticed(tmp_path, out):
+    actions = np.random.default_rng(0).random((3, 2))
+    convert(robomimic(tmp_path / "a.h5", demo(0, 3, actions=actions)), out, **LEROBOT)
+    path, number = next(out.glob("data/*/*")), actions[1, 0].tobytes()
+    path.write_bytes(path.read_bytes().replace(number, number[::-1]))
+    with pytest.raises(DemoError, match=r"damaged.*checksum"):
+        list(Demos.open(out)[0].action)
+
+
 def test_each_episode_keeps_its_source(tmp_path, out):
     inputs = [robomimic(tmp_path / name, demo(0, 2)) for name in ("a.h5", "é.h5")]
     convert(inputs, tmp_path / "b", **LEROBOT)
@@ -207,6 +216,7 @@ def test_each_episode_keeps_its_source(tmp_path, out):
     assert "obsbuf_source" not in Demos.open(out)[0].metadata
 
 
+@pytest.mark.filterwarnings("ignore:.*the task changes within an episode")
 def test_a_task_that_changes_in_an_episode_is_kept(tmp_path, out):
     changes = [[0, "reach"], [2, "lift"], [3, "reach"]]
     attributes = {"@obsbuf_task": "reach", "@task_changes": json.dumps(changes)}

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+from obsbuf._datasets.columns import Column, pieces
 from obsbuf._datasets.containers.base import Group, NonColumn, natural
 from obsbuf._datasets.containers.folder import Folder
 from obsbuf._datasets.containers.lerobot_info import SOURCE, Info, json_lines, number, whole
@@ -23,6 +24,7 @@ _ENTRY = "its entry in meta/episodes"
 _PLACES = ("stats/", "videos/", "data/", "data_", "meta/", "dataset_")  # columns that say where
 _as_json = json.JSONEncoder(default=str, separators=(",", ":")).encode
 _NOT_STORED = NonColumn("declared in info.json, but not stored")
+_NO_COLUMN = 'left out, as the data has no such column and its dtype in info.json is not "video"'
 
 
 class _Clip(NamedTuple):
@@ -87,7 +89,7 @@ class LeRobotFolder(Folder):
             if isinstance(source := record.pop(SOURCE, None), str):
                 self.sources[name] = sys.intern(source)
             own = {key: value for key, value in record.items() if not key.startswith(_PLACES)}
-            self._attributes[name] = _as_json(own)
+            self._attributes.setdefault(name, _as_json(own))
             yield name, _attempt(self._entry, index, record)
 
     def _episode_records(self) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -160,14 +162,19 @@ class LeRobotFolder(Folder):
         for key, leaf in table.leaves.items():
             group[key] = table.file.entry(leaf, group.name, key, start, entry.length)
         group.update(table.not_stored)
+        if _ever_falls(group.get("frame_index")):
+            raise table.file.file.error("has rows out of order. Sort them by frame_index.")
+        listed = self.attributes(group.name).get("tasks")
         if texts is None or not table.task_runs:
-            listed = self.attributes(group.name).get("tasks")
             tasks = [(0, listed[0] if isinstance(listed, list) and listed else listed)]
         else:
             indices = table.tasks_in(start, entry.length)
             if unknown := [index for _, index in indices if index not in texts]:
                 raise DemoError(f"its rows have task_index {unknown[0]}, which meta/tasks lacks.")
             tasks = [(row, texts[index]) for row, index in indices]
+            if listed and isinstance(listed, list) and any(text not in listed for _, text in tasks):
+                doubt = "meta/episodes lists another task than the rows' task_index, which is used"
+                self.doubts.setdefault(doubt, []).append(group.name)
         if tasks and isinstance(tasks[0][1], str):
             self.tasks[group.name] = tasks[0][1]
         if len(tasks) > 1:
@@ -196,6 +203,8 @@ class LeRobotFolder(Folder):
         for name, clips in by_file.items():
             video = _attempt(lambda name: Video(self.file(name)), name)
             clips.sort(key=lambda clip: clip[0] or 0)
+            if isinstance(video, Video) and clips[0][0] is not None:
+                video = _attempt(self._checked_whole, video, clips)
             for i, (start, length, group) in enumerate(clips):
                 fault = video
                 if isinstance(video, Video):
@@ -211,11 +220,21 @@ class LeRobotFolder(Folder):
             {name: fault for name, fault in faults.items() if isinstance(root[name], Group)}
         )
 
-    def _check_clip(self, video: Any, clips: list[tuple[Any, int, Group]], i: int) -> None:
-        (start, length, _), file, fps = clips[i], video.file, self.info.fps
-        first = round(min((start or 0) * video.rate, 1e18))
-        if start is not None and abs(video.rate / fps - 1) > 0.01:
+    def _checked_whole(self, video: Any, clips: list[tuple[Any, int, Group]]) -> Any:
+        """Nothing says where frames were lost or added, so any episode of it may be shifted."""
+        file, fps, (start, length, _) = video.file, self.info.fps, clips[-1]
+        if abs(video.rate / fps - 1) > 0.01:
             raise file.error(f"has {video.rate:g} frames a second, but info.json says {fps:g}.")
+        if video.frames < (needed := sum(clip[1] for clip in clips)):
+            raise file.error(f"has too few frames: {video.frames:,}, for {needed:,} rows.")
+        if video.frames > start * video.rate + length + 1.5:
+            text = "has more frames than meta/episodes says, and the last are left out"
+            self.findings.note(text, file.name)
+        return video
+
+    def _check_clip(self, video: Any, clips: list[tuple[Any, int, Group]], i: int) -> None:
+        (start, length, _), file = clips[i], video.file
+        first = round(min((start or 0) * video.rate, 1e18))
         if video.frames < first + length:
             needed = f"the episode needs {length:,}" + f" from frame {first:,} on" * bool(first)
             raise file.error(f"has too few frames: {video.frames:,}, and {needed}.")
@@ -246,7 +265,12 @@ class _Table:
                 if leaf.item.dtype != object:
                     folder.note_if_misdeclared(key, leaf.item)
         stored = {*info.videos, *(path[0] for path in file.leaves)}
-        self.not_stored = {key: _NOT_STORED for key in info.features if key not in stored}
+        self.not_stored = {}
+        for key in (key for key in info.features if key not in stored):
+            if not key.startswith("observation"):
+                self.not_stored[key] = _NOT_STORED
+            elif key not in (absent := folder.doubts.setdefault(_NO_COLUMN, [])):
+                absent.append(key)
         self.task_runs = file.runs("task_index") if "task_index" in self.leaves else None
         self._spans: dict[float, list[tuple[int, int]]] = defaultdict(list)
         if "episode_index" in self.leaves:
@@ -279,6 +303,12 @@ class _Table:
         starts, indices = self.task_runs or ([], [])
         runs = range(bisect.bisect(starts, start) - 1, bisect.bisect_left(starts, start + length))
         return [(max(starts[run] - start, 0), indices[run]) for run in runs] if length else []
+
+
+def _ever_falls(column: object) -> bool:
+    if not isinstance(column, Column) or column.item.dtype == object:
+        return False
+    return any((piece[1:] < piece[:-1]).any() for piece in pieces([column]))
 
 
 def _attempt(function: Callable[..., _T], *arguments: Any) -> _T | DemoError:

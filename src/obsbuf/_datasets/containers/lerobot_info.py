@@ -138,7 +138,8 @@ def _parsed(text: str, where: str) -> dict[str, Any]:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise DemoError(f"{where} is not valid JSON ({error}). Repair it.") from None
+        cause = str(error) if "\n" in text else str(error).replace("line 1 column", "column")
+        raise DemoError(f"{where} is not valid JSON ({cause}). Repair it.") from None
     if not isinstance(document, dict):
         raise DemoError(f"{where} does not hold a JSON object. Repair it.")
     return document

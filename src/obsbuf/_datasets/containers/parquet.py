@@ -280,7 +280,8 @@ def _by_path(leaves: tuple[Leaf, ...]) -> dict[Path, Leaf]:
 
 
 def _open(file: Member, footer: Any = None) -> Any:
-    return pq.ParquetFile(file.path, metadata=footer, buffer_size=1 << 16, pre_buffer=False)
+    options = {"buffer_size": 1 << 16, "pre_buffer": False, "page_checksum_verification": True}
+    return pq.ParquetFile(file.path, metadata=footer, **options)
 
 
 def _position(reader: Any, path: Path) -> int:

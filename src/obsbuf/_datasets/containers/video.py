@@ -80,8 +80,9 @@ class VideoColumn(StoredColumn):
                 yield self._pixels(decoder.frame(first + row), decoder.reformatter)
         except _ERRORS as error:
             raise _unreadable(file, error) from None
-        size = OPEN_FILE_BYTES + _HELD_FRAMES * self.item.nbytes + 64 * video.frames
-        kept().put(file, "decoder", decoder, size)
+        if round(first) + rows[-1] < video.frames - 1:  # or a pass over many files would keep each
+            size = OPEN_FILE_BYTES + _HELD_FRAMES * self.item.nbytes + 64 * video.frames
+            kept().put(file, "decoder", decoder, size)
 
     def _pixels(self, frame: Any, reformatter: Any) -> Array:
         (height, width, channels), file, kind = self.item.shape, self._video.file, frame.format.name

@@ -99,7 +99,7 @@ class Tables(_Series):
             self._held, self._held_bytes = [], 0
             if not self._writer:
                 self._file = _create(self._new_path())
-                self._writer = pq.ParquetWriter(self._file, table.schema)
+                self._writer = pq.ParquetWriter(self._file, table.schema, write_page_checksum=True)
             self._writer.write_table(table)
 
 
