@@ -27,6 +27,7 @@ OLDER_PEERS = {  # versions, the name of their adapter, and its tests on GPUs
     "rsl-rl-lib": (("5.0.1", "5.4.1", "5.5.1"), "rsl_rl", "test_robots.py"),
     "stable-baselines3 sb3-contrib": (("2.7.0", "2.8.0"), "sb3", "test_sb3.py"),
 }
+LEROBOT = "lerobot==0.4.4"
 CAN_SANITIZE = sys.platform == "linux" and shutil.which("gcc")
 WARNINGS = "-Wall -Wextra -Wno-unused-parameter -Werror" if sys.platform == "linux" else None
 SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
@@ -236,6 +237,23 @@ def bench(session):
     session.install("--no-deps", "--no-build-isolation", *pufferlib, env=switches, **optional)
     session.install("--only-binary=:all:", "envpool", **optional)
     session.run("python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session(default=False)
+def lerobot(session):
+    """The export, in LeRobot's own loader and tools. `-- --bench` also races that loader."""
+    if not shutil.which("ffmpeg"):
+        session.error("needs FFmpeg 4 to 8 with its shared libraries, which torchcodec loads")
+    install(session, "test")
+    # Apart, as it pins an older torch and PyAV. With torch's CUDA libraries, it takes 8 GB.
+    folder, uv = Path(session.create_tmp()).resolve() / "lerobot", ("uv", "--quiet")
+    session.run_install(*uv, "venv", "--clear", str(folder))
+    session.run_install(*uv, "pip", "install", "--python", str(folder), LEROBOT)
+    env = {"OBSBUF_LEROBOT_PYTHON": str(folder / "bin" / "python")}
+    pytest(session, "tests/demos/test_lerobot_export.py", env=env)
+    if session.posargs[:1] == ["--bench"]:
+        jobs = [f"lerobot{kind}_{size}" for kind in ("", "_memory") for size in ("small", "large")]
+        session.run("python", "-m", "benchmarks", *session.posargs[1:], *jobs, env=env)
 
 
 @nox.session(default=False)

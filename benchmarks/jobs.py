@@ -57,6 +57,12 @@ SECTIONS = {
         "zarr_stores.zarr_stores",
         "zarr_stores.zarr_memory",
     ],
+    "LeRobot": [
+        "lerobot.lerobot_small",
+        "lerobot.lerobot_large",
+        "lerobot.lerobot_memory_small",
+        "lerobot.lerobot_memory_large",
+    ],
     "Checked calls": ["checked.checked"],
     "Adapters": [
         "vector.gymnasium_adapter",
@@ -87,6 +93,7 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
 _DEFAULT_MALLOC = {"default_malloc", "demos_1gb", "demos_10gb", "zarr_memory"}
+_DEFAULT_MALLOC |= {"lerobot_memory_small", "lerobot_memory_large"}
 _LIBRARIES = {
     "numpy": ("NumPy", "numpy"),
     "torch": ("torch", "torch"),

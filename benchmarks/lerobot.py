@@ -63,7 +63,8 @@ def _record(folder, sides, episodes):
 @contextlib.contextmanager
 def _peer(root, batch, batches):
     """Its best settings, and a function that has it load so many batches."""
-    command = [os.environ["OBSBUF_LEROBOT_PYTHON"], "-P", _PEER, root, batch, batches, CORES]
+    python = os.environ["OBSBUF_LEROBOT_PYTHON"], "-P", "-Wignore::UserWarning"
+    command = [*python, _PEER, root, batch, batches, CORES]
     env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(root.with_name("cache"))}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     with subprocess.Popen(list(map(str, command)), env=env, **pipes) as process:
@@ -80,11 +81,10 @@ def _peer(root, batch, batches):
         yield answer(), load
 
 
-def _load(demos, batch, batches, *, as_floats=False):
-    for _ in range(batches):
-        frames = demos.sample(batch, read=READ, pad=True).obs["images"]["top"]
-        if as_floats:  # as LeRobot gives them, though a learner does this on its GPU
-            frames.movedim(-1, -3).div(255)
+def _load(demos, batch, *, as_floats=False):
+    frames = demos.sample(batch, read=READ, pad=True).obs["images"]["top"]
+    if as_floats:  # as LeRobot gives them, though a learner does this on its GPU
+        frames.movedim(-1, -3).float().div_(255)
 
 
 def _size(path):
@@ -93,7 +93,7 @@ def _size(path):
 
 def _speed(sides, episodes, batch):
     if not os.environ.get("OBSBUF_LEROBOT_PYTHON"):
-        raise CannotRun("needs OBSBUF_LEROBOT_PYTHON, a Python that has lerobot")
+        raise CannotRun("needs LeRobot's own environment, which `nox -s lerobot` builds")
     batches = sized(8 * CORES, 1)  # so many that its workers are seldom idle at the end
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         root, origin = _record(folder, sides, sized(episodes, 1))
@@ -107,12 +107,14 @@ def _speed(sides, episodes, batch):
             demos = stack.enter_context(obsbuf.Demos.open(path))
             ours = demos.get(np.array([9]), read=READ).obs["images"]["top"][0].movedim(-1, -3)
             np.testing.assert_allclose(ours.numpy(), theirs * 255, atol=3.01)
-            jobs[label] = functools.partial(_load, demos, batch, batches)
+            jobs[label] = functools.partial(_load, demos, batch)
             jobs[f"{label}, floats"] = functools.partial(jobs[label], as_floats=True)
-        figures, what = race(jobs, 5, per=batches), f"{origin} frames of {sides[0]}×{sides[1]}"
+        figures = race(jobs, 5, turn=sized(0.3, 0.002))
+        peer = figures["peer"]._replace(median=figures["peer"].median / batches)
+        what = f"{origin} frames of {sides[0]}×{sides[1]}"
         for label in paths:
             row = {"obsbuf": figures[label], "obsbuf, as float32": figures[f"{label}, floats"]}
-            row[f"LeRobot ({settings})"] = figures["peer"]
+            row[f"LeRobot ({settings})"] = peer
             goal = faster(2 if label == "from MP4" else 5)
             yield Row(f"{batch} windows {label}, {what}", row, [goal])
         sizes = dict(zip(["MP4", "obsbuf", "level 0"], map(_size, paths.values()), strict=True))
