@@ -181,17 +181,69 @@ def test_folders_of_stores_and_options(tmp_path):
         (3, {"chunks": (1, 8, 10, 3), "shards": (3, 8, 10, 3)}, "c/1/0/0/0", "1 of 4 shards"),
     ],
 )
-def test_a_missing_chunk_is_a_warning(tmp_path, version, storage, file, count):
+def test_a_lost_chunk_is_never_read(tmp_path, version, storage, file, count):
     path = store(tmp_path / "a.zarr", version, fill_value=7, **storage)
     (path / "data/img" / file).unlink()
+    text = rf"chunks of data/img are missing \({count}, first {file}\).*only 7, pass fill_missing"
+    (toml := tmp_path / "a.toml").write_text('obs = "data/img"\naction = "data/action"')
+    for each, options in ((path, {}), (zipped(path), {}), (path, {"mapping": toml})):
+        with pytest.raises(DemoError, match=text):
+            Demos.open(each, **options)
+    with pytest.warns(UserWarning, match="Skipped a.zarr:episode_0, a.zarr:episode_1;"):
+        assert_same(images(path, skip_bad=True), frames(range(8, 12)))
+
     expected = frames(range(12))
     expected[3:6] = 7
-    text = rf"incomplete, or the writer left.*data/img \({count}, first {file}, read as 7\)"
-    for each in (path, zipped(path)):
-        with pytest.warns(UserWarning, match=text) as caught:
-            assert_same(images(each), expected)
-        assert len(caught) == 1
-    assert run("convert", path, tmp_path / "out.h5").output.count("chunks are missing") == 1
+    with pytest.warns(UserWarning, match=rf"data/img \({count}, first {file}, read as 7\)"):
+        assert_same(images(path, fill_missing=True), expected)
+    output = run("convert", path, tmp_path / "out.h5", "--fill-missing").output
+    assert output.count("chunks are missing") == 1
+
+
+SPARSE = {
+    "no rewards": np.zeros(12),
+    "one reward": np.float32(np.arange(12) == 10),
+    "flags": np.arange(12) > 8,
+    "a pause": np.outer(np.arange(12) // 4, [1.0, 2.0]),
+    "a black first frame": frames(range(12)) * (np.arange(12) > 0)[:, None, None, None],
+}
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("name", SPARSE)
+def test_chunks_that_zarr_3_leaves_out_are_filled(tmp_path, name, version):
+    chunks = (1, 8, 10, 3) if "frame" in name else (3, *SPARSE[name].shape[1:])
+    path = store(tmp_path / "a.zarr", version, img=SPARSE[name], chunks=chunks)
+    with pytest.warns(UserWarning, match="or the writer left out") as caught:
+        assert_same(images(path), SPARSE[name])
+    assert len(caught) == 1
+    if version == 2:  # as zarr 2 writes it, which leaves nothing out
+        file = path / "data/img/.zarray"
+        file.write_text(json.dumps(json.loads(file.read_text()), sort_keys=True))
+        assert "chunks of data/img are missing" in refusal(path)
+
+
+@pytest.mark.parametrize("name", ["pusht_x356.zarr", "generated_pusht_v3.zarr"])
+def test_no_chunk_of_a_public_store_can_be_lost_unnoticed(tmp_path, name):
+    path = shutil.copytree(dataset(f"zarr/{name}"), tmp_path / name)
+    chunks = [file for file in path.rglob("[0-9]*") if file.is_file()]
+    assert len(chunks) > 8
+    for file in chunks:
+        moved = file.rename(tmp_path / "moved")
+        with pytest.raises(DemoError, match="missing"):
+            Demos.open(path)
+        moved.rename(file)
+
+
+def test_outcomes_are_not_observations(tmp_path):
+    rows = np.arange(1.0, 13)
+    arrays = dict.fromkeys(("action", "state", "next_state", "rewards"), rows)
+    arrays |= {"done": np.isin(rows, ENDS), "success": np.isin(rows, (4, 5, 12))}
+    demos = Demos.open(store(tmp_path / "a.zarr", arrays=arrays), reward="success")
+    assert [*demos[0].obs] == ["img", "state"]
+    assert demos.warnings[0].endswith("can give it a role: done, next_state, rewards")
+    assert [episode.success for episode in demos] == [True, False, True]
+    assert demos[0].reward.tolist() == [0, 0, 0, 1, 1]
 
 
 def test_chunks_that_a_shard_leaves_out_hold_the_fill_value(tmp_path):

@@ -51,6 +51,9 @@ def _options(
     allow_external: Annotated[
         bool, _option("Follow links out of the input's folder.", "--allow-external")
     ] = False,
+    fill_missing: Annotated[
+        bool, _option("Read missing Zarr chunks as the fill value.", "--fill-missing")
+    ] = False,
     jpeg_order: Annotated[_Order | None, _option("The channel order inside JPEGs.")] = None,
     flip: Annotated[bool | None, _option("Flip frames top to bottom.", "--flip/--no-flip")] = None,
     realign: Annotated[bool, _option("Pair each obs with the next action.", "--realign")] = False,

@@ -20,6 +20,7 @@ class Options(TypedDict, total=False):
     episode_ends: Literal["either", "terminals", "timeouts"] | None
     max_steps: int | None
     allow_external: bool
+    fill_missing: bool
     skip_bad: bool
     # Which episodes
     split: str | None
@@ -44,7 +45,8 @@ _CHOICES = {
     "jpeg_order": ("rgb", "bgr"),
     "episode_ends": ("either", "terminals", "timeouts"),
     "dones": ("terminated", "truncated"),
-    **dict.fromkeys(("allow_external", "skip_bad", "flip", "realign", "drop_last"), (True, False)),
+    **dict.fromkeys(("allow_external", "fill_missing", "skip_bad"), (True, False)),
+    **dict.fromkeys(("flip", "realign", "drop_last"), (True, False)),
     # Not True, which to `extend` means every step.
     **dict.fromkeys(("terminated", "truncated"), (False, "last")),
 }

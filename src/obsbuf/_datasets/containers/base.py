@@ -37,6 +37,9 @@ class StoredColumn(Column):
     def name(self) -> str:
         return join(self._folder, self._key)
 
+    def require_stored(self, start: int, stop: int) -> None:
+        """Raises, without reading them, if some of these rows are known to be lost."""
+
 
 @dataclass(slots=True)
 class NonColumn:
@@ -81,6 +84,7 @@ class Container(ABC):
     """A file or a folder, which is opened whenever it is needed. Every failure is a `DemoError`."""
 
     kind: str  # says which layouts it may have
+    fill_missing = False  # the option, for containers whose chunks can be missing
 
     def __init__(self, path: Path, handles: "Handles") -> None:
         self.path, self._handles = path, handles

@@ -8,7 +8,7 @@ from obsbuf._datasets.containers.base import Container
 from obsbuf._datasets.errors import listed, shown
 from obsbuf._datasets.layouts import mapping, mapping_file, registered
 from obsbuf._datasets.layouts.builder import Builder
-from obsbuf._datasets.layouts.unknown import unknown_layout
+from obsbuf._datasets.layouts.draft import unknown_layout
 from obsbuf._datasets.options import Options
 from obsbuf._errors import warn
 
@@ -18,12 +18,13 @@ _LAYOUTS = {  # the modules to try for each kind of container, in order
     "zarr": "zarr",
     "npz": "npz",
     "lerobot": "lerobot",
-    "minari_arrow": "minari_arrow",
+    "minari_arrow": "minari",
     "tfrecord": "rlds",
 }
 
 
 def read_file(container: Container, options: Options) -> Collection:
+    container.fill_missing = options.get("fill_missing", False)
     root = container.read_tree(allow_external=options.get("allow_external", False))
     into = Builder(container.path.name, options)
     if path := options.get("mapping"):

@@ -6,7 +6,13 @@ from obsbuf._datasets.columns import Column
 from obsbuf._datasets.containers.base import Group, NonColumn
 from obsbuf._datasets.errors import DemoError, shown
 from obsbuf._datasets.layouts.builder import Builder
-from obsbuf._datasets.layouts.flat import add_flagged
+from obsbuf._datasets.layouts.flat import (
+    add_spans,
+    common_rows,
+    flagged_rows,
+    flagged_spans,
+    require_rows,
+)
 from obsbuf._datasets.layouts.groups import by_role
 from obsbuf._datasets.options import spelled
 from obsbuf._datasets.roles import per_step, timeouts
@@ -41,7 +47,9 @@ def read(root: Group, into: Builder) -> None:
         if "truncated" not in columns and "max_steps" not in into.options:
             fix = f"if the env had a step limit, pass it, as in {spelled('max_steps', 1000)}"
             into.note(f"no timeouts, so episodes end only at terminals; {fix}")
-    add_flagged(into, columns, ends)
+    rows = common_rows(into, columns)
+    flagged = flagged_rows([require_rows(into, "the end flag", flag, rows) for flag in ends])
+    add_spans(into, columns, flagged_spans(into, columns, flagged, rows))
 
 
 def _facts(group: Any, into: Builder) -> dict[str, Any]:

@@ -4,6 +4,7 @@ Every entry gets a line. What names, shapes and a trial leave open becomes a que
 is refused while it has one. An array reaches `obs` only if its name says that it is observed.
 """
 
+import itertools
 import json
 import math
 import re
@@ -16,21 +17,39 @@ from obsbuf._contract.tree import MAX_FIELDS
 from obsbuf._datasets.columns import Column
 from obsbuf._datasets.containers.base import Group, NonColumn
 from obsbuf._datasets.encoded import JPEG_START, PNG_START, holds_bytes
-from obsbuf._datasets.errors import listed, shown
+from obsbuf._datasets.errors import DemoError, listed, shown
 from obsbuf._datasets.layouts import draft_trial
 from obsbuf._datasets.layouts.draft_episodes import Entries, divide
 from obsbuf._datasets.layouts.draft_names import Guess, guess, present, unnumbered, words
 from obsbuf._datasets.layouts.flat import MAX_EPISODES
-from obsbuf._datasets.layouts.listing import described
+from obsbuf._datasets.layouts.listing import contents, described, leaves
 from obsbuf._datasets.layouts.mapping_file import KEYS, QUESTION
 from obsbuf._datasets.options import spelled
 from obsbuf._errors import printable
 
 _QUIET = ("aside", "bookkeeping")  # kinds of array that are extras beyond doubt
+_MAX_ENTRIES = 100_000
 _LONG = 2000  # steps, for one episode
+_WIDE = 64  # numbers, for one action: a longer last axis may be time
 
 
-def draft(root: Group, entries: Entries, *, is_whole: bool) -> list[str]:
+def unknown_layout(root: Group) -> DemoError:
+    """What a file holds that no reader knows, and a mapping to start from."""
+    entries = dict(itertools.islice(leaves(root), _MAX_ENTRIES))
+    if faults := [node for node in entries.values() if isinstance(node, DemoError)]:
+        return faults[0]
+    if not root:
+        cause = "A recorder makes its file before the first episode."
+        return DemoError(f"{shown(root.container.path)} is empty: it holds no episodes. {cause}")
+    lines = _draft(root, entries, is_whole=len(entries) < _MAX_ENTRIES)
+    return DemoError(
+        f"{shown(root.container.path)} has an unknown layout. {contents(root)}"
+        'Name its datasets in a TOML file, and pass mapping="map.toml" (--mapping map.toml).'
+        " A mapping to start from:\n" + "\n".join(f"  {line}" for line in lines)
+    )
+
+
+def _draft(root: Group, entries: Entries, *, is_whole: bool) -> list[str]:
     """The lines of a mapping for these entries, which are all of the file's if `is_whole`."""
     plan = _Draft(root, entries)
     lines, questions = plan.lines(), plan.questions
@@ -162,7 +181,7 @@ class _Draft:
                     " `ends` says where padding starts. If each row is a step, remove `stacked`."
                 )
             return True
-        if len(axes) > 2:
+        if len(axes) > 2 or (len(axes) == 2 and axes[1] > max(axes[0], _WIDE)):
             self.questions.append(f"Is each row of {shown(actions[0])}, {axes}, one step's action?")
         return False
 

@@ -14,6 +14,7 @@ _REWARD = _set("reward rewards rew rews rwd")
 _OBS = _set("obs observation observations ob obses obss")
 _NEXT = _set("next nxt new prime tp successor after")
 _LATER = _set("future final terminal post target desired goal label labels predicted pred")
+_LATER |= _set("des ref reference setpoint")
 _END = _set("done dones terminal terminals terminated termination terminations terminateds")
 _LIMIT = _set("truncated truncation truncations truncateds timeout timeouts")
 _SENSOR = _set(

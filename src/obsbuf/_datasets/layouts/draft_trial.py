@@ -36,6 +36,8 @@ def doubts(root: Group, text: str) -> list[str]:
             large = {path: c for path, c in episode.of("obs").items() if c.cost > _SMALL}
             if sum(column.cost for column in large.values()) <= PIECE_BYTES:
                 found += _leaks({path: c.read(0, min(c.rows, 4)) for path, c in large.items()})
+        if mapping.RECURRING_IDS in into.findings.notes:
+            found.append("An episode's number comes back. Are the rows of several envs mixed?")
         if sum(episode.steps == 1 for episode in episodes) > max(1, len(episodes) // 10):
             found.append("Many episodes have one step. Does the flag stay set after an end?")
         if len({each.steps for each in episodes}) == 1 and _is_time_limit(episodes):

@@ -1,4 +1,6 @@
-"""For the formats in which episodes lie end to end, and flags cut them."""
+"""For the formats in which episodes lie end to end, and flags or offsets cut them."""
+
+import itertools
 
 import numpy as np
 
@@ -15,17 +17,50 @@ _TOO_MANY = f"The flags cut more than {MAX_EPISODES:,} episodes, which is the li
 Span = tuple[int, int]  # the start and stop of some rows
 
 
-def add_flagged(into: Builder, columns: Columns, flags: list[Column]) -> None:
-    """Cut columns into episodes after each flag, and after `max_steps` without one."""
-    rows = LazyEpisode("", "", columns).steps
-    for path, column in [*columns.items(), *(("the end flag", flag) for flag in flags)]:
-        if column.rows != rows and role_of(path) == "extras":
+def common_rows(into: Builder, columns: Columns) -> int:
+    """The number of actions. Extras of another length are taken out."""
+    if not (episode := LazyEpisode("", "", columns)).of("action"):
+        raise DemoError(f"{shown(into.file)}: the actions are not an array of numbers.")
+    for path, column in [*columns.items()]:
+        if column.rows != episode.steps and role_of(path) == "extras":
             into.note("left out, as it has no row for each step", path)
             del columns[path]
-        elif column.rows != rows:
-            found = f"{shown(path)} has {column.rows:,} rows for {rows:,} actions"
-            raise DemoError(f"{shown(into.file)}: mismatched lengths: {found}.")
-    add_spans(into, columns, flagged_spans(into, columns, flagged_rows(flags), rows))
+        else:
+            require_rows(into, path, column, episode.steps)
+    return episode.steps
+
+
+def require_rows(into: Builder, name: str, column: Column, rows: int) -> Column:
+    if column.rows != rows:
+        found = f"{shown(name)} has {column.rows:,} rows for {rows:,} actions"
+        raise DemoError(f"{shown(into.file)}: mismatched lengths: {found}.")
+    return column
+
+
+def spans_between(
+    into: Builder, name: str, ends: Column, rows: int, *, lacks_last: bool = False
+) -> list[Span]:
+    """Each episode's start and stop, given the offset at which each stops."""
+
+    def refusal(text: str) -> DemoError:
+        return DemoError(f"{shown(into.file)}: {name} {text}")
+
+    if ends.rows > MAX_EPISODES:
+        raise refusal(f"cuts more than {MAX_EPISODES:,} episodes, which is the limit.")
+    if ends.item.shape or ends.item.dtype.kind not in "iuf":
+        raise refusal(f"has items of {ends.item.dtype} {ends.item.shape}, and not offsets.")
+    values = ends.whole()
+    if len(odd := values[~np.isfinite(values) | (values != values.round())]):
+        raise refusal(f"holds {odd[0]}, which is no offset.")
+    cuts = list(itertools.pairwise([0, *map(int, values), *[rows] * lacks_last]))
+    if (last := max((stop for _, stop in cuts), default=0)) > rows:
+        raise refusal(f"reaches row {last:,}, but the arrays have {rows:,}. Copy them again.")
+    if fall := next((span for span in cuts if span[1] < span[0]), None):
+        raise refusal(f"falls from {fall[0]:,} to {fall[1]:,}. Expected offsets, and not lengths.")
+    if last < rows:
+        fix = "If its recorder was stopped in an episode, cut the arrays to that length."
+        raise refusal(f"ends at row {last:,}, but the arrays have {rows:,}. {fix}")
+    return cuts
 
 
 def flagged_spans(into: Builder, columns: Columns, flagged: Array, rows: int) -> list[Span]:

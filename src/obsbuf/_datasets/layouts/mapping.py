@@ -2,7 +2,6 @@
 
 import contextlib
 import fnmatch
-import functools
 import itertools
 import math
 import re
@@ -21,6 +20,7 @@ from obsbuf._datasets.layouts.flat import (
     Span,
     flagged_rows,
     flagged_spans,
+    require_rows,
 )
 from obsbuf._datasets.layouts.listing import contents, described
 from obsbuf._datasets.layouts.mapping_cuts import Unstacked, last_rows, stacked_spans
@@ -31,6 +31,8 @@ from obsbuf._datasets.text_files import MAX_TEXT_BYTES
 from obsbuf._errors import brief
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._steps.columns import FLAGS
+
+RECURRING_IDS = "an episode's number comes back, so rows of several envs may be mixed"
 
 
 def read(root: Group, into: Builder, table: Table) -> None:
@@ -131,7 +133,7 @@ class _Place:
     def _resolve(self, value: Any) -> Any:
         self._count()
         if isinstance(value, list):
-            return _joined({name: self._resolve(name) for name in value}, value)
+            return side_by_side([(name, self._resolve(name)) for name in value])
         node = self._entry(value) if isinstance(value, str) else value
         if isinstance(value, str) and isinstance(node, Group) and not node:
             self._into.note("left out, as it is an empty group", value)
@@ -145,6 +147,7 @@ class _Place:
         return EncodedFrames(self._unstacked(node), self._into.option("jpeg_order", "rgb"))
 
     def _unstacked(self, column: StoredColumn) -> StoredColumn:
+        column.require_stored(0, column.rows)
         if not (self._is_stacked and column.item.shape):
             return column
         self._stacks.add(column.rows)
@@ -174,14 +177,15 @@ class _Place:
             ends = last_rows(key, column, rows)
             if key == "offsets" and rows - 2 in ends[-2:]:
                 into.note("offsets leaves a last episode of one step; they must not be last rows")
+            if key == "ids" and len(ends) > len(np.unique(column.take(ends)) if rows else ends):
+                into.note(RECURRING_IDS, table[key])
             return flagged_spans(into, columns, ends, rows)
         flags = [columns[flag] for flag in FLAGS if flag in columns]
         flags = [flag for flag in flags if flag.rows == rows or flag.rows != 1]
         if "episodes" in table or self._number or not (flags or "max_steps" in into.options):
             return None
         for flag in flags:
-            if flag.rows != rows:
-                raise self._mismatch("the end flag", flag, rows)
+            require_rows(into, "the end flag", flag, rows)
         return flagged_spans(into, columns, flagged_rows(flags), rows)
 
     def _cut(
@@ -199,15 +203,11 @@ class _Place:
                 if column is not success or column.rows != len(cuts):
                     self._into.note("left out, as it has no row for each step", path)
             elif cuts or column.rows:
-                raise self._mismatch(path, column, rows)
+                require_rows(self._into, path, column, rows)
         verdicts = _parts(success, cuts, rows, True, True) if success else []
         for episode, verdict in zip(episodes, verdicts, strict=False):
             episode.success = verdict
         return episodes
-
-    def _mismatch(self, path: str, column: Column, rows: int) -> DemoError:
-        found = f"{shown(path)} has {column.rows:,} rows for {rows:,} actions"
-        return DemoError(f"{shown(self._into.file)}: mismatched lengths: {found}.")
 
     def _align(self, episode: LazyEpisode) -> None:
         """Drop the rows that are no step, and spread a whole episode's flag over its steps."""
@@ -228,9 +228,7 @@ class _Place:
         folder, is_attribute, key = name.rpartition("@")
         if isinstance(node := self._find(name), NonColumn):
             value = node.value()
-        elif (
-            holds_bytes(node) and node.rows * node.cost <= MAX_TEXT_BYTES
-        ):  # as npz and Zarr have it
+        elif holds_bytes(node) and node.rows * node.cost <= MAX_TEXT_BYTES:  # npz's and Zarr's text
             value = [bytes(row).rstrip(b"\0").decode(errors="replace") for row in node.whole()]
         elif is_attribute and isinstance(owner := self._find(folder), Group):
             value = owner.attributes(key).get(key, self._into.result.metadata.get(key))
@@ -264,6 +262,7 @@ class _Place:
     def _column(self, name: str) -> StoredColumn:
         if isinstance(node := self._entry(name), Group):
             raise DemoError(f"the mapping names {shown(name)}, which is a group and not a dataset.")
+        node.require_stored(0, node.rows)
         return node
 
 
@@ -281,19 +280,19 @@ def _parts(
     return []
 
 
-def _joined(nodes: dict[str, Any], names: list[str]) -> Column:
+def side_by_side(named: list[tuple[str, Any]]) -> Column:
     """One vector of several arrays' values."""
-    for name, node in nodes.items():
+    for name, node in named:
         if not isinstance(node, Column) or node.item.dtype == object:
             raise DemoError(f"only arrays of numbers can be joined, and {shown(name)} is not one.")
-        if node.rows != nodes[names[0]].rows:
-            found = (f"{shown(each)} is {described(nodes[each])}" for each in (names[0], name))
+        if node.rows != named[0][1].rows:
+            found = (f"{shown(key)} is {described(each)}" for key, each in (named[0], (name, node)))
             raise DemoError(f"arrays that are joined need equal rows: {', but '.join(found)}.")
-    parts = [nodes[name] for name in names]
-    dtype = np.result_type(*(part.item.dtype for part in parts))
+    parts = [node for _, node in named]
     sizes = [math.prod(part.item.shape) for part in parts]
-    return Derived(functools.partial(_side_by_side, sizes), Spec((sum(sizes),), dtype), *parts)
 
+    def join_rows(*rows: Array) -> Array:
+        return np.hstack([each.reshape(len(each), n) for each, n in zip(rows, sizes, strict=True)])
 
-def _side_by_side(sizes: list[int], *parts: Array) -> Array:
-    return np.hstack([part.reshape(len(part), n) for part, n in zip(parts, sizes, strict=True)])
+    dtype = np.result_type(*(part.item.dtype for part in parts))
+    return Derived(join_rows, Spec((sum(sizes),), dtype), *parts)

@@ -49,7 +49,6 @@ def parse(text: str) -> Table:
     if keys := [key for key in strays(table, "obs") if key in _NEVER_OBSERVED]:
         raise DemoError(f"{keys[0]} is inside [obs]. Move it above that line, or rename it.")
     table["encoded"] = [name for key in _FRAMES for name in _as_list(table.get(key, []))]
-    table["jpeg"] = table["encoded"]
     return table | {key: _as_list(table.get(key, [])) for key in SKIPS}
 
 

@@ -1,4 +1,7 @@
-"""Minari: `<id>/data/main_data.hdf5` with `episode_N` groups, and `metadata.json` beside it."""
+"""Minari: `<id>/data/main_data.hdf5` with `episode_N` groups, and `metadata.json` beside it.
+
+The container of its Arrow and Parquet storage gives the same tree.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,16 +29,14 @@ SPACES = {"obs": "observation_space", "action": "action_space"}
 
 def detect(root: Group) -> str | None:
     keys = episode_keys(root, "episode")
-    return "minari" if "observations" in keys and "terminations" in keys else None
+    has_keys = "observations" in keys and "terminations" in keys
+    return "minari" if has_keys or root.container.kind == "minari_arrow" else None
 
 
 def read(root: Group, into: Builder) -> None:
-    sidecar = read_sidecar(root.container.path.with_name(MINARI_METADATA))
-    read_episodes(root, into, root.attributes() | (sidecar or {}))
-
-
-def read_episodes(root: Group, into: Builder, metadata: dict[str, Any]) -> None:
-    into.result.metadata = metadata
+    into.result.metadata = root.attributes()
+    if root.container.kind == "hdf5":
+        into.result.metadata |= read_sidecar(root.container.path.with_name(MINARI_METADATA)) or {}
     restore_conventions(into)
     spaces = {role: json_object(into.result.metadata.get(key)) for role, key in SPACES.items()}
     task = file_task(into.result.metadata)

@@ -14,8 +14,14 @@ import numpy as np
 from obsbuf._datasets.columns import Column, Derived, LastFlag
 from obsbuf._datasets.containers.base import Group
 from obsbuf._datasets.layouts.builder import Builder
-from obsbuf._datasets.layouts.ends import common_rows, spans_between
-from obsbuf._datasets.layouts.flat import add_spans, flagged_rows, spans
+from obsbuf._datasets.layouts.flat import (
+    add_spans,
+    common_rows,
+    flagged_rows,
+    require_rows,
+    spans,
+    spans_between,
+)
 from obsbuf._datasets.lazy_episode import LazyEpisode
 from obsbuf._datasets.options import spelled
 from obsbuf._datasets.roles import FLAG, per_step, role_of, timeouts
@@ -74,11 +80,8 @@ def _column(root: Group, key: str) -> Column:
     return column
 
 
-def _flags(root: Group, key: str, rows: int) -> Column:
-    if (column := _column(root, key)).rows != rows:
-        found = f"{key} has {column.rows:,} rows for {rows:,} actions"
-        raise root.container.error(f"mismatched lengths: {found}.")
-    return per_step("terminated", column)
+def _flags(root: Group, into: Builder, key: str, rows: int) -> Column:
+    return per_step("terminated", require_rows(into, key, _column(root, key), rows))
 
 
 def _read_ogbench(root: Group, into: Builder) -> None:
@@ -86,7 +89,7 @@ def _read_ogbench(root: Group, into: Builder) -> None:
     extras = {key: root[key] for key in root if key in _SIMULATOR_STATES}
     parts = {"obs": _column(root, "observations"), "action": root["actions"], "extras": extras}
     rows = common_rows(into, columns := into.flatten(parts))
-    add_spans(into, columns, spans(flagged_rows([_flags(root, "terminals", rows)]) + 1, rows))
+    add_spans(into, columns, spans(flagged_rows([_flags(root, into, "terminals", rows)]) + 1, rows))
     for episode in into.result.episodes:
         for path, column in episode.of("action").items():
             episode.columns[path] = column.part(0, column.rows - 1)
@@ -100,7 +103,7 @@ def _read_stable_baselines(root: Group, into: Builder) -> None:
         {"obs": root["obs"], "action": root["actions"], "reward": root["rewards"]}
     )
     rows = common_rows(into, columns)
-    starts = flagged_rows([_flags(root, "episode_starts", rows)])
+    starts = flagged_rows([_flags(root, into, "episode_starts", rows)])
     add_spans(into, columns, cuts := spans(starts, rows))
     if rows and 0 not in starts[:1]:
         into.note(f"no flag starts the first {cuts[0][1]:,} rows; they count as an episode")
@@ -153,8 +156,14 @@ def _add_file(
     columns = into.flatten({**parts, "action": root["action"], "reward": root["reward"]})
     if not (rows := common_rows(into, columns)):
         raise root.container.error("it has no rows, and so no first observation.")
+    if (
+        "is_first" in root
+        and (starts := flagged_rows([_flags(root, into, "is_first", rows)])).any()
+    ):
+        fix = 'If it holds several episodes, pass a mapping with starts = "is_first".'
+        raise root.container.error(f"is_first is set in row {starts[-1]:,}, and not only 0. {fix}")
     if "is_terminal" in root:  # which Dreamer goes by: it may give a time limit a discount of 0
-        terminated = _flags(root, "is_terminal", rows)
+        terminated = _flags(root, into, "is_terminal", rows)
     elif discount := columns.get("extras/discount"):
         is_zero = Derived(_is_zero, Spec(discount.item.shape, FLAG.dtype), discount)
         terminated = per_step("terminated", is_zero)

@@ -8,10 +8,9 @@ import numpy as np
 from obsbuf._datasets.columns import Column, ReadAhead
 from obsbuf._datasets.containers.base import Group, NonColumn, StoredColumn
 from obsbuf._datasets.layouts.builder import Builder, entry_counter
-from obsbuf._datasets.layouts.flat import MAX_EPISODES, flagged_rows, spans
+from obsbuf._datasets.layouts.flat import MAX_EPISODES, flagged_rows, require_rows, spans
 from obsbuf._datasets.layouts.groups import by_role
 from obsbuf._datasets.lazy_episode import LazyEpisode
-from obsbuf._datasets.roles import role_of
 from obsbuf._memory.packing import Array
 from obsbuf._steps.columns import FLAGS
 
@@ -36,9 +35,7 @@ def read(root: Group, into: Builder) -> None:
     if lacking := [_NAMES[role] for role in ("obs", "action", "terminated") if not whole.of(role)]:
         raise root.container.error(f"_meta/{lacking[0]} is missing or pickled, so it is not read.")
     for path, column in columns.items():
-        if column.rows != whole.steps:
-            found = f"{role_of(path)} has {column.rows:,} rows for {whole.steps:,} actions"
-            raise root.container.error(f"mismatched lengths: {found}.")
+        require_rows(into, path, column, whole.steps)
     if isinstance(stack := facts.get("stack_num"), int) and stack > 1:
         fix = f'sample with read={{"obs": range({1 - stack}, 1)}} and pad=True'
         into.note(f"observations are single frames, as stored; for Tianshou's stacks, {fix}")

@@ -16,7 +16,7 @@ from obsbuf._datasets.errors import DemoError, listed, shown
 from obsbuf._datasets.text_files import LFS_ADVICE, LFS_START, MAX_TEXT_BYTES
 from obsbuf._errors import printable
 
-MISSING = (
+_MISSING = (
     "chunks are missing: either the copy is incomplete, or the writer left out those that hold"
     " only the fill value"
 )
@@ -72,7 +72,7 @@ class ZarrStore(Container):
         try:
             array = parse(document)
             column = ZarrColumn(self, self._keys, self._handles.cache, folder, name, array)
-            lack = column.lack()
+            filled = column.judge_missing()
         except NotNumbersError as error:
             return NonColumn(*error.args)
         except DemoError as error:
@@ -80,8 +80,8 @@ class ZarrStore(Container):
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
             cause = f"it lacks or misspells {error}" if isinstance(error, KeyError) else str(error)
             raise self.error(f"{shown(name)} has invalid metadata: {printable(cause)}.") from None
-        if lack:
-            self.doubts.setdefault(MISSING, []).append(f"{name} ({lack})")
+        if filled:
+            self.doubts.setdefault(_MISSING, []).append(f"{name} ({filled})")
         dtype = "U1" if array.is_text else array.dtype
         return entry_for(self, name, array.shape, dtype, lambda: column, column.whole_array)
 

@@ -1,5 +1,6 @@
 """A Zarr array, as a column."""
 
+import bisect
 import contextlib
 import itertools
 import math
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from obsbuf._datasets.columns import PIECE_BYTES, ReadAhead
+from obsbuf._datasets.columns import PIECE_BYTES, ReadAhead, rows_per_piece
 from obsbuf._datasets.containers.base import Container, StoredColumn, as_rows, item_of
 from obsbuf._datasets.containers.ranges import Cache, File
 from obsbuf._datasets.containers.zarr.codecs import blosc_part, strings, without_crc32c
@@ -18,6 +19,7 @@ from obsbuf._datasets.containers.zarr.metadata import Metadata
 from obsbuf._datasets.containers.zips import ZipMember
 from obsbuf._datasets.errors import DemoError, shown
 from obsbuf._datasets.frames import assign
+from obsbuf._datasets.options import spelled
 from obsbuf._datasets.pool import run_in_parallel
 from obsbuf._errors import printable
 from obsbuf._memory.limits import available_cores, in_units
@@ -44,6 +46,7 @@ class ZarrColumn(StoredColumn):
         self._folder, self._key, self._prefix = "", name, f"{folder}/"
         self._decoders, self._fill = array.decoders(), array.fill_value()
         self._size = array.chunk_bytes
+        self._lost, self._loss = list[int](), ""  # files, by their first coordinate; and in words
         self._inside = tuple(w // p for w, p in zip(array.files, array.chunks, strict=True))
         self._limit("a chunk", self._size, _MAX_CHUNK_BYTES)
         self._limit("a shard's index", 16 * math.prod(self._inside), _MAX_INDEX_BYTES)
@@ -70,28 +73,68 @@ class ZarrColumn(StoredColumn):
         sides = zip(self._array.shape[1:], self._array.chunks[1:], strict=True)
         return [range(-(-whole // part)) for whole, part in sides]
 
-    def lack(self) -> str | None:
-        """Which of its files are missing, in words."""
-        array, count, first = self._array, 0, None
+    def judge_missing(self) -> str | None:
+        """Takes missing files for lost, or else says in words which will read as the fill value."""
+        array, (missing, total) = self._array, self._missing()
+        if not missing:
+            return None
+        kind = "shards" if array.index else "chunks"
+        text = f"{len(missing):,} of {total:,} {kind}, first {array.file_name(missing[0])}"
+        if self._store.fill_missing or self._may_be_left_out(missing):
+            return f"{text}, read as {self._fill}"
+        fix = f"If its writer left out those that hold only {self._fill}, pass"
+        fix = f"Copy the store again. {fix} {spelled('fill_missing')}."
+        self._loss = f"chunks of {shown(self.name)} are missing ({text}). {fix}"
+        self._lost = sorted({(*place, 0)[0] for place in missing})
+        return None
+
+    def require_stored(self, start: int, stop: int) -> None:
+        if self._lost and start < stop:
+            height = (*self._array.files, 1)[0]
+            first = bisect.bisect_left(self._lost, start // height)
+            if first < len(self._lost) and self._lost[first] * height < stop:
+                raise self._store.error(self._loss)
+
+    def _missing(self) -> tuple[list[Shape], int]:
+        """The coordinates of its missing files, and the number of all."""
+        array, missing = self._array, list[Shape]()
         grid = [-(-whole // part) for whole, part in zip(array.shape, array.files, strict=True)]
         size = math.prod(map(min, array.files, array.shape)) * array.dtype.itemsize
         for start in range(0, total := math.prod(grid), 4096):
-            numbers, places = np.arange(start, min(start + 4096, total)), list[Any]()
+            numbers, axes = np.arange(start, min(start + 4096, total)), list[Any]()
             for side in reversed(grid):
-                numbers, place = np.divmod(numbers, min(side, 1 << 62))
-                places.insert(0, place.tolist())
-            names = [array.file_name(place) for place in zip(*places, strict=True)]
-            names = names or [array.file_name(())]
-            missing = np.flatnonzero(~self._keys.has([self._prefix + name for name in names]))
-            if len(missing):
-                count, first = count + len(missing), first or names[missing[0]]
-            least = max(count, total - self._keys.count)  # so that a vast shape is refused at once
+                numbers, axis = np.divmod(numbers, min(side, 1 << 62))
+                axes.insert(0, axis.tolist())
+            places = [*zip(*axes, strict=True)] or [()]
+            found = self._keys.has([self._prefix + array.file_name(place) for place in places])
+            missing += itertools.compress(places, ~found)
+            least = max(len(missing), total - self._keys.count)  # a vast shape is refused at once
             if least > _MAX_MISSING_FILES or least * size > _MAX_MISSING_BYTES:
                 most = f"{in_units(_MAX_MISSING_BYTES)} or {_MAX_MISSING_FILES:,} chunks"
-                found = f"has a missing part that is too large: the limit is {most}"
-                raise DemoError(f"of shape {array.shape} {found}. Copy the store again.")
-        kind = "shards" if array.index else "chunks"
-        return first and f"{count:,} of {total:,} {kind}, first {first}, read as {self._fill}"
+                lack = f"has a missing part that is too large: the limit is {most}"
+                raise DemoError(f"of shape {array.shape} {lack}. Copy the store again.")
+        return missing, total
+
+    def _may_be_left_out(self, missing: list[Shape]) -> bool:
+        """Whether the store shows that the fill value is a usual one there."""
+        array, gaps = self._array, set(missing)
+        if array.has_every_chunk or array.dtype.kind not in "biuf":
+            return False
+        if not array.shape or array.dtype.kind == "b":
+            return True
+        (number, *across), height = missing[0], array.files[0]
+        if missing == [(0,) * len(array.shape)] and height == 1 < self.rows:
+            return True  # a simulator's first frame is often black
+        others = itertools.chain(range(number)[-1:], range(number, -(-self.rows // height)))
+        near = next((n for n in others if (n, *across) not in gaps), None)
+        if near is None:
+            return math.prod(self.item.shape) == 1  # as rewards that are all 0
+        rows = np.arange(near * height, min((near + 1) * height, self.rows))
+        most = rows_per_piece([self])
+        tile = (slice(i * n, (i + 1) * n) for i, n in zip(across, array.files[1:], strict=True))
+        values = self._gather(rows[-most:] if near < number else rows[:most])[:, *tile]
+        is_fill = (values == self._fill) | (np.isnan(values) & np.isnan(self._fill))
+        return bool(is_fill.reshape(len(values), -1).all(1).any())
 
     def whole_array(self) -> Array:
         """In the stored dtype."""
@@ -203,8 +246,12 @@ class ZarrColumn(StoredColumn):
         return self._keys.get(self._prefix + name)
 
     def _span(self, place: Shape) -> _Span | None:
-        if (file := self._file(place)) is None or not self._array.index:
-            return None if file is None else (file, 0, file.size)
+        if (file := self._file(place)) is None:
+            if self._lost:
+                raise self._store.error(self._loss)
+            return None
+        if not self._array.index:
+            return file, 0, file.size
         shard, inside = zip(*map(divmod, place, self._inside), strict=True)
         if (index := self._cache.get((self, "index", shard))) is None:
             is_last, has_checksum = self._array.index

@@ -39,6 +39,8 @@ class Metadata:
     index: tuple[bool, bool] | None = None
     """For shards: whether the index is at the end, and whether it has a checksum."""
     is_text: bool = False
+    has_every_chunk: bool = False
+    """Whether its writer also stores the chunks that hold only the fill value."""
 
     @property
     def chunk_bytes(self) -> int:
@@ -96,7 +98,9 @@ def _version_2(document: dict[str, Any]) -> Metadata:
     axes = tuple(range(len(shape)))[:: {"C": 1, "F": -1}[document["order"]]]
     key = (), _separator(document.get("dimension_separator") or ".")
     dtype, fill = np.dtype(document["dtype"]), document.get("fill_value")
-    return Metadata(shape, dtype, chunks, chunks, axes, key, codecs, fill)
+    # zarr-python 2 sorts the keys, and leaves no chunk out. Version 3 does neither.
+    is_whole = fill is None or [*document] == sorted(document)
+    return Metadata(shape, dtype, chunks, chunks, axes, key, codecs, fill, has_every_chunk=is_whole)
 
 
 def _version_3(document: dict[str, Any]) -> Metadata:
