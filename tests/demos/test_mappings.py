@@ -281,6 +281,9 @@ SURE = {name: tree for name, (tree, _) in LAYOUTS.items()} | {
 }
 UNSURE = {name: tree for name, (tree, _) in UNCLEAR.items()} | {
     "no ends": FLAT,
+    "envs in turn": FLAT | {"episode_id": np.arange(15) // 3 % 2},
+    "time last": {"qpos": RNG.random((7, 99)), "action": RNG.random((7, 99))},
+    "a set point": {"qpos": cat(NOW), "action": cat(ACT), "qpos_des": -cat(NOW)},
     "only a clock": {"obs": cat(NOW), "action": cat(ACT), "step": CLOCK},
     "not done": FLAT | {"not_done": ~cat(END)},
     "masks": {"obs": cat(NOW), "action": cat(ACT), "masks": 1.0 - cat(END)},

@@ -129,6 +129,8 @@ def test_dreamer(tmp_path, is_terminal):
     assert demos[0].extras["logprob"].tolist() == [-1, -2, -3]
     assert lists(demos, "terminated") == [[0, 0, is_terminal]]
     assert lists(demos, "truncated") == [[0, 0, not is_terminal]]
+    several = episode(tmp_path / "chunk-4.npz", **flags | {"is_first": rows % 2 == 0}, **others)
+    assert "is_first is set in row 2" in refusal(several)
 
 
 def test_files_that_only_resemble_a_writers_get_a_draft(tmp_path):

@@ -147,6 +147,9 @@ def test_success_becomes_a_sparse_reward(tmp_path):
     demos = Demos.open(file, reward="success")
     assert [episode.reward.tolist() for episode in demos] == [[0, 1, 0, 1], [0, 0]]
     assert "own rewards are replaced" in demos.warnings[-1]
+    convert(file, tmp_path / "steps_converted.h5")
+    converted = Demos.open(tmp_path / "steps_converted.h5", reward="success")
+    assert [episode.reward.tolist() for episode in converted] == [[0, 1, 0, 1], [0, 0]]
     judged = (demo(0, 3, **{"@success": verdict}) for verdict in (True, False))
     file = robomimic(tmp_path / "episodes.h5", *judged)
     assert run("convert", file, tmp_path / "o.h5", "--reward=success", "--drop-last").exit_code == 0

@@ -18,6 +18,7 @@ from obsbuf import (
     Schema,
     ShapeError,
     convert,
+    with_final_obs,
 )
 from obsbuf._datasets import spool
 from obsbuf._datasets.writers import native
@@ -42,7 +43,7 @@ def actions(path):
 
 @pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.filterwarnings("ignore:obsbuf. the obs of env")
+@pytest.mark.filterwarnings("ignore:obsbuf. the (obs of env|rows that)")
 def test_the_folder_always_holds_just_the_finished_episodes(tmp_path, monkeypatch, mode, seed):
     monkeypatch.setattr(spool, "_MOST_ROWS", 2 + seed)
     rng, running, awaits, finished = np.random.default_rng(seed), [[], [], []], [False] * 3, []
@@ -111,6 +112,23 @@ def test_a_real_env_is_recorded_as_a_buffer_stores_it(tmp_path):
     assert len(demos) > 3
     for part in ("obs", "next_obs", "terminated", "reward"):
         assert_same(getattr(recorded, part), stored[part])
+
+
+@pytest.mark.parametrize("declared", ["SameStep", "NextStep"])
+@pytest.mark.parametrize("real", ["SameStep", "NextStep"])
+def test_the_wrong_autoreset_mode_is_one_warning(tmp_path, recwarn, real, declared):
+    envs = gymnasium.make_vec("CartPole-v1", 3, "sync", {"autoreset_mode": real})
+    spaces = {"obs": envs.single_observation_space, "action": envs.single_action_space}
+    obs, _ = envs.reset(seed=0)
+    with Recorder(tmp_path, **spaces, num_envs=3, autoreset_mode=declared) as stream:
+        for _ in range(35):
+            following, reward, terminated, truncated, info = envs.step([1] * 3)
+            final = with_final_obs(following, info)
+            stream.add(obs, [1] * 3, reward, final, terminated, truncated)
+            obs = following
+    texts = [str(each.message) for each in recwarn]
+    assert len(texts) == (real != declared)
+    assert all(f"the env resets on the {real[:4].lower()} step" in text for text in texts)
 
 
 def test_nests_are_conformed_and_keep_their_schema(tmp_path):

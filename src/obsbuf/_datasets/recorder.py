@@ -28,6 +28,7 @@ from obsbuf._errors import ShapeError, StructureError, brief, warn
 from obsbuf._files.atomic import sync_folder
 from obsbuf._files.drafts import clear_abandoned
 from obsbuf._memory.packing import Array
+from obsbuf._replay.advice import LOOKS_NEXT_STEP, LOOKS_SAME_STEP, WARNINGS
 from obsbuf._replay.settings import parts_of
 from obsbuf._signals import HeldSignals
 from obsbuf._steps.columns import part_of
@@ -37,6 +38,7 @@ from obsbuf._threads import delaying_exit
 RECORDING = "recording.h5"  # no episodes, and the schemas in its metadata
 _EPISODES = re.compile(r"episodes_([0-9]+)_")
 _AWAITS_RESET = -1  # in place of a count of steps: the env's next row is no transition
+_MANY_ODD_RESETS = 4  # in a row, before a warning
 _MARKS = {name: Plan(Branch({name: storable(name, FLAG)})) for name in ("keep", "success")}
 
 
@@ -85,6 +87,8 @@ class Recorder:
         self._spool = Spool(self._folder, items, envs)
         self._firsts = {path: np.empty((envs, 1, *i.shape), i.dtype) for path, i in firsts.items()}
         self._steps = np.zeros(envs, np.int64)
+        self._flagged = np.full(envs, -1)  # the number of an env's last row, if that had a flag
+        self._odd_resets = 0
         self._successes, self._tasks = np.full(envs, None), np.full(envs, None)
         self._lock, self._owner = threading.Lock(), os.getpid()
         self._token, self._has_warned, self._is_closed = secrets.token_hex(4), False, False
@@ -125,7 +129,15 @@ class Recorder:
         kept = _marks("keep", True if keep is None else keep, len(lanes)).astype(bool)
         successes, tasks = _marks("success", success, len(lanes)), _texts(task, len(lanes))
         with self._changing():
-            is_jump = kept & self._jumps(lanes, values)
+            is_running, has_ended = self._steps[lanes] > 0, self._flagged[lanes] >= 0
+            newest = np.where(has_ended, self._flagged[lanes], self._steps[lanes] - 1)
+            before = {
+                path: self._spool.newest(f"next_{path}", lanes, newest) for path in self._firsts
+            }
+            is_new = _differ(before, values, len(lanes))
+            if (is_after_end := kept & has_ended).any():
+                self._weigh_resets(values, is_new, is_after_end)
+            is_jump = kept & is_running & is_new
             if is_jump.any() and not self._has_warned:
                 self._has_warned = True
                 warn(
@@ -133,12 +145,12 @@ class Recorder:
                     " it starts a new episode. Pass each next_obs as the next obs, and call `end`"
                     " or `discard` when you reset an env."
                 )
-            self._finish(lanes[(is_jump | ~kept) & (self._steps[lanes] > 0)])
+            self._finish(lanes[(is_jump | ~kept) & is_running])
             is_stored = kept & (self._steps[lanes] != _AWAITS_RESET)
             if not is_stored.all():
                 values = {path: rows[is_stored] for path, rows in values.items()}
             self._append(lanes[is_stored], values, successes[is_stored], tasks[is_stored])
-            self._steps[lanes[~is_stored]] = 0
+            self._steps[lanes[~is_stored]], self._flagged[lanes[~is_stored]] = 0, -1
 
     def end(self, envs: Iterable[int] | None = None, *, success: Any = None) -> None:
         """Write the running episodes of these envs, or of all, with their last steps truncated.
@@ -191,15 +203,21 @@ class Recorder:
                 raise ValueError("The recorder is closed.")
             yield
 
-    def _jumps(self, lanes: Array, values: dict[str, Array]) -> Array:
-        """Which rows do not go on from their env's running episode."""
-        differs = np.zeros(len(lanes), bool)
-        for path in self._firsts if len(lanes) else ():
-            before = self._spool.newest(f"next_{path}", lanes, self._steps[lanes] - 1)
-            old, new = (x.reshape(len(lanes), -1).view(np.uint8) for x in (before, values[path]))
-            differs |= (old != new).any(1)
-        differs &= self._steps[lanes] > 0
-        return differs
+    def _weigh_resets(self, values: dict[str, Array], is_new: Array, is_after_end: Array) -> None:
+        """Warns, as a buffer does, if the rows after a flag keep belying `autoreset_mode`."""
+        rewards = {
+            path: np.zeros_like(v) for path, v in values.items() if part_of(path) == "reward"
+        }
+        is_step = is_new | values["terminated"] | values["truncated"]
+        is_step |= _differ(rewards, values, len(is_new))
+        moves = _differ(
+            {path: values[f"next_{path}"] for path in self._firsts}, values, len(is_new)
+        )
+        for is_odd in (is_step if self._after_a_flag else moves & ~is_step)[is_after_end]:
+            if self._odd_resets < _MANY_ODD_RESETS:
+                self._odd_resets = is_odd * (self._odd_resets + 1)
+                if self._odd_resets == _MANY_ODD_RESETS:
+                    warn(WARNINGS[LOOKS_SAME_STEP if self._after_a_flag else LOOKS_NEXT_STEP])
 
     def _append(
         self, lanes: Array, values: dict[str, Array], successes: Array, tasks: Array
@@ -211,6 +229,7 @@ class Recorder:
             firsts[lanes[steps == 0], 0] = values[path][steps == 0]
         self._write(lanes[ends], steps[ends] + 1, successes[ends], tasks[ends])
         self._steps[lanes], self._successes[lanes], self._tasks[lanes] = steps + 1, successes, tasks
+        self._flagged[lanes] = np.where(ends, steps, -1)
         self._forget(lanes[ends])
         self._steps[lanes[ends]] = self._after_a_flag
 
@@ -286,6 +305,15 @@ class Recorder:
         else:
             self._write_file(RECORDING, Collection(metadata=schemas))
         return max((int(m[1]) + 1 for m in map(_EPISODES.match, names) if m), default=0)
+
+
+def _differ(some: dict[str, Array], others: dict[str, Array], rows: int) -> Array:
+    """Which rows are not the same, bit for bit, at the paths of `some`."""
+    differs = np.zeros(rows, bool)
+    for path in some if rows else ():
+        one, other = (x[path].reshape(rows, -1).view(np.uint8) for x in (some, others))
+        differs |= (one != other).any(1)
+    return differs
 
 
 def _as_json(tree: Node) -> Any:

@@ -11,8 +11,8 @@ from obsbuf._steps.columns import FLAGS
 from obsbuf._steps.declarations import adapter_capacity
 
 # Flags in the result of Store.add.
-KEEPS_BREAKING, KEEPS_JUMPING, LOOKS_NEXT_STEP, _LOOKS_SAME_STEP = 1, 2, 4, 8
-_WARNINGS = {
+KEEPS_BREAKING, KEEPS_JUMPING, LOOKS_NEXT_STEP, LOOKS_SAME_STEP = 1, 2, 4, 8
+WARNINGS = {
     KEEPS_BREAKING: (
         "obsbuf: obs keeps differing from the previous next_obs although no episode ended, so "
         "each step starts a new episode and both observations are stored. Pass the same values "
@@ -27,7 +27,7 @@ _WARNINGS = {
         'reward. If the env resets on the next step, pass autoreset_mode="NextStep" to drop such '
         "rows; if it resets on the same step, pass with_final_obs(obs, info) as next_obs."
     ),
-    _LOOKS_SAME_STEP: (
+    LOOKS_SAME_STEP: (
         'obsbuf: the rows that autoreset_mode="NextStep" drops keep looking like real steps. If '
         "the env resets on the same step, as obsbuf's VectorEnv does by default, remove it."
     ),
@@ -45,7 +45,7 @@ class Adviser:
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self.next_look = settings, _FIRST_LOOK
-        self._unsaid, self._is_inherited = dict(_WARNINGS), False
+        self._unsaid, self._is_inherited = dict(WARNINGS), False
 
     def reword(self, unsaid: dict[int, str]) -> None:
         self._unsaid, self.next_look = unsaid, _NEVER

@@ -1,5 +1,6 @@
 """Applies the options that correct what the steps mean, and fill in what a file lacks."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,7 @@ from obsbuf._datasets.collection import (
     AFTER_ACTION,
     BEFORE_ACTION,
     FRAMES,
+    ORIGINAL,
     TIMING,
     UPRIGHT,
     UPSIDE_DOWN,
@@ -53,6 +55,8 @@ def fill_in(collection: Collection, options: Options) -> None:
     collection.findings.used.update(lacking)
     for episode in collection.episodes:
         steps = episode.steps
+        if options.get("reward") == "success":
+            _find_successes(episode, collection.conventions.get(ORIGINAL))
         if drops_last:
             _keep_steps(episode, 0, max(steps - 1, 0))
         for name in lacking:
@@ -109,6 +113,18 @@ def _as_timeouts(collection: Collection) -> None:
         flags = list(episode.of(*FLAGS).values())
         episode.columns["truncated"] = Derived(np.logical_or, FLAG, flags[0], flags[-1])
         episode.columns["terminated"] = constant(flags[0].rows, FLAG)
+
+
+def _find_successes(episode: LazyEpisode, original: str | None) -> None:
+    """A converted file has a verdict for each episode, and those of its steps among the extras."""
+    if not isinstance(verdict := episode.success, bool):
+        return
+    for path in ("extras/success", "extras/infos/success", "extras/infos/is_success"):
+        column = episode.columns.get(path)
+        if column and column.rows == episode.steps + (original == "minari"):
+            if replace(episode, success=column).succeeded() == verdict:
+                episode.success = column
+            return
 
 
 def _filler(name: str, episode: LazyEpisode, value: object, steps: int) -> Column:
