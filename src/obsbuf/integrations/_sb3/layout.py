@@ -16,6 +16,7 @@ from obsbuf._memory.packing import Array, Shape, Spec
 from obsbuf._steps.declarations import SCALAR, storable
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_BOOL = np.dtype(bool)  # which compares sooner than the class
 
 
 def field_of(path: str, space: Any) -> Field:
@@ -86,7 +87,7 @@ def scalars(name: str, value: Any, envs: int) -> Array:
 
 def flags(name: str, value: Any, envs: int) -> Array:
     """One bool for each env, from bools or from the zeros and ones that SB3 keeps them as."""
-    if type(value) is np.ndarray and value.dtype == bool and value.shape == (envs,):
+    if type(value) is np.ndarray and value.dtype == _BOOL and value.shape == (envs,):
         return value
     numbers = scalars(name, value, envs)
     if (wrong := numbers[numbers != (truths := numbers.astype(bool))]).size:

@@ -42,6 +42,7 @@ _WARNINGS = {
     ),
 }
 _Read = Callable[[Array, Array], Array]  # from envs and their steps, a value for each
+_LISTS = (list, tuple, np.ndarray)
 _WIDE = ("float32", "float64")
 _REBUILT = ("_obs", "_keys", "_action", "_action_shapes", "_no", "_outgoing")
 
@@ -232,7 +233,7 @@ class Transitions:
         """
         terminated, truncated = flags("done", done, self.n_envs), self._no
         if self.handle_timeout_termination:
-            if not isinstance(infos, list | tuple | np.ndarray) or len(infos) != self.n_envs:
+            if not isinstance(infos, _LISTS) or len(infos) != self.n_envs:
                 fix = "If `done` is false at a timeout, pass handle_timeout_termination=False."
                 found = "a dict" if isinstance(infos, Mapping) else brief(infos)
                 raise StructureError("infos", f"a list of {self.n_envs} dicts", found, fix)
@@ -249,13 +250,14 @@ class Transitions:
     def _add(
         self, obs: Any, next_obs: Any, terminated: Array, truncated: Array, reward: Any, action: Any
     ) -> None:
-        store = self._store = self._store or self._new_store()
+        if (store := self._store) is None:
+            store = self._store = self._new_store()
         if self._action_shapes and getattr(action, "shape", None) in self._action_shapes:
             action = action.reshape(self._action_shapes[action.shape])
         try:  # as extras, `terminated` is stored in the float32 that a batch's `dones` needs
             store.add((obs, next_obs, terminated, truncated, reward, action, terminated))
         finally:
-            state, rows = vars(self), self.buffer_size
+            state, rows = self.__dict__, self.buffer_size
             state["pos"], state["full"] = store.count % rows, store.count >= rows
 
     def _new_store(self) -> Store:
