@@ -125,7 +125,7 @@ def test_a_mixture_warns_once_if_its_sources_differ_in_gamma():
         Mixture({second: 1, demos: 1})
 
 
-def examples():
+def examples(folder):
     yield counting()
     yield RolloutBuffer(2, obs=COUNT, action=COUNT)
     yield Mixture({counting(): 1})
@@ -133,6 +133,8 @@ def examples():
     yield from (CheckedEnv(Counter()), obsbuf.Padded.text(4))
     with Demos.open(ROOT / "tests/data/demos-1.h5") as demos, VectorEnv([Counter]) as envs:
         yield from (demos, envs)
+    with obsbuf.Recorder(folder, obs=COUNT, action=COUNT) as recorder:
+        yield recorder
 
 
 # These take effect, as the tests above and those of their classes show.
@@ -144,10 +146,10 @@ ASSIGNABLE = {
 }
 
 
-def test_every_other_argument_of_every_exported_class_is_refused():
+def test_every_other_argument_of_every_exported_class_is_refused(tmp_path):
     untried = {each for name in obsbuf.__all__ if isinstance(each := getattr(obsbuf, name), type)}
     untried -= {kind for kind in untried if issubclass(kind, Exception)} | {Batch, RolloutBatch}
-    for example in examples():
+    for example in examples(tmp_path):
         untried.remove(kind := type(example))
         names = set(inspect.signature(getattr(kind, "open", kind)).parameters)
         for name in names - ASSIGNABLE.get(kind, set()) - {"options"}:

@@ -61,6 +61,24 @@ def test_it_spoils_a_rollout_and_is_refused_on_its_way_anywhere_else(gpu, field,
             each.conform(to(gpu, [bad]), 1)
 
 
+def test_extend_and_update_store_no_nan_from_a_transposed_narrow_view(gpu):
+    image = Field("C=3 H=2 W=4", "float32", finite=True)
+    buffer, zero = resident(gpu, image, extras=image), to(gpu, [0.0])
+    good = to(gpu, torch.ones(1, 2, 8, 3, dtype=torch.bfloat16))[:, :, ::2]
+    bad = good.clone()
+    bad[0, 1, 3, 2] = torch.inf
+    with pytest.raises(DTypeError, match=r"^next_obs: .*inf at \[0, 2, 1, 3\]"):
+        buffer.extend(good, zero, zero, bad, zero, zero, extras=good)
+    assert len(buffer) == 0
+    buffer.extend(good, zero, zero, good, zero, zero, extras=good)
+    with pytest.raises(DTypeError, match=r"^extras: .*changed nothing"):  # noqa: PT012
+        buffer.update(buffer.sample(1).index, reward=zero + 1, extras=bad)
+        for _ in range(4):
+            buffer.sample(1).reward.cpu()
+    batch = buffer.sample(1)
+    assert (batch.reward.cpu().tolist(), batch.extras.cpu().unique().tolist()) == ([0], [1])
+
+
 def test_ragged_tensors_are_padded_where_they_are(gpu):
     buffer, move = resident(gpu, SCENE, num_envs=2), functools.partial(to, gpu)
     add_scenes(buffer)
