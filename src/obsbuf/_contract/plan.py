@@ -71,11 +71,6 @@ class Plan:
             download_into([(self, leaves, remote)])
         return leaves
 
-    def conform_on_host(self, value: object, batch: Shape) -> tuple[list[Array], list[FieldPart]]:
-        """As `split`, with the parts arranged."""
-        leaves, remote = self.split(value, batch)
-        return leaves, list(map(arranged, remote))
-
     def split(self, value: object, batch: Shape) -> tuple[list[Array], list[FieldPart]]:
         """New arrays, filled but for the parts on other devices, which are returned as given.
 

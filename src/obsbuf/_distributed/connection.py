@@ -27,27 +27,16 @@ class Connection:
         limit: Limit | None,
         timeout: float,
     ) -> None:
-        self.coordinator, self.shards, self.limit, self.timeout = (
-            coordinator,
-            shards,
-            limit,
-            timeout,
-        )
+        self.coordinator, self.shards = coordinator, shards
+        self.limit, self.timeout = limit, timeout
         self._generations = generations
-        self._reported = [
-            generation - 1 for generation in generations
-        ]  # the last generation whose end was reported
+        self._reported = [each - 1 for each in generations]  # the last whose end was reported
         self._probes: dict[int, Any] = {}  # for each shard that is down, a call that tests it
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Connection, (
-            self.coordinator,
-            self.shards,
-            self._generations,
-            self.limit,
-            self.timeout,
-        )
+        arguments = self.coordinator, self.shards, self._generations, self.limit, self.timeout
+        return Connection, arguments
 
     def send(self, shard: int, method: str, *arguments: Any) -> Any:
         return self.shards[shard].call.remote(method, *arguments)

@@ -28,11 +28,8 @@ class Coordinator:
     def __init__(
         self, generations: list[int], saves: list[Saved] | None, limit: Limit | None, lead: float
     ) -> None:
-        self._generations, self._saves, self._limit = (
-            [generation - 1 for generation in generations],
-            saves,
-            limit,
-        )
+        self._generations = [generation - 1 for generation in generations]
+        self._saves, self._limit = saves, limit
         self._lead = lead  # in samples: those that the steps so far allow, less those drawn
         self._changed = asyncio.Condition()
 
@@ -43,11 +40,7 @@ class Coordinator:
     async def note_save(self, saves: list[Saved], generations: list[int]) -> list[int]:
         """Returns the shards that have restarted since the `generations` in which they saved."""
         self._saves = saves
-        return [
-            shard
-            for shard, generation in enumerate(generations)
-            if generation != self._generations[shard]
-        ]
+        return [shard for shard, then in enumerate(generations) if then != self._generations[shard]]
 
     async def lead(self) -> float:
         return self._lead

@@ -108,9 +108,7 @@ class Learner:
                     return shards, parts
                 if count > 1 or not parts:  # a shard has died meanwhile
                     continue
-            if (
-                len(masses) == count and not connection.limit
-            ):  # with a limit, steps are on their way
+            if len(masses) == count and not connection.limit:  # with one, steps are on their way
                 raise nothing_to_draw(self.plan(read).fit)
         raise TimeoutError(
             f"For {connection.timeout:g} s, no shard that is up has had a step to draw."

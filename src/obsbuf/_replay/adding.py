@@ -15,11 +15,10 @@ from obsbuf._errors import StructureError, brief
 from obsbuf._memory.packing import Array
 from obsbuf._replay.settings import Settings
 from obsbuf._replay.storage import Storage
-from obsbuf._steps.declarations import FLAG, storable
+from obsbuf._steps.declarations import FLAG, KEEP, arguments_plan
 from obsbuf._steps.priorities import masses_of, one_priority_each, uniform_error
 
-KEEP = Plan(Branch({"keep": storable("keep", FLAG)}, is_tuple=True))
-_PRIORITY = Plan(Branch({"priority": Field((), "float64", source="1", lossy=True)}, is_tuple=True))
+_PRIORITY = arguments_plan(priority=Field((), "float64", lossy=True))
 
 
 class AddCall:

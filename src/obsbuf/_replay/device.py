@@ -23,7 +23,7 @@ from obsbuf._device.faults import watched
 from obsbuf._device.names import device_of
 from obsbuf._device.tensors import indexable, to_host, torch_dtype
 from obsbuf._memory.packing import Array, Shape
-from obsbuf._replay.adding import KEEP, read_priority
+from obsbuf._replay.adding import read_priority
 from obsbuf._replay.device_columns import put, take
 from obsbuf._replay.device_draws import DeviceDraws
 from obsbuf._replay.device_lanes import DeviceLanes, last_writers
@@ -33,6 +33,7 @@ from obsbuf._replay.settings import Settings
 from obsbuf._replay.storage import ColumnReader, LaneState, Storage
 from obsbuf._steps.batch import Batch
 from obsbuf._steps.columns import RETURN_PARTS, part_of
+from obsbuf._steps.declarations import KEEP
 from obsbuf._steps.device_memory import DeviceMemory, range_faults
 from obsbuf._steps.errors import bad_index
 from obsbuf._steps.plans import Fit, ReadPlan
@@ -123,15 +124,11 @@ class DeviceStorage(Storage):
         priority: Any,
         keep: Any,
     ) -> None:
-        state, columns, memory, rows = (
-            self._lanes,
-            self._columns,
-            self._memory,
-            len(values["terminated"]),
-        )
+        state, columns, memory = self._lanes, self._columns, self._memory
+        rows = len(values["terminated"])
         kept: Any = True  # as far as the host knows
         if keep is not None:
-            (kept,), remote = KEEP.conform_on_host((keep,), (rows,))
+            (kept,), remote = KEEP.split((keep,), (rows,))
             given, more = self._place(KEEP, (keep,), (rows,))
             keep, kept, checks = given["keep"], True if remote else kept, checks + more
             state.has_unseen_drops |= bool(remote)
@@ -231,10 +228,8 @@ class DeviceStorage(Storage):
             return
         assert self._masses
         with self._memory.in_order():
-            indices, priorities = (
-                self._arrive(indices, "int64"),
-                self._arrive(priorities, "float32"),
-            )
+            indices = self._arrive(indices, "int64")
+            priorities = self._arrive(priorities, "float32")
             stored = take(self._columns["index"], places := self._lanes.places(indices))
             faults = indices.new_empty((2, len(indices)), dtype=torch.bool)  # "index" and "mass"
             zero = self._memory.constant(np.zeros(1, np.int64))

@@ -130,10 +130,8 @@ class DeviceLanes:
 
     def _skip_to(self, lane: int, start: int) -> None:
         """The indices before a lane's first step count as evicted, and not as unknown."""
-        envs, before = (
-            self._settings.envs,
-            self._settings.indices(lane, start - 1) if start else _NEVER,
-        )
+        envs = self._settings.envs
+        before = self._settings.indices(lane, start - 1) if start else _NEVER
         rows = slice(lane, self._env_rows, envs) if lane < envs else slice(self._env_rows, None)
         self.columns["index"][rows].fill_(before)
         self._before_extended = before if lane == envs else self._before_extended

@@ -20,9 +20,8 @@ from obsbuf._device.tensors import to_host
 from obsbuf._errors import StructureError
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._steps.columns import select
-from obsbuf._steps.declarations import FLAG, storable
+from obsbuf._steps.declarations import FLAG, arguments_plan
 
-KEEP = Plan(Branch({"keep": storable("keep", FLAG)}, is_tuple=True))
 GAE_INPUTS = ("reward", "value", "final_value", "terminated", "truncated", "mask")
 _ONLY_FOR_GAE = ("reward", "terminated", "truncated", "final_value")
 _ESTIMATES = ("advantage", "returns")
@@ -54,7 +53,7 @@ class RolloutColumns(ABC):
         self.settings, parts = settings, settings.parts
         self.plan = Plan(Branch(parts, is_tuple=True))
         value = self.plan.fields["value"]
-        self.last_value_plan = Plan(Branch({"last_value": value}, is_tuple=True))
+        self.last_value_plan = arguments_plan(last_value=value)
         estimates = dict.fromkeys(_ESTIMATES, value)
         self.steps = 0
         self.is_finished = False

@@ -11,14 +11,12 @@ from typing import Any
 
 from obsbuf._contract.faults import range_fault
 from obsbuf._contract.placement import place
-from obsbuf._contract.plan import Plan
 from obsbuf._contract.tree import Branch
 from obsbuf._device.faults import watched
 from obsbuf._device.tensors import indexable, to_host, torch_dtype
 from obsbuf._device.transfer import upload
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._rollout.columns import (
-    KEEP,
     BatchLayout,
     RolloutColumns,
     RolloutSettings,
@@ -26,12 +24,12 @@ from obsbuf._rollout.columns import (
     require_no_timeout,
     timeouts,
 )
-from obsbuf._steps.declarations import FLAG, storable
+from obsbuf._steps.columns import FLAGS
+from obsbuf._steps.declarations import FLAG, KEEP, arguments_plan
 from obsbuf._steps.device_memory import DeviceMemory, range_faults
 
 _SPOILT = "which spoilt its rollout: the advantages and returns are NaN"
-_FLAGS = ("terminated", "truncated")
-_FLAG_PLAN = Plan(Branch({name: storable(name, FLAG) for name in _FLAGS}, is_tuple=True))
+_FLAG_PLAN = arguments_plan(terminated=FLAG, truncated=FLAG)
 
 
 class DeviceRolloutColumns(RolloutColumns):
@@ -67,7 +65,7 @@ class DeviceRolloutColumns(RolloutColumns):
                 self.columns[path][t].copy_(indexable(leaf))
         self._spoil(self._memory.any_failed(checks))
         if must_check_later:
-            terminated, truncated = (self.columns[name][t] for name in _FLAGS)
+            terminated, truncated = (self.columns[name][t] for name in FLAGS)
             failed = timeouts(terminated, truncated, placed_keep).any()
             self._memory.tally("timeout", failed)
             self._spoil(failed)
@@ -76,9 +74,9 @@ class DeviceRolloutColumns(RolloutColumns):
     def _check_timeouts_on_host(self, step: tuple[Any, ...], keep: Any) -> bool:
         """Returns False, having checked nothing, if the flags or `keep` are on a device."""
         given, lanes = dict(zip(self.settings.parts, step, strict=True)), (self.settings.lanes,)
-        flags, remote = _FLAG_PLAN.conform_on_host(tuple(map(given.get, _FLAGS)), lanes)
+        flags, remote = _FLAG_PLAN.split(tuple(map(given.get, FLAGS)), lanes)
         if keep is not None and not remote:
-            (keep,), remote = KEEP.conform_on_host((keep,), lanes)
+            (keep,), remote = KEEP.split((keep,), lanes)
         if not remote:
             require_no_timeout(flags[0], flags[1], keep)
         return not remote

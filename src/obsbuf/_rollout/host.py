@@ -12,13 +12,8 @@ from obsbuf._errors import warn
 from obsbuf._memory.limits import available_cores, count_as_used, require_memory
 from obsbuf._memory.packing import Array, Packing, Shape, Spec
 from obsbuf._memory.private import lose_when_dropped, private_block
-from obsbuf._rollout.columns import (
-    KEEP,
-    BatchLayout,
-    RolloutColumns,
-    RolloutSettings,
-    require_no_timeout,
-)
+from obsbuf._rollout.columns import BatchLayout, RolloutColumns, RolloutSettings, require_no_timeout
+from obsbuf._steps.declarations import KEEP
 from obsbuf._threads import fork_safe_lock
 
 _TELLING_ROWS = 10

@@ -7,9 +7,10 @@ import numpy as np
 
 from obsbuf._arguments import whole_number
 from obsbuf._contract.field import Field, is_ambiguous, replaced, with_remedies
+from obsbuf._contract.plan import Plan
 from obsbuf._contract.remedies import FIXED, Remedies
 from obsbuf._contract.schema import as_schema
-from obsbuf._contract.tree import Node, fields_of, join, map_fields
+from obsbuf._contract.tree import Branch, Node, fields_of, join, map_fields
 from obsbuf._device.tensors import is_tensor, to_host
 from obsbuf._errors import ShapeError, brief
 
@@ -30,6 +31,15 @@ def storable(name: str, declaration: Any) -> Node:
             raise ShapeError(join(name, path), "a shape that shows its layout", found, fix)
     # A scalar for each env may also arrive as a column.
     return map_fields(tree, lambda field: field if field.shape else replaced(field, source="1"))
+
+
+def arguments_plan(**declarations: Any) -> Plan:
+    """For a tuple of these arguments, whose errors name them."""
+    parts = {name: storable(name, part) for name, part in declarations.items()}
+    return Plan(Branch(parts, is_tuple=True))
+
+
+KEEP = arguments_plan(keep=FLAG)
 
 
 def adapter_capacity(fields: Iterable[Field]) -> str:
