@@ -238,7 +238,7 @@ CASES = [
     (type[int], bool, str, StructureError, ""),
     (NDArray[np.float32], f32(2), np.zeros(2), DTypeError, ""),
     (NDArray[np.bool_], f32(2) > 0, f32(2), DTypeError, ""),
-    (NDArray[np.floating], f32(2), u8(2), StructureError, ""),
+    (NDArray[np.floating], f32(2), u8(2), DTypeError, ""),
     (TypeAliasType("Rows", list[T], type_params=(T,))[Row], [f32(2)], [f32()], ShapeError, "/0"),
     (NewType("Qpos", Row), f32(2), f32(), ShapeError, ""),
     (TypeVar("Bounded", bound=Row), f32(2), f32(), ShapeError, ""),

@@ -138,11 +138,14 @@ def test_a_field_that_holds_a_class_takes_any_type_argument(argument, good, bad)
     assert refusal(function, Factory(bad)).path == "x/kind"
 
 
-def test_an_iterable_protocol_that_cannot_be_asked_is_refused_clearly():
+def test_an_iterable_protocol_asks_for_its_members_and_its_items():
     class Source(Iterable[T], Protocol[T]):
-        def close(self): ...
+        def clear(self): ...
 
-    assert "can be checked" in refusal(taking(Source[int]), [1]).expected
+    function = taking(Source[Two])
+    function([GOOD])
+    assert refusal(function, [GOOD, BAD]).path == "x/1"
+    assert refusal(function, (GOOD,)).found == "tuple without ['clear']"
 
 
 def test_conforming_keeps_the_class_of_a_collection_or_refuses():

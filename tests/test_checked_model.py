@@ -5,6 +5,8 @@ import gc
 import re
 import sys
 import weakref
+from collections.abc import ItemsView, Iterator, ValuesView
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import jaxtyping
@@ -12,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from beartype import beartype
+from beartype.vale import Is
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jaxtyping import Float32
@@ -21,6 +24,7 @@ from obsbuf._checked import tracing
 from obsbuf._checked.verdicts import Check, Passed
 from obsbuf._core import native
 from tests.test_checked import SCHEMA, Row, batch, f32, item, refusal, returning, taking
+from tests.test_checked_ordinary import Holder, Lazy, Mine, Node, Policy, linked, shaped, with_later
 
 pytestmark = pytest.mark.core
 
@@ -104,7 +108,12 @@ LEAVES = [
     (Float32[np.ndarray, "#N 2"], [f32(1, 2), f32(2, 2)]),
     (Float32[np.ndarray, "*#s"], [f32(), f32(1), f32(2), f32(3)]),
     (Annotated[torch.Tensor, On("D")], [torch.zeros(1), torch.zeros(1, device="meta")]),
-    (Literal[1], [1, 1, 2]),
+    (Literal[1], [1, np.int64(1), 2, np.int64(2), np.True_]),
+    (Policy, [Mine(), Mine(), Mine(act=None), object()]),
+    (Lazy, [Lazy(), with_later(f32(2)), with_later(f32(1))]),
+    (Node, [linked(f32(1)), linked(f32(2), f32(2))]),
+    (shaped(int, Literal[1, 2]), [f32(3, 1), f32(1, 2), f32(2, 3), np.zeros((1, 1))]),
+    (Annotated[Any, Is[lambda x: isinstance(x, Row)]], [f32(1), f32(2)]),
     (Annotated[dict, On("D")], [{"a": f32(1)}, {"a": torch.zeros(1, device="meta")}]),
     (Annotated[Any, SCHEMA, "#N"], [batch(1), batch(2), batch(3), [item()], [item()] * 2]),
     (int, [1, np.int64(1)]),
@@ -115,6 +124,9 @@ HINTS = st.recursive(
     st.sampled_from(LEAVES).map(lambda leaf: (leaf[0], "leaf", leaf[1])),
     lambda inner: st.one_of(
         inner.map(lambda p: (list[p[0]], "list", [p])),
+        inner.map(lambda p: (ValuesView[p[0]], "values", [p])),
+        inner.map(lambda p: (ItemsView[int, p[0]], "items", [p])),
+        inner.map(lambda p: (Holder[p[0]], "protocol", [p])),
         inner.map(lambda p: (dict[str, p[0]], "dict", [p, p])),
         st.tuples(inner, inner).map(lambda p: (tuple[p[0][0], p[1][0]], "tuple", p)),
         st.tuples(inner, inner).map(lambda p: (_typed_dict([p[0][0], p[1][0]]), "dict", p)),
@@ -132,30 +144,50 @@ def _value(rng, node):
     if kind in ("leaf", "union"):
         chosen = parts[rng.integers(len(parts))]
         return chosen if kind == "leaf" else _value(rng, chosen)
-    if kind == "list":
-        return [_value(rng, parts[0]) for _ in range(rng.integers(6))]
+    if kind == "protocol":
+        return Mine(_value(rng, parts[0]))
+    if kind in ("list", "values", "items"):
+        values = [_value(rng, parts[0]) for _ in range(rng.integers(6))]
+        return values if kind == "list" else getattr(dict(enumerate(values)), kind)()
     values = [_value(rng, part) for part in parts if rng.random() < 0.9]
     keys = rng.choice(["ab", "ab", "ab", "ac"])
     return tuple(values) if kind == "tuple" else dict(zip(keys, values, strict=False))
+
+
+def _checked(argument, result, form):
+    """A function, a generator or a dataclass that takes two values, and its contract."""
+
+    def function(x: argument, y) -> result:
+        return y
+
+    def generator(x: argument, y) -> Iterator[result]:
+        yield y
+
+    @dataclass
+    class Record:
+        x: argument
+        y: Any
+        z: result = field(init=False)
+
+        def __post_init__(self):
+            self.z = self.y
+
+    checked = shape_checked([function, generator, Record][form])
+    contract = (checked.__init__ if form == 2 else checked).__globals__["contract__"]
+    return (lambda *values: list(checked(*values))) if form == 1 else checked, contract
 
 
 def test_a_remembered_verdict_is_the_one_that_a_fresh_check_gives():
     verdicts = []
 
     @settings(max_examples=120)
-    @given(HINTS, HINTS, st.integers(0, 2**32))
-    def compare(argument, result, seed):
-        def function(x: argument[0], y) -> result[0]:
-            return y
-
-        used, fresh, rng = (
-            shape_checked(function),
-            shape_checked(function),
-            np.random.default_rng(seed),
-        )
+    @given(HINTS, HINTS, st.sampled_from([0, 0, 1, 2]), st.integers(0, 2**32))
+    def compare(argument, result, form, seed):
+        (used, _), (fresh, contract) = (_checked(argument[0], result[0], form) for _ in range(2))
+        rng = np.random.default_rng(seed)
         for _ in range(60):
             values = _value(rng, argument), _value(rng, result)
-            fresh.__globals__["contract__"].known = Passed({})
+            contract.known = Passed({}, is_kept=False)
             verdicts.append(passes(fresh, *values))
             assert passes(used, *values) == verdicts[-1], values
 
@@ -283,6 +315,47 @@ def test_a_verdict_on_other_sizes_is_the_one_that_a_fresh_check_gives():
     assert 0.1 < np.mean(passed) < 0.9
 
 
+def test_checks_in_the_body_get_the_verdicts_that_they_get_under_jaxtyped():
+    results = []
+
+    def outcome(function, *args):
+        answers = []
+        return passes(function, *args, answers), answers
+
+    @settings(max_examples=40)
+    @given(st.tuples(*[patterns()] * 4), st.integers(0, 2**32))
+    def compare(words, seed):
+        first, *inner, last = (_sized(" ".join(each)) for each in words)
+
+        def function(x: first, y, z, result, answers, k=2) -> last:
+            answers += map(isinstance, (y, z), inner)
+            return result
+
+        ours, theirs = shape_checked(function), jaxtyping.jaxtyped(typechecker=beartype)(function)
+        rng = np.random.default_rng(seed)
+        for _ in range(25):
+            sizes = [rng.integers(4), rng.integers(4), 1, 2, 2]
+            arrays = [f32(*rng.choice(sizes, len(each))) for each in words]
+            results.append(outcome(theirs, *arrays))
+            assert outcome(ours, *arrays) == results[-1], [a.shape for a in arrays]
+
+    compare()
+    assert 0.1 < np.mean([passed for passed, _ in results]) < 0.9
+    assert 0.1 < np.mean([answer for _, answers in results for answer in answers]) < 0.9
+
+
+def test_sizes_that_the_body_binds_stay_in_the_core_and_are_still_compared(slow_checks):
+    @shape_checked
+    def function(x: Row, y, z) -> _sized("*b N M"):
+        assert isinstance(y, _sized("*b M"))
+        return z
+
+    for size in range(2, 40):
+        function(f32(size), f32(size, size + 1), f32(size, size, size + 1))
+    assert len(slow_checks) == 2
+    assert "M=4 was bound by a check in" in refusal(function, f32(2), f32(3, 4), f32(3, 2, 5)).fix
+
+
 def test_what_is_remembered_is_bounded():
     function = taking(Float32[np.ndarray, "N N*N"] | Row)
     for size in range(5000):
@@ -321,6 +394,7 @@ def test_no_reference_is_kept_or_lost_on_any_path():
 
     @shape_checked
     def function(obs: Obs, k, *rest: Row) -> tuple[Float32[np.ndarray, "{k}"], Any]:
+        assert k == 2 or isinstance(row, _sized("M"))
         return row, obs
 
     row, wrong, shape, key = f32(2), f32(2, 2), (1000,), "".join(["k", "ey"])

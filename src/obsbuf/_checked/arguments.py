@@ -1,5 +1,6 @@
-"""The rule for all the arguments of a call."""
+"""The rules that read the arguments of a call."""
 
+import dataclasses
 import inspect
 from typing import Any, NamedTuple
 
@@ -44,3 +45,22 @@ class Arguments(Rule):
                 keyword = None if kind == _P.POSITIONAL_ONLY else name
                 steps.append(Step(Kind.ARGUMENT, keyword, position, (step,)))
         return tracing.every(*steps)
+
+
+class Constructed(Rule):
+    """The dataclass that `__init__` has filled. It is conformed in place."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        instance = walk.call.args[0]
+        if (conformed := self.rule.check(instance, path, walk)) is not instance:
+            walk.call.is_traced = False
+            for name in (field.name for field in dataclasses.fields(instance)):
+                if (part := getattr(conformed, name, None)) is not getattr(instance, name, None):
+                    object.__setattr__(instance, name, part)  # it may be frozen
+        return value
+
+    def trace_steps(self, scope: Scope) -> Step:
+        return Step(Kind.ARGUMENT, None, 0, (self.rule.trace_steps(scope),))

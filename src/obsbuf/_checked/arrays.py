@@ -38,6 +38,7 @@ class ArrayRule(Rule):
         self.kinds, self._pattern, self._dtypes = kinds, Pattern(shape), dtypes
         self.gives_shapes = self._pattern.text != "..."
         names = {str(name).rstrip("_") for name in dtypes or ()}  # bool is also bool_
+        names -= {"longlong", "ulonglong"}  # NumPy's other names for int64 and uint64
         self._dtype = names.pop() if len(names) == 1 and names <= {*DTYPES} else None
         self._family = self._dtype or f"a dtype in {family}"
 
@@ -66,7 +67,7 @@ class ArrayRule(Rule):
         # NumPy's longlong equals its int64, but jaxtyping knows it by another name.
         exact = any(not isinstance(name, str) or "int" in name for name in self._dtypes or ())
         steps = [tracing.attribute("dtype", *([tracing.NOTE, tracing.TYPE] if exact else []))]
-        if self.gives_shapes or self.kinds is object:
+        if self._pattern.text != "..." or self.kinds is object:
             steps.append(tracing.attribute("shape", self._pattern.trace_steps(scope)))
         if self.kinds is object:
             return tracing.every(tracing.TYPE, *steps)
@@ -118,6 +119,14 @@ class ArrayRule(Rule):
             fix = "Say how it arrives, with Annotated[..., Field(..., source=...)]."
             raise ShapeError("", expected, shape, fix)
         return None
+
+
+class NumpyRule(ArrayRule):
+    """`np.ndarray[shape, dtype]`. Often it gives just a rank, so it replaces no space."""
+
+    def __init__(self, *details: Any) -> None:
+        super().__init__(*details)
+        self.gives_shapes = False
 
 
 class SchemaRule(Rule):

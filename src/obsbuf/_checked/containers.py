@@ -1,11 +1,12 @@
 """The rules for containers. Conforming makes a new container and leaves the given one alone."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from obsbuf._checked import tracing
 from obsbuf._checked.leaves import with_parts
-from obsbuf._checked.plain import kind_fault
+from obsbuf._checked.plain import described, kind_fault
 from obsbuf._checked.tracing import Kind, Step
 from obsbuf._checked.walk import Rule, Scope, Walk
 from obsbuf._contract.tree import join, keys_of
@@ -147,9 +148,14 @@ class Keyed(Container):
 
 
 class Record(Container):
-    """A dataclass or a NamedTuple."""
+    """A dataclass or a NamedTuple. Its `optional` fields need not be set."""
 
-    def __init__(self, kinds: type, rules: Mapping[str, Rule]) -> None:
+    optional: Collection[str] = ()
+
+    def __init__(
+        self, kinds: type, rules: Mapping[str, Rule], optional: Collection[str] = ()
+    ) -> None:
+        self.optional = optional
         self.kinds, self.rules, self.expected = kinds, rules, f"a {kinds.__name__}"
         self.gives_shapes = any(rule.gives_shapes for rule in rules.values())
 
@@ -157,7 +163,7 @@ class Record(Container):
         for name, rule in self.rules.items():
             if hasattr(value, name):
                 yield name, getattr(value, name), rule
-            else:
+            elif name not in self.optional:
                 fault = StructureError(join(path, name), "a value", "no such attribute", "Set it.")
                 walk.faults.append(fault)
 
@@ -168,13 +174,54 @@ class Record(Container):
         return tracing.if_instance(self.kinds, *parts)
 
 
+class Members(Rule):
+    """A Protocol. Its `properties` must be there, but reading one could run any code."""
+
+    def __init__(self, name: str, rules: Mapping[str, Rule], properties: Sequence[str]) -> None:
+        self._name, self._rules, self._properties = name, rules, properties
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        lacking = [name for name in self._rules if not hasattr(value, name)]
+        if lacking := [*lacking, *self._lacking(value)]:
+            found = f"{described(value)} without {brief(lacking)}"
+            fix = "Add what it lacks, or change the annotation."
+            walk.faults.append(StructureError(path, f"a {self._name}", found, fix))
+            return value
+        trial = walk.trial(conform=False)  # there is no telling how to copy it
+        for name, rule in self._rules.items():
+            rule.check(getattr(value, name), join(path, name), trial)
+        walk.bound = trial.bound
+        walk.faults += trial.faults
+        return value
+
+    def trace_steps(self, scope: Scope) -> Step:
+        steps = [
+            tracing.attribute(name, rule.trace_steps(scope)) for name, rule in self._rules.items()
+        ]
+        return tracing.every(*steps, *([tracing.call(self._lacking)] if self._properties else []))
+
+    def _lacking(self, value: Any) -> tuple[str, ...]:
+        return tuple(
+            name
+            for name in self._properties
+            if not isinstance(getattr(type(value), name, None), property | cached_property)
+            and not hasattr(value, name)
+        )
+
+
 class Recursion(Rule):
     """Where a type refers to itself. `rule` is set once that type is read."""
 
     rule: Rule
 
     def check(self, value: Any, path: str, walk: Walk) -> Any:
-        return self.rule.check(value, path, walk)
+        # A value may lead back to itself, as a node does by its parent.
+        if (key := (id(self.rule), id(value), walk.conform)) in walk.call.visited:
+            return value
+        walk.call.visited[key] = value  # which keeps its id from being reused
+        if (result := self.rule.check(value, path, walk)) is not value:
+            del walk.call.visited[key]  # it needs converting wherever it is met
+        return result
 
     def trace_steps(self, scope: Scope) -> Step:
         return tracing.call(tracing.untraceable)

@@ -1,5 +1,6 @@
 """`shape_checked`."""
 
+import dataclasses
 import functools
 import inspect
 import os
@@ -26,7 +27,8 @@ def shape_checked(target: Any = ..., /, *, conform: bool = False, finite: bool =
     """Check every call against the function's annotations, and raise a `ContractError` if it fails.
 
     On a class this checks `reset` and `step`, against the env's spaces where they have no
-    annotations with shapes. With `OBSBUF_CHECK=0` the target is returned as it is.
+    annotations with shapes, and a dataclass's fields when it is constructed.
+    With `OBSBUF_CHECK=0` the target is returned as it is.
 
     Args:
         target: A function, a method of any kind, a property, or a class.
@@ -65,14 +67,28 @@ def _checked(target: Any, conform: bool, finite: bool, owner: type | None = None
 
 
 def _checked_class(kind: type, conform: bool, finite: bool) -> type:
-    methods = {name: inspect.getattr_static(kind, name, None) for name in ("reset", "step")}
-    if not any(methods.values()):
-        fix = "Decorate the methods to check instead."
-        raise TypeError(f"shape_checked: {kind.__name__} has no `reset` or `step`. {fix}")
-    has_spaces = issubclass(kind, _ENVS) or not any(  # old Gym's envs, and others without a base
+    fields = getattr(kind, "__dataclass_fields__", ())
+    methods = {
+        name: inspect.getattr_static(kind, name, None)
+        for name in ("reset", "step")
+        if name not in fields
+    }
+    init = inspect.getattr_static(kind, "__init__")
+    is_record = dataclasses.is_dataclass(kind) and not issubclass(kind, _ENVS)
+    if is_record and inspect.isfunction(init):
+        annotations = Annotations(init, _local_names(init, kind), conform, finite, record=kind)
+        kind.__init__ = wrapped(init, annotations)  # type: ignore[misc]
+    elif not any(methods.values()):
+        found = f"{kind.__name__} has no `reset` or `step`, and no dataclass's `__init__`"
+        fix = "Decorate the methods to check instead, or put it above @dataclass."
+        raise TypeError(f"shape_checked: {found}. {fix}")
+    is_annotated = any(
         getattr(method, "__annotate__", None) or getattr(method, "__annotations__", None)
         for method in methods.values()  # from Python 3.14, the second would evaluate them too early
     )
+    is_env = not is_record or all(map(methods.get, ("reset", "step")))
+    # Old Gym's envs, and others without a base, have spaces too.
+    has_spaces = issubclass(kind, _ENVS) or (is_env and not is_annotated)
     for name, method in methods.items():
         # Gymnasium's own `reset` only seeds, and returns nothing to whoever calls it by `super`.
         if method is None or any(method is vars(base)[name] for base in _ENVS):

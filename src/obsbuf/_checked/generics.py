@@ -1,7 +1,7 @@
 """What the type variables of a generic class or alias stand for."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, NewType, Protocol, TypeVarTuple, get_args, get_origin
+from typing import Any, Generic, NewType, Protocol, TypeVarTuple, Unpack, get_args, get_origin
 
 Variables = dict[Any, tuple[Any, ...]]  # a TypeVarTuple has any number of values, the others one
 
@@ -51,6 +51,10 @@ def ancestors(
 def type_parameters(definition: Any) -> dict[str, Any]:
     """By name, those in the brackets of `class Pair[T]` or `def first[T]`."""
     return {each.__name__: each for each in getattr(definition, "__type_params__", ())}
+
+
+def is_unpacked(hint: object) -> bool:
+    return get_origin(hint) is Unpack or getattr(hint, "__unpacked__", False) is True
 
 
 def _hashable(hint: Any) -> Any:

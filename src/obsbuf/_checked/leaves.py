@@ -3,14 +3,14 @@
 import copy
 import dataclasses
 from collections import UserList, deque
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, ItemsView, Iterable, Mapping, MutableMapping, ValuesView
 from typing import Any
 
 import numpy as np
 
 from obsbuf._contract.tree import join
 
-_COLLECTIONS = (list, tuple, deque, set, frozenset, UserList)
+_COLLECTIONS = (list, tuple, deque, set, frozenset, UserList, ValuesView, ItemsView)
 
 
 def with_parts(value: Any, changes: Mapping[Any, Any]) -> Any:
@@ -34,6 +34,10 @@ def with_parts(value: Any, changes: Mapping[Any, Any]) -> Any:
         return result
     names = getattr(value, "_fields", None) or range(len(value))
     parts = [changes.get(i, changes.get(names[i], part)) for i, part in enumerate(value)]
+    if isinstance(value, ValuesView):
+        return dict(enumerate(parts)).values()
+    if isinstance(value, ItemsView):
+        return dict(parts).items()
     is_known = isinstance(value, tuple | set | frozenset)
     return getattr(value, "_make", type(value))(parts) if is_known else parts
 

@@ -2,14 +2,15 @@
 
 import functools
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from obsbuf._checked import tracing
+from obsbuf._checked.memos import Context, Memos, added_by, to_memos
 from obsbuf._checked.tracing import Step
-from obsbuf._checked.walk import Rule, Scope, Walk
+from obsbuf._checked.walk import Bound, Rule, Scope, Walk
 from obsbuf._contract.field import Field, with_remedies
 from obsbuf._contract.remedies import Remedies
 from obsbuf._device.tensors import dtype_name, is_tensor
@@ -79,26 +80,67 @@ class Named(Rule):
         return self.rule.trace_steps(scope)
 
 
+class OneOf(Rule):
+    """A `Literal`. NumPy's scalars stand for its numbers, as they do for `int` and `bool`."""
+
+    def __init__(self, options: tuple[Any, ...]) -> None:
+        self._options = options
+        self.kinds = tuple(NUMBERS.get(kind, [kind])[0] for kind in map(type, options))
+
+    def check(self, value: Any, path: str, walk: Walk) -> Any:
+        if not self._holds(value):
+            found = described(value.item() if isinstance(value, np.number) else value)
+            expected = f"one of {brief([*self._options])}"
+            fix = "Send such a value, or change the annotation."
+            walk.faults.append(StructureError(path, expected, found, fix))
+        return value
+
+    def trace_steps(self, scope: Scope) -> Step:
+        return tracing.call(self._holds)
+
+    def _holds(self, value: Any) -> bool:
+        return isinstance(value, self.kinds) and value in self._options
+
+
 class Bearable(Rule):
-    """Any other annotation, which beartype judges."""
+    """Any other annotation, which beartype judges.
+
+    It may lead to jaxtyping's own checks, as `PyTree[...]` does, which share the walk's bindings.
+    """
+
+    _binds = False  # whether it has been seen to
 
     def __init__(self, hint: Any) -> None:
         self._hint = hint
 
     def check(self, value: Any, path: str, walk: Walk) -> Any:
-        from beartype.door import is_bearable
-
-        if not is_bearable(value, self._hint):
+        fits, memos = self._judge(value, lambda: to_memos(walk.bound, walk.call.arguments()))
+        if memos:
+            walk.call.is_traced = False
+        if not fits:
             fix = "Send such a value, or change the annotation."
+            if memos and (sources := _sources(walk.bound)):
+                fix = f"So far, {sources}. {fix}"
             walk.faults.append(StructureError(path, brief(self._hint), described(value), fix))
+        elif memos:
+            walk.bound |= added_by(memos, walk.bound, path)
         return value
 
     def trace_steps(self, scope: Scope) -> Step:
-        from beartype.door import is_bearable
-
         if self._hint is typing.SupportsFloat:  # Gymnasium's reward; asking a protocol is slow
             return tracing.TYPE
-        return tracing.call(functools.partial(is_bearable, hint=self._hint))
+        return tracing.call(self._verdict)
+
+    def _verdict(self, value: Any) -> bool:
+        fits = not self._binds and self._judge(value, lambda: ({}, {}, {}, {}))[0]
+        return tracing.untraceable(value) if self._binds else fits
+
+    def _judge(self, value: Any, make: Callable[[], Memos]) -> tuple[bool, Memos | None]:
+        context = Context(make)
+        fits = context.run(_is_bearable(), value, self._hint)
+        if memos := context.take():
+            self._binds = True
+        return fits, memos
 
 
 class AllOf(Rule):
@@ -135,7 +177,7 @@ class AnyOf(Rule):
         meant = [option for option in self._options if isinstance(value, option.kinds)]
         attempts = [(option, False) for option in meant]
         attempts += [(option, True) for option in meant or self._options if walk.conform]
-        refusals = []
+        refusals, count = [], len(walk.call.visited)
         for option, conform in attempts:
             trial = walk.trial(conform=conform)
             result = option.check(value, path, trial)
@@ -146,6 +188,8 @@ class AnyOf(Rule):
                 walk.bound = trial.bound
                 return result
             refusals.append(trial.faults)
+            while len(walk.call.visited) > count:  # what they bound is lost with the trial
+                walk.call.visited.popitem()
         if not meant:
             walk.faults.append(kind_fault(path, self._name, value))
             return value
@@ -169,6 +213,21 @@ def kind_fault(path: str, expected: Any, value: object) -> ContractError:
     expected = expected[0] if isinstance(expected, tuple) else expected
     name = _class_name(expected) if isinstance(expected, type) else expected
     return StructureError(path, name, described(value), "Send that, or change the annotation.")
+
+
+@functools.cache
+def _is_bearable() -> Callable[..., bool]:
+    from beartype.door import is_bearable
+
+    return is_bearable
+
+
+def _sources(bound: Bound) -> str:
+    return " and ".join(
+        printable(f"{name.lstrip('%')}={binding.value} was bound by {binding.path}")
+        for name, binding in bound.items()
+        if name.lstrip("*%").isidentifier()
+    )
 
 
 def _distance(faults: list[ContractError]) -> tuple[int, int]:

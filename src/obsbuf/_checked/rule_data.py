@@ -6,13 +6,19 @@ cannot store all that such a name may stand for, such as a script's `NewType`.
 
 from typing import Any
 
-from obsbuf._checked.arguments import Argument, Arguments
-from obsbuf._checked.arrays import ArrayRule, SchemaRule
-from obsbuf._checked.containers import Entries, Fixed, Items, Keyed, Record, Recursion
+from obsbuf._checked.arguments import Argument, Arguments, Constructed
+from obsbuf._checked.arrays import ArrayRule, NumpyRule, SchemaRule
+from obsbuf._checked.containers import Entries, Fixed, Items, Keyed, Members, Record, Recursion
 from obsbuf._checked.devices import On, OnDevice
 from obsbuf._checked.finite import Finite
-from obsbuf._checked.plain import AllOf, AnyOf, Bearable, Instance, Named, Number
+from obsbuf._checked.plain import AllOf, AnyOf, Bearable, Instance, Named, Number, OneOf
 from obsbuf._checked.walk import Rule
+
+
+def _array_data(rule: ArrayRule) -> tuple[Any, ...]:
+    family = rule._family.removeprefix("a dtype in ")
+    return [], rule.kinds, rule._pattern.text, rule._dtypes, family
+
 
 # For each kind: its class, a rule's inner rules and details, and the rule that those make.
 _KINDS: dict[str, tuple[type[Rule], Any, Any]] = {
@@ -21,11 +27,9 @@ _KINDS: dict[str, tuple[type[Rule], Any, Any]] = {
     "instance": (Instance, lambda r: ([], r.kinds), lambda _, kinds: Instance(kinds)),
     "number": (Number, lambda r: ([], r._kind), lambda _, kind: Number(kind)),
     "hint": (Bearable, lambda r: ([], r._hint), lambda _, hint: Bearable(hint)),
-    "array": (
-        ArrayRule,
-        lambda r: ([], r.kinds, r._pattern.text, r._dtypes, r._family.removeprefix("a dtype in ")),
-        lambda _, *details: ArrayRule(*details),
-    ),
+    "literal": (OneOf, lambda r: ([], r._options), lambda _, options: OneOf(options)),
+    "array": (ArrayRule, _array_data, lambda _, *details: ArrayRule(*details)),
+    "ndarray": (NumpyRule, _array_data, lambda _, *details: NumpyRule(*details)),
     "schema": (
         SchemaRule,
         lambda r: ([], r._schema, r._batch.text),
@@ -53,9 +57,15 @@ _KINDS: dict[str, tuple[type[Rule], Any, Any]] = {
     ),
     "record": (
         Record,
-        lambda r: (r.rules.values(), list(r.rules), r.kinds),
-        lambda rules, names, kind: Record(kind, dict(zip(names, rules, strict=True))),
+        lambda r: (r.rules.values(), list(r.rules), r.kinds, r.optional),
+        lambda rules, names, kind, *more: Record(kind, dict(zip(names, rules, strict=True)), *more),
     ),
+    "protocol": (
+        Members,
+        lambda r: (r._rules.values(), list(r._rules), r._name, r._properties),
+        lambda rules, names, name, rest: Members(name, dict(zip(names, rules, strict=True)), rest),
+    ),
+    "constructed": (Constructed, lambda r: ([r.rule],), lambda rules: Constructed(*rules)),
     "arguments": (
         Arguments,
         lambda r: ([each.rule for each in r.arguments], *(each[:-1] for each in r.arguments)),

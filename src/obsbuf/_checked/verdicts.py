@@ -1,15 +1,18 @@
 """Gives a rule's verdict in Python, and remembers the traces that passed for the C core."""
 
+import itertools
 import sys
 from typing import Any
 
-from obsbuf._checked.walk import Args, Bound, Call, Kwargs, Rule, Scope, Walk
+from obsbuf._checked.tracing import NOTHING, Step, every
+from obsbuf._checked.walk import Args, Binding, Bound, Call, Kwargs, Rule, Scope, Walk
 from obsbuf._core import native
 from obsbuf._errors import ContractError, together, with_origin
 
 Sizes = dict[str, Any]  # the first that a trace met under each name
 
 _ROOM = 1 << 15  # facts that one check remembers
+_MAX_NAMES = 32  # as in _core/trace.c
 _ENTRY = 16  # what an entry costs beside its facts
 
 
@@ -36,9 +39,11 @@ def _parts(known: Known) -> tuple[Any, Sizes]:
 def bound_by(known: Known) -> Bound:
     """The bindings of this call, though another with the same trace was checked."""
     passed, sizes = _parts(known)
+    if not sizes:
+        return passed.bound
     # A binding that differs from the first size of its name is in the trace, so both calls have it.
     return {
-        name: each._replace(value=sizes[name])
+        name: Binding(sizes[name], each.path, each.broadcasts)
         if name in sizes and each.value == passed.sizes[name]
         else each
         for name, each in passed.bound.items()
@@ -57,14 +62,17 @@ def is_compiling() -> bool:
 class Check:
     """A rule and its tracer. Threads may share it: a race only forgets a trace."""
 
-    def __init__(self, rule: Rule, origin: str, scope: Scope) -> None:
+    def __init__(self, rule: Rule, origin: str, scope: Scope, mark: Step = NOTHING) -> None:
         self._rule, self._origin, self._scope = rule, origin, scope
-        self.tracer = native.Tracer(rule.trace_steps(scope))
+        self.tracer = native.Tracer(every(mark, rule.trace_steps(scope)))
         self._room = _ROOM
         self._filled: dict[int, Passed] = {}
 
+    def call(self, args: Args, kwargs: Kwargs) -> Call:
+        return Call(self._scope.probe, args, kwargs)
+
     def walk(self, bound: Bound, args: Args, kwargs: Kwargs, value: Any) -> tuple[Walk, Any]:
-        walk = Walk(Call(self._scope.probe, args, kwargs), bound, self._scope.conform)
+        walk = Walk(self.call(args, kwargs), bound, self._scope.conform)
         return walk, self._rule.check(value, "", walk)
 
     def run(self, known: Known, args: Args, kwargs: Kwargs, value: Any) -> tuple[Known, Any]:
@@ -86,6 +94,23 @@ class Check:
         trace, passed.sizes = _parts(traced)
         self._remember(before, trace, passed)
         return (passed, *traced[1:]), result
+
+    def extended(self, known: Known, added: Bound) -> Known:
+        """Where a call stands once its body has bound more. Their sizes travel as the others do."""
+        before, sizes = _parts(known)
+        if (
+            not before.is_kept
+            or len(sizes) + len(added) > _MAX_NAMES
+            or any(name in sizes or name in before.bound or name[:1] == "%" for name in added)
+        ):
+            return Passed(bound_by(known) | added, is_kept=False)
+        key = (Ellipsis, *[(name, each.broadcasts) for name, each in added.items()])
+        sizes |= {sys.intern(name): each.value for name, each in added.items()}
+        if (passed := before.get(key)) is None:
+            passed = Passed(bound_by(known) | added, is_kept=False)
+            passed.sizes = sizes
+            self._remember(before, key, passed)
+        return (passed, *itertools.chain(*sizes.items()))
 
     def _error(self, walk: Walk) -> ContractError:
         faults, walk.faults = walk.faults, []  # or the traceback would hold its own error

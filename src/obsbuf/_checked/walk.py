@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from obsbuf._checked import tracing
@@ -19,7 +19,8 @@ class Binding(NamedTuple):
     broadcasts: bool = False
 
 
-Bound = dict[str, Binding]  # under "N" a size, under "*batch" a shape, under "@D" a device
+# Under "N" a size, under "*batch" a shape, under "@D" a device, under "%T" a PyTree's structure.
+Bound = dict[str, Binding]
 
 
 class Scope(NamedTuple):
@@ -39,9 +40,17 @@ class Call:
     args: Args
     kwargs: Kwargs
     is_traced: bool = True  # until a rule reads what no tracer can note
+    visited: dict[Any, Any] = field(default_factory=dict)  # the values met by a recursive type
 
     def evaluate(self, expression: str) -> Any:
         return self.probe(expression)(*self.args, **self.kwargs)
+
+    def arguments(self) -> dict[str, Any]:
+        """By name, with defaults. None are known if a decorator takes others than it shows."""
+        try:
+            return dict(self.evaluate("__locals__()"))
+        except TypeError:
+            return {}
 
 
 class Walk:

@@ -76,6 +76,9 @@ extern PyType_Spec plan_spec, store_spec, reading_spec;
 extern PyMethodDef system_functions[];
 extern PyMethodDef rollout_functions[];
 int add_call_checks(PyObject *module);
+int add_tracer(PyObject *module);
+/* `Tracer.find`. It checks its arguments, of which the first two may be NULL. */
+PyObject *find_trace(PyObject *tracer, PyObject *place, PyObject *args, PyObject *kwargs, PyObject *value);
 PyObject *plan_write(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
 PyObject *decode_frames(PyObject *module, PyObject *args);
 PyObject *copy_array(PyObject *module, PyObject *args);

@@ -227,6 +227,17 @@ def gae(outputs: list[Any], inputs: list[Any], gamma: float, decay: float, /) ->
 def take_rows(targets: list[Any], columns: list[Any], rows: Any, threads: int, /) -> None:
     """Copy the int64 `rows` of each column into its target, which gives the size of a row."""
 
+class Caller:
+    """The base of `Contract` in _checked/stand_in.py, whose methods it calls."""
+
+    known: Any
+    arguments_tracer: Tracer
+    result_tracer: Tracer
+    storage: Any
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any:
+        """Check the arguments, call the function on jaxtyping's stack, and check its result."""
+
 @final
 class Tracer:
     def __new__(cls, step: tuple[Any, ...], /) -> Tracer:

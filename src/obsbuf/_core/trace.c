@@ -13,6 +13,7 @@ enum { MAX_STEP_DEPTH = 512, MAX_NAMES = 32 };
 typedef struct Step {
     Kind kind;
     PyObject *operand; /* borrowed from the tracer's description, which is all tuples */
+    PyObject *likely;  /* for IF: the class, or the first of several */
     Py_ssize_t position, count;
     struct Step *steps;
 } Step;
@@ -223,7 +224,7 @@ static bool follow(Trace *trace, const Step *step, PyObject *value) {
         return length >= 0 && note(trace, PyLong_FromSsize_t(length));
     }
     case IF: {
-        int is = (PyObject *)Py_TYPE(value) == step->operand ? 1 : PyObject_IsInstance(value, step->operand);
+        int is = (PyObject *)Py_TYPE(value) == step->likely ? 1 : PyObject_IsInstance(value, step->operand);
         if (is < 0 || !note_flag(trace, is)) return false;
         const Step *branch = &step->steps[!is];
         return branch->kind == ALL ? follow_all(trace, branch, value) : follow(trace, branch, value);
@@ -346,6 +347,17 @@ static PyObject *tracer_find(PyObject *self, PyObject *const *args, Py_ssize_t n
     return found ? found : none_unless_interrupted();
 }
 
+static PyTypeObject *tracer_type;
+
+PyObject *find_trace(PyObject *tracer, PyObject *place, PyObject *args, PyObject *kwargs, PyObject *value) {
+    if (!tracer || !place || Py_TYPE(tracer) != tracer_type) return require(false, "expected a tracer and a place"), NULL;
+    /* Held, since another thread may replace either where the caller keeps it. */
+    PyObject *call[] = {Py_NewRef(place), args, kwargs, value}, *found = tracer_find(Py_NewRef(tracer), call, 4);
+    Py_DECREF(tracer);
+    Py_DECREF(place);
+    return found;
+}
+
 static bool read_step(Step *step, PyObject *description, int depth) {
     int kind;
     PyObject *steps;
@@ -355,6 +367,8 @@ static bool read_step(Step *step, PyObject *description, int depth) {
                      (kind != AXES || step->position < PyTuple_Size(steps)), "bad step"))
         return false;
     step->kind = kind;
+    bool are_several = PyTuple_Check(step->operand) && Py_SIZE(step->operand);
+    step->likely = are_several ? PyTuple_GetItem(step->operand, 0) : step->operand;
     if (!(step->steps = PyMem_Calloc((size_t)PyTuple_Size(steps), sizeof(Step)))) return PyErr_NoMemory(), false;
     step->count = PyTuple_Size(steps);
     for (Py_ssize_t i = 0; i < step->count; i++)
@@ -402,9 +416,6 @@ static PyType_Slot slots[] = {{Py_tp_new, tracer_new}, {Py_tp_dealloc, tracer_de
                               {Py_tp_traverse, tracer_traverse}, {Py_tp_methods, methods}, {0}};
 static PyType_Spec spec = {"obsbuf._core.native.Tracer", sizeof(Tracer), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
 
-int add_call_checks(PyObject *module) {
-    PyObject *type = PyType_FromSpec(&spec);
-    int status = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
-    Py_XDECREF(type);
-    return status;
+int add_tracer(PyObject *module) {
+    return (tracer_type = (PyTypeObject *)PyType_FromSpec(&spec)) ? PyModule_AddType(module, tracer_type) : -1;
 }
