@@ -10,13 +10,19 @@ typedef enum {
 } Kind;
 enum { MAX_STEP_DEPTH = 512, MAX_NAMES = 32 };
 
-typedef struct Step {
+typedef struct Trace Trace;
+typedef struct Step Step;
+typedef bool Follow(Trace *trace, const Step *step, PyObject *value);
+
+struct Step {
     Kind kind;
+    Follow *follow; /* a small function for each kind is a good deal faster than one with a switch */
     PyObject *operand; /* borrowed from the tracer's description, which is all tuples */
-    PyObject *likely;  /* for IF: the class, or the first of several */
+    PyObject *likely;  /* the class of the nearest IF, or the first of several; borrowed too */
+    PyObject *getter;  /* for ATTRIBUTE: that class's descriptor, if it is written in C */
     Py_ssize_t position, count;
-    struct Step *steps;
-} Step;
+    Step *steps;
+};
 
 typedef struct {
     PyObject_HEAD
@@ -25,14 +31,14 @@ typedef struct {
     Step root;
 } Tracer;
 
-typedef struct {
+struct Trace {
     PyObject *args, *kwargs, *last_probe;
     uint64_t flags; /* the answers not yet among the facts, after a leading 1 */
     Py_ssize_t count, room;
     PyObject **facts, *few[64];
     Py_ssize_t named;
     PyObject *names[MAX_NAMES], *sizes[MAX_NAMES]; /* the first size under each name; names are borrowed */
-} Trace;
+};
 
 static bool grow(Trace *trace) {
     PyObject **facts = PyMem_Calloc((size_t)trace->room * 2, sizeof *facts);
@@ -77,7 +83,7 @@ static void forget_from(Trace *trace, Py_ssize_t start) {
     while (trace->count > start) Py_DECREF(trace->facts[--trace->count]);
 }
 
-static bool follow(Trace *trace, const Step *step, PyObject *value);
+INLINE bool follow(Trace *trace, const Step *step, PyObject *value) { return step->follow(trace, step, value); }
 
 INLINE bool follow_all(Trace *trace, const Step *step, PyObject *value) {
     for (Py_ssize_t i = 0; i < step->count; i++)
@@ -167,8 +173,8 @@ static bool follow_each(Trace *trace, const Step *step, PyObject *value) {
     return !PyErr_Occurred() && note_flag(trace, false);
 }
 
-/* Takes over `shape`. */
-static bool follow_axes(Trace *trace, const Step *step, PyObject *shape) {
+static bool follow_axes(Trace *trace, const Step *step, PyObject *value) {
+    PyObject *shape = PyTuple_Check(value) ? Py_NewRef(value) : PySequence_Tuple(value);
     if (!shape) return false;
     Py_ssize_t many = step->position, extra = Py_SIZE(shape) - step->count;
     bool fits = many < 0 ? extra == 0 : extra >= -1;
@@ -215,48 +221,69 @@ static bool follow_size(Trace *trace, const Step *step, PyObject *size) {
     return note_flag(trace, false) && note(trace, PyTuple_Pack(2, first ? first : Py_None, size));
 }
 
-static bool follow(Trace *trace, const Step *step, PyObject *value) {
-    switch (step->kind) {
-    case NOTE: return note(trace, Py_NewRef(value));
-    case TYPE: return note(trace, Py_NewRef((PyObject *)Py_TYPE(value)));
-    case LENGTH: {
-        Py_ssize_t length = PyObject_Size(value);
-        return length >= 0 && note(trace, PyLong_FromSsize_t(length));
-    }
-    case IF: {
-        int is = (PyObject *)Py_TYPE(value) == step->likely ? 1 : PyObject_IsInstance(value, step->operand);
-        if (is < 0 || !note_flag(trace, is)) return false;
-        const Step *branch = &step->steps[!is];
-        return branch->kind == ALL ? follow_all(trace, branch, value) : follow(trace, branch, value);
-    }
-    case ATTRIBUTE: return descend(trace, step, PyObject_GetAttr(value, step->operand));
-    case CALL: return descend(trace, step, PyObject_CallFunctionObjArgs(step->operand, value, NULL));
-    case ITEM: return follow_item(trace, step, value);
-    case EACH:
-    case VALUES: return follow_each(trace, step, value);
-    case ARGUMENT:
-        return descend_if_present(trace, step,
-                                  step->position >= 0 && step->position < Py_SIZE(trace->args)
-                                      ? PyTuple_GetItem(trace->args, step->position)
-                                      : PyDict_GetItemWithError(trace->kwargs, step->operand));
-    case PROBE:
-        if (!step->count && trace->last_probe == step->operand) return true; /* noted already */
-        trace->last_probe = step->operand;
-        return descend(trace, step, PyObject_Call(step->operand, trace->args, trace->kwargs));
-    case AXES: return follow_axes(trace, step, PyTuple_Check(value) ? Py_NewRef(value) : PySequence_Tuple(value));
-    case UNLESS_ONE: {
-        Py_ssize_t size = PyLong_AsSsize_t(value);
-        return size >= 0 ? note_flag(trace, size == 1) && (size == 1 || follow_all(trace, step, value))
-                         : require(false, "expected a size");
-    }
-    case FIXED:
-        return PyLong_CheckExact(value) ? note_flag(trace, true) && note_flag(trace, is_same(value, step->operand))
-                                        : note_flag(trace, false) && note(trace, Py_NewRef(value));
-    case SIZE: return follow_size(trace, step, value);
-    case FIRST: return descend_if_present(trace, step, first_size(trace, step->operand));
-    default: return follow_all(trace, step, value);
-    }
+static bool follow_steps(Trace *trace, const Step *step, PyObject *value) { return follow_all(trace, step, value); }
+
+static bool follow_note(Trace *trace, const Step *step, PyObject *value) { return note(trace, Py_NewRef(value)); }
+
+static bool follow_type(Trace *trace, const Step *step, PyObject *value) {
+    return note(trace, Py_NewRef((PyObject *)Py_TYPE(value)));
 }
+
+static bool follow_length(Trace *trace, const Step *step, PyObject *value) {
+    Py_ssize_t length = PyObject_Size(value);
+    return length >= 0 && note(trace, PyLong_FromSsize_t(length));
+}
+
+static bool follow_if(Trace *trace, const Step *step, PyObject *value) {
+    int is = (PyObject *)Py_TYPE(value) == step->likely ? 1 : PyObject_IsInstance(value, step->operand);
+    if (is < 0 || !note_flag(trace, is)) return false;
+    const Step *branch = &step->steps[!is];
+    return branch->kind == ALL ? follow_all(trace, branch, value) : follow(trace, branch, value);
+}
+
+static descrgetfunc call_getter;
+
+static bool follow_attribute(Trace *trace, const Step *step, PyObject *value) {
+    bool is_direct = step->getter && (PyObject *)Py_TYPE(value) == step->likely;
+    return descend(trace, step, is_direct ? call_getter(step->getter, value, step->likely) : PyObject_GetAttr(value, step->operand));
+}
+
+static bool follow_call(Trace *trace, const Step *step, PyObject *value) {
+    return descend(trace, step, PyObject_CallFunctionObjArgs(step->operand, value, NULL));
+}
+
+static bool follow_argument(Trace *trace, const Step *step, PyObject *value) {
+    bool is_placed = step->position >= 0 && step->position < Py_SIZE(trace->args);
+    return descend_if_present(trace, step, is_placed ? PyTuple_GetItem(trace->args, step->position)
+                                                     : PyDict_GetItemWithError(trace->kwargs, step->operand));
+}
+
+static bool follow_probe(Trace *trace, const Step *step, PyObject *value) {
+    if (!step->count && trace->last_probe == step->operand) return true; /* noted already */
+    trace->last_probe = step->operand;
+    return descend(trace, step, PyObject_Call(step->operand, trace->args, trace->kwargs));
+}
+
+static bool follow_unless_one(Trace *trace, const Step *step, PyObject *value) {
+    Py_ssize_t size = PyLong_AsSsize_t(value);
+    return size >= 0 ? note_flag(trace, size == 1) && (size == 1 || follow_all(trace, step, value))
+                     : require(false, "expected a size");
+}
+
+static bool follow_fixed(Trace *trace, const Step *step, PyObject *value) {
+    return PyLong_CheckExact(value) ? note_flag(trace, true) && note_flag(trace, is_same(value, step->operand))
+                                    : note_flag(trace, false) && note(trace, Py_NewRef(value));
+}
+
+static bool follow_first(Trace *trace, const Step *step, PyObject *value) {
+    return descend_if_present(trace, step, first_size(trace, step->operand));
+}
+
+static Follow *const followers[KINDS] = {
+    [ALL] = follow_steps, [NOTE] = follow_note, [TYPE] = follow_type, [LENGTH] = follow_length, [IF] = follow_if,
+    [ATTRIBUTE] = follow_attribute, [CALL] = follow_call, [ITEM] = follow_item, [EACH] = follow_each,
+    [VALUES] = follow_each, [ARGUMENT] = follow_argument, [PROBE] = follow_probe, [AXES] = follow_axes,
+    [UNLESS_ONE] = follow_unless_one, [FIXED] = follow_fixed, [SIZE] = follow_size, [FIRST] = follow_first};
 
 /* A place is a dict of traces, or a tuple of one and then each name and its size. NULL if it is neither. */
 static PyObject *traces_at(PyObject *place) {
@@ -358,7 +385,17 @@ PyObject *find_trace(PyObject *tracer, PyObject *place, PyObject *args, PyObject
     return found;
 }
 
-static bool read_step(Step *step, PyObject *description, int depth) {
+/* Such as that of an array's shape. Looking it up on every call would be a twentieth of the overhead. */
+static PyObject *getter_of(PyObject *class, PyObject *name) {
+    if (!PyType_Check(class) || PyType_GetSlot((PyTypeObject *)class, Py_tp_getattro) != (void *)PyObject_GenericGetAttr)
+        return NULL;
+    PyObject *found = PyObject_GetAttr(class, name);
+    if (!found) PyErr_Clear();
+    else if (Py_TYPE(found) != &PyGetSetDescr_Type) Py_CLEAR(found);
+    return found;
+}
+
+static bool read_step(Step *step, PyObject *description, PyObject *likely, int depth) {
     int kind;
     PyObject *steps;
     if (!require(PyTuple_Check(description) && depth < MAX_STEP_DEPTH, "bad step") ||
@@ -366,19 +403,21 @@ static bool read_step(Step *step, PyObject *description, int depth) {
         !require(kind >= 0 && kind < KINDS && (kind != IF || PyTuple_Size(steps) == 2) &&
                      (kind != AXES || step->position < PyTuple_Size(steps)), "bad step"))
         return false;
-    step->kind = kind;
+    step->kind = kind, step->follow = followers[kind];
     bool are_several = PyTuple_Check(step->operand) && Py_SIZE(step->operand);
-    step->likely = are_several ? PyTuple_GetItem(step->operand, 0) : step->operand;
+    step->likely = kind != IF ? likely : are_several ? PyTuple_GetItem(step->operand, 0) : step->operand;
+    if (kind == ATTRIBUTE) step->getter = getter_of(likely, step->operand);
     if (!(step->steps = PyMem_Calloc((size_t)PyTuple_Size(steps), sizeof(Step)))) return PyErr_NoMemory(), false;
     step->count = PyTuple_Size(steps);
     for (Py_ssize_t i = 0; i < step->count; i++)
-        if (!read_step(&step->steps[i], PyTuple_GetItem(steps, i), depth + 1)) return false;
+        if (!read_step(&step->steps[i], PyTuple_GetItem(steps, i), step->likely, depth + 1)) return false;
     return true;
 }
 
 static void free_steps(Step *step) {
     for (Py_ssize_t i = 0; i < step->count; i++) free_steps(&step->steps[i]);
     PyMem_Free(step->steps);
+    Py_XDECREF(step->getter);
 }
 
 static PyObject *tracer_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
@@ -387,7 +426,7 @@ static PyObject *tracer_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     Tracer *tracer = (Tracer *)PyType_GenericAlloc(type, 0);
     if (!tracer) return NULL;
     tracer->description = Py_NewRef(description);
-    if (!read_step(&tracer->root, description, 0)) Py_CLEAR(tracer);
+    if (!read_step(&tracer->root, description, Py_None, 0)) Py_CLEAR(tracer);
     return (PyObject *)tracer;
 }
 
@@ -417,5 +456,6 @@ static PyType_Slot slots[] = {{Py_tp_new, tracer_new}, {Py_tp_dealloc, tracer_de
 static PyType_Spec spec = {"obsbuf._core.native.Tracer", sizeof(Tracer), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
 
 int add_tracer(PyObject *module) {
+    call_getter = (descrgetfunc)PyType_GetSlot(&PyGetSetDescr_Type, Py_tp_descr_get);
     return (tracer_type = (PyTypeObject *)PyType_FromSpec(&spec)) ? PyModule_AddType(module, tracer_type) : -1;
 }
