@@ -1,6 +1,5 @@
 """garage's `PathBuffer` on obsbuf's replay store. Only its two batch methods import garage."""
 
-import contextlib
 import functools
 import itertools
 from collections import deque
@@ -136,11 +135,12 @@ class PathBuffer:
         schema = self._steps.schema if self._steps else _schema_like(paths[0])
         checked: list[dict[str, Array]] = []
         for path, length in zip(paths, lengths, strict=True):
-            with contextlib.suppress(DTypeError):
+            try:
                 checked.append(schema.conform(path, length))
-                continue
-            schema = self._widened(schema, path, checked)
-            checked.append(schema.conform(path, length))
+            except DTypeError:
+                if (wider := self._widened(schema, path, checked)) == schema:
+                    raise
+                checked.append((schema := wider).conform(path, length))
         if not self._steps or self._steps.schema is not schema:
             oldest = self._steps.span.start if self._steps else 0
             stored = self._steps.pieces() if self._steps else ()

@@ -245,7 +245,8 @@ class ReplayMemory:
         if not (isinstance(column, np.ndarray) and column.flags.writeable):
             fix = "Replace it, or remove it with memory.memory.pop(key), before pushing."
             raise StructureError(path, "a writable array as the column", brief(type(column)), fix)
-        self._whole(column, path)
+        if column.shape[:1] != (self.capacity,):
+            self._whole(column, path)  # raises
         field = self._declared_for(path)
         if field is None or field.shape != column.shape[1:]:
             return cached_field(column.shape[1:], column.dtype, _FIRST)
