@@ -45,7 +45,7 @@ def take(column: Any, slots: Array, leaves: list[Array]) -> Any:
             return leaves[leaf.leaf]
         return leaf.take(slots, 0) if isinstance(leaf, np.ndarray) else leaf[slots].clone()
 
-    return map_columns(column, rows)
+    return column.take(slots, 0) if type(column) is np.ndarray else map_columns(column, rows)
 
 
 def has_null(value: Any) -> bool:

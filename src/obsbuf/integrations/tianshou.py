@@ -54,6 +54,7 @@ except ImportError as error:
 
 __all__ = ["VectorReplayBuffer"]
 
+_KEYS = frozenset(data.ReplayBuffer._input_keys)
 _STACKED = ("obs", "obs_next", "info", "policy")
 _INFERRED = {"obs": "obs=", "act": "action="}  # unless that argument declares them
 _REWARD = with_remedies(Field((), "float64"), FIXED)
@@ -129,19 +130,21 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
             writes, done, is_new = self._admit(columns, given, envs, places)
 
         # Nothing is refused from here on.
+        where = slice(places[0], places[0] + 1) if len(places) == 1 else slots  # which is quicker
         for parent, key, column, rows in writes:
             parent[key] = column
             if rows is not NESTED:
-                column[slots] = rows
+                column[where] = rows
         returns, lengths, starts, rewards = [], [], [], np.asarray(given["rew"])
         count_step = _count_step if rewards.ndim == 1 else data.ReplayBuffer._update_state_pre_add
+        newest, sizes, ends = self.last_index, self._lengths, done.tolist()
         for row, env in enumerate(envs):
-            _, total, length, start = count_step(children[env], rewards[row], done[row])
-            self.last_index[env], self._lengths[env] = places[row], children[env]._size
+            _, total, length, start = count_step(children[env], rewards[row], ends[row])
+            newest[env], sizes[env] = places[row], children[env]._size
             returns.append(total)
             lengths.append(length)
             starts.append(env * size + start)
-        self._unchecked[slots] = True
+        self._unchecked[where] = True
         if is_new or columns[0] is not self._plan:
             self._plan, self._observations, self._meta = columns
             self._set_batch_for_children()
@@ -151,7 +154,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         """Tianshou's own draws, without the cost of `choice`."""
         if not batch_size or batch_size < 0 or (self._sample_avail and self.stack_num > 1):
             return super().sample_indices(batch_size)
-        if not (total := len(self)):
+        if not (total := sum(self._lengths.tolist())):
             raise nothing_to_draw()
         edges = (self._lengths / total).cumsum()
         envs = (edges / edges[-1]).searchsorted(self._random_state.random(batch_size), "right")
@@ -172,8 +175,8 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         slots = np.asarray(self._indices[index])
         stacks = self._stacks(slots, self.stack_num)
         leaves = self._observations.read(stacks) if self._observations else []
-        batch = Batch()
-        for key, column in self._meta.items():
+        batch = Batch.__new__(Batch)
+        for key, column in self._meta.__dict__.items():
             batch.__dict__[key] = take(column, stacks if key in _STACKED else slots, leaves)
         if not self._save_obs_next:
             after = self._stacks(self._moved(self.next, slots), self.stack_num)
@@ -289,7 +292,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
     def _parts(self, batch: Any) -> dict[str, Any]:
         parts: dict[str, Any] = {"info": {}, "policy": {}} | as_dicts(batch)
         parts.pop("done", None)
-        for key in parts.keys() - self._input_keys:
+        for key in parts.keys() - _KEYS:
             del parts[key]
             message = f"obsbuf: the key {brief(key)} is not stored. Put it under info or policy."
             warnings.warn(message, stacklevel=3)

@@ -151,7 +151,8 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
         if self._compilable and torch.compiler.is_compiling():
             return torch.compiler.disable(self.set)(cursor, data, set_cursor=set_cursor)  # type: ignore[no-any-return]
         was_empty, size = not self.initialized, self.max_size
-        index, objects = _host_index(cursor), list[tuple[str, ...]]()
+        index = _host_index(cursor)
+        objects: list[tuple[str, ...]] = []
         try:
             data = stacked(data, isinstance(index, int))
             value = plain(data, objects)
@@ -180,7 +181,8 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
             raise
         if set_cursor:
             self._set_last_cursor(cursor)
-            self._get_new_len(data, cursor)
+            if self._len < self.max_size:
+                self._get_new_len(data, cursor)
         self._bump_mutation_revision()
 
     def get(self, index: Any) -> Any:
@@ -298,12 +300,15 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
     def _match_own_keys(self, index: Any, value: dict[str, Any]) -> None:
         """TorchRL puts keys of its own into some writes, and not into others."""
         fields = self._schema._plan.fields
-        if any(isinstance(w, TensorDictMaxValueWriter) for w in self._writers()):
+        # Not `isinstance`, which is slow for an abstract class.
+        if any(TensorDictMaxValueWriter in type(each).__mro__ for each in self._writers()):
             value.pop("index", None)  # this writer adds it in `add`, but not in `extend`
             if "index" in fields:
                 value["index"] = np.asarray(index)
-        for key in [key for key in _SAMPLED if (key in value) != (key in fields)]:
-            if any(isinstance(each, TensorDictReplayBuffer) for each in self._attached_entities):
+        for key in _SAMPLED:
+            if (key in value) != (key in fields) and any(
+                isinstance(each, TensorDictReplayBuffer) for each in self._attached_entities
+            ):
                 if key in fields:
                     value[key] = self._storage.get(key).numpy()[index]
                 else:
