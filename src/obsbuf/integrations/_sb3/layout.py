@@ -69,7 +69,8 @@ def action_shapes(field: Field, envs: int) -> dict[Shape, Shape]:
     They are flat rows, as the buffers give them, and the bare action of the only env.
     """
     size, usual = math.prod(field.shape), (envs, *field.shape)
-    shapes = [(envs, size)] if field.shape else []  # a column of scalars is taken as it is
+    # A column of scalars is taken as it is.
+    shapes: list[Shape] = [(envs, size)] if field.shape else []
     shapes += [(envs,)] if size == 1 else []
     shapes += [field.shape] if envs == 1 else []
     return {shape: usual for shape in shapes if shape != usual}

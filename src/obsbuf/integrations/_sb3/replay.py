@@ -203,7 +203,8 @@ class Transitions:
         ends = self._reader("truncated")(envs, steps)
         for step, is_cut in self._cuts.items():
             ends |= (steps == step) & is_cut[envs]
-        return ends & (self._reader("extras")(envs, steps) == 0)
+        ends &= self._reader("extras")(envs, steps) == 0
+        return ends
 
     def _cut(self, envs: Array, is_terminal: bool) -> None:
         """End the episodes of `envs` at the newest step. Unless terminal, they read as timeouts."""

@@ -39,7 +39,9 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
         timeout: float | None = None,
     ) -> None:
         makers = checked_factories(env_fns)
-        factories = [functools.partial(hosted.Hosted, make, i) for i, make in enumerate(makers)]
+        factories: list[Callable[[], Any]] = [
+            functools.partial(hosted.Hosted, make, i) for i, make in enumerate(makers)
+        ]
         shares = worker_shares(len(makers), 1, num_workers)
         self._pool = start_pool(factories, shares, num_workers, start_method, timeout)
         try:
