@@ -190,6 +190,13 @@ def test_a_task_is_a_dataset_an_attribute_or_a_text(tmp_path, value, tasks):
     assert [e.task for e in mapped(path, f'{ROLES}offsets = "n"\ntask = {value}')] == tasks
 
 
+def test_a_verdict_for_each_episode_needs_the_episodes(tmp_path):
+    path, text = save(tmp_path, FLAT | {"won": [1, 0, 1], "n": STOPS}), f'{ROLES}success = "won"\n'
+    assert [e.success for e in mapped(path, f'{text}offsets = "n"')] == [True, False, True]
+    with pytest.raises(DemoError, match="success has 3 rows for 15 actions"):
+        mapped(path, text)
+
+
 def test_a_task_is_read_from_the_bytes_of_an_npz(tmp_path):
     path = save(tmp_path, FLAT | {"t": np.array([b"a", b"bb", b"c"]), "n": STOPS}, "npz")
     assert [e.task for e in mapped(path, f'{ROLES}offsets = "n"\ntask = "t"')] == ["a", "bb", "c"]

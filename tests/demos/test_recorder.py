@@ -204,10 +204,21 @@ def test_a_reset_without_a_flag_is_a_warning_and_a_new_episode(tmp_path):
 
 def test_other_data_is_not_recorded_over(tmp_path):
     file = robomimic(tmp_path / "demo.hdf5", demo(0, 2))
-    for path, text in ((tmp_path, "holds other data"), (file, "is a file")):
+    faults = {tmp_path: "holds other data", file: "is a file", tmp_path / "a.zarr": "not Zarr"}
+    for path, text in faults.items():
         with pytest.raises(DemoError, match=text):
             recorder(path)
     assert list(tmp_path.iterdir()) == [file]
+
+
+def test_a_conversion_beside_its_inputs_is_a_warning(tmp_path):
+    with recorder(tmp_path) as stream:
+        add(stream, 1, True)
+    convert(tmp_path, tmp_path / "all.h5")
+    with pytest.warns(UserWarning, match="episodes come twice.*: all.h5"):
+        demos = Demos.open(tmp_path)
+    with pytest.raises(TypeError, match="found a Demos"):
+        convert(demos, tmp_path / "again.h5")
 
 
 def test_a_long_episode_takes_bounded_memory(tmp_path):

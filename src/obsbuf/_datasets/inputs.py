@@ -17,6 +17,8 @@ _SEARCHED_FOLDERS = 100  # below each subfolder, which may hold a folder of pict
 
 
 def input_paths(inputs: FileName | Sequence[FileName]) -> list[Path]:
+    if getattr(inputs, "_is_demos", False):
+        raise TypeError("Expected the names of files, found a Demos. Pass those, and its options.")
     names = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
     if not names:
         raise DemoError("Expected at least one input.")

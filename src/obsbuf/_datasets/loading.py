@@ -19,8 +19,10 @@ from obsbuf._datasets.transforms.outliers import drop_outliers
 from obsbuf._datasets.transforms.reshaping import reshape
 from obsbuf._datasets.transforms.resizing import resize
 from obsbuf._datasets.transforms.selection import keep_split, keep_successful
+from obsbuf._errors import warn
 from obsbuf._steps.columns import FLAGS
 
+_REPEATS = "episodes come twice, as the folder holds files and their conversion"
 _FOR_SOME_FILES = {
     "jpeg_order": "JPEG frames",
     "episode_ends": "D4RL files",
@@ -75,6 +77,11 @@ def _read(
             if is_alone and len(files) == 1:
                 raise
             parts.append(Collection(findings=Findings([Fault(shown(file.name), str(error))])))
+    origins = {str(file) for file in files}
+    for file, part in zip(files, parts, strict=True):
+        if ({episode.source for episode in part.episodes} - {str(file)}) & origins:
+            part.findings.note(_REPEATS, file.name)
+            warn(f"obsbuf: {shown(path)}: {_REPEATS}: {shown(file.name)}.")
     headers = [part for part in parts if part.file == RECORDING and not part.episodes]
     return merged([part for part in parts if part not in headers] or parts)
 
@@ -129,9 +136,7 @@ def _ignored(unread: list[Path], options: Options, whole: Collection) -> Iterato
     for name in options if whole.episodes else ():
         if name not in whole.findings.used and name in _IDLE_WHEN:
             yield f"{name} has no effect, as the input has {_IDLE_WHEN[name]}"
-        elif (
-            name not in whole.findings.used and name in _FOR_SOME_FILES
-        ):  # perhaps for a skipped file
+        elif name not in whole.findings.used and name in _FOR_SOME_FILES:  # or a skipped file's
             yield f"{name} has no effect, as it is for {_FOR_SOME_FILES[name]}"
 
 

@@ -283,6 +283,8 @@ class Recorder:
         folder, schemas = self._folder, {k: _as_json(tree) for k, tree in self._trees.items()}
         if folder.exists() and not folder.is_dir():
             raise DemoError(f"{shown(folder)} is a file. A Recorder needs the name of a folder.")
+        if folder.suffix.lower() == ".zarr":
+            raise DemoError(f"{shown(folder)} would hold HDF5 files, and not Zarr. Rename it.")
         made = [each for each in (folder, *folder.parents) if not each.exists()]
         folder.mkdir(parents=True, exist_ok=True)
         for each in made:

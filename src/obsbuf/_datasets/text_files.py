@@ -34,15 +34,19 @@ def read_text(path: Path) -> str:
 
 def read_sidecar(path: Path) -> dict[str, Any] | None:
     """The JSON object in a file, or None if there is no such file."""
-    if not path.exists():
-        return None
-    text = read_text(path)
+    return parsed(read_text(path), shown(path), SIDECAR_ADVICE) if path.exists() else None
+
+
+def parsed(text: str | bytes, where: str, fix: str = "Repair it.") -> dict[str, Any]:
+    """The JSON object in a file, or in one of its lines."""
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise DemoError(f"{shown(path)} is not valid JSON ({error}). {SIDECAR_ADVICE}") from None
+        is_line = isinstance(text, str) and "\n" not in text
+        cause = str(error).replace("line 1 column", "column") if is_line else error
+        raise DemoError(f"{where} is not valid JSON ({cause}). {fix}") from None
     if not isinstance(document, dict):
-        raise DemoError(f"{shown(path)} does not hold a JSON object. {SIDECAR_ADVICE}")
+        raise DemoError(f"{where} does not hold a JSON object. {fix}")
     return document
 
 

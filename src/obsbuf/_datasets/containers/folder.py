@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from obsbuf._datasets.containers.base import Container, Handles, member
+from obsbuf._datasets.containers.ranges import File
 from obsbuf._datasets.errors import DemoError, shown
-from obsbuf._datasets.text_files import LFS_ADVICE, LFS_START
 
 _KEPT_BYTES = 64 << 20
 OPEN_FILE_BYTES = _KEPT_BYTES // 64  # the least that an open file counts for, which bounds them
@@ -34,7 +34,7 @@ class Folder(Container):
             member(self.path, above, allow_external=self.allow_external)
             self._checked_folders.add(above)
         file = Member(self, name)
-        self._checksum = zlib.crc32(repr(file.stamp).encode(), self._checksum)
+        self._checksum = zlib.crc32(b"%d %d" % (file.size, file.modified), self._checksum)
         return file
 
     def text_file(self, name: str) -> Path:
@@ -56,40 +56,31 @@ class Folder(Container):
         return lease
 
 
-class Member:
-    """A file of a `Folder`, as it was when the folder was opened."""
+class Member(File):
+    """A file of a `Folder`, which a library reads."""
 
-    __slots__ = ("folder", "name", "stamp")
+    __slots__ = ("folder", "name")
 
     def __init__(self, folder: Folder, name: str) -> None:
-        self.folder, self.name = folder, name
-        self.stamp = self._stamp()
-
-    @property
-    def path(self) -> str:
-        return f"{self.folder.path}/{self.name}"
+        self.folder, self.name, self.path = folder, name, f"{folder.path}/{name}"
+        status = self._status()
+        super().__init__(self.path, status.st_size, status.st_mtime_ns)
 
     def check(self) -> None:
         """To call before each read."""
         self.folder.handle()
-        if self._stamp() != self.stamp:
-            raise self.error("has changed since it was opened. Open it again.")
-
-    def error(self, text: str) -> DemoError:
-        return DemoError(f"{shown(self.path)} {text}")
+        self._compare(self._status())
 
     def unreadable(self, kind: str, cause: object) -> DemoError:
         """For when a library refuses it."""
         try:
-            with Path(self.path).open("rb") as file:
-                if file.read(len(LFS_START)) == LFS_START:
-                    return self.error(LFS_ADVICE)
-        except OSError as error:
-            return self.error(f"cannot be read: {error.strerror}.")
+            self.refuse_pointer()
+        except DemoError as error:
+            return error
         reason = shown(str(cause).strip().rstrip("."))
         return self.error(f"is truncated, damaged or not {kind} ({reason}). Copy it again.")
 
-    def _stamp(self) -> int:
+    def _status(self) -> os.stat_result:
         try:
             status = os.stat(self.path)  # noqa: PTH116
         except FileNotFoundError:
@@ -98,7 +89,7 @@ class Member:
             raise self.error(f"cannot be read: {getattr(error, 'strerror', error)}.") from None
         if not stat.S_ISREG(status.st_mode):
             raise self.error("is not a regular file.")
-        return hash((status.st_size, status.st_mtime_ns))
+        return status
 
 
 class Kept:

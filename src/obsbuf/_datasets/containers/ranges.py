@@ -7,7 +7,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from obsbuf._datasets.errors import DemoError, shown
 from obsbuf._datasets.text_files import LFS_ADVICE, LFS_START, regular_file
@@ -16,12 +16,13 @@ from obsbuf._threads import fork_safe_lock
 _ENTRY_BYTES = 400  # a key, an array's header and their place in the dict
 
 
-class File(NamedTuple):
+class File:
     """A file as it was when the dataset was opened."""
 
-    path: str
-    size: int
-    modified: int
+    __slots__ = ("modified", "path", "size")
+
+    def __init__(self, path: str, size: int, modified: int) -> None:
+        self.path, self.size, self.modified = path, size, modified
 
     @classmethod
     def at(cls, path: Path) -> "File":
@@ -47,12 +48,17 @@ class File(NamedTuple):
             raise self.error("has changed since it was opened: it is gone.") from None
         except OSError as error:
             raise self.error(f"cannot be read: {error.strerror}.") from None
-        if (status.st_size, status.st_mtime_ns, len(data)) != (*self[1:], stop - start):
-            raise self.error("has changed since it was opened. Open it again.")
+        self._compare(status)  # afterwards, so that a change during the read is seen
+        if len(data) != stop - start:
+            raise self.error("is truncated. Copy it again.")
         return data
 
     def error(self, text: str) -> DemoError:
         return DemoError(f"{shown(self.path)} {text}")
+
+    def _compare(self, status: os.stat_result) -> None:
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+            raise self.error("has changed since it was opened. Open it again.")
 
 
 class Cache:

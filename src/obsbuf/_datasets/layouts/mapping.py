@@ -101,6 +101,8 @@ class _Place:
         rows = LazyEpisode("", "", columns).steps
         cuts = self._cuts(columns, rows)
         if cuts is None:
+            if success and success.rows > 1 and abs(success.rows - rows) > 1:
+                require_rows(into, "success", success, rows)
             episodes = [LazyEpisode(into.file, name or into.file, columns, success=success)]
         else:
             if success:

@@ -5,7 +5,6 @@ its steps. The episode's other features are that group's attributes.
 """
 
 import contextlib
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -27,7 +26,7 @@ from obsbuf._datasets.containers.tfrecord.columns import FeatureColumn, count
 from obsbuf._datasets.containers.tfrecord.features import STEPS, Feature, leaves
 from obsbuf._datasets.containers.tfrecord.records import Record, records
 from obsbuf._datasets.errors import DemoError, shown
-from obsbuf._datasets.text_files import read_text, regular_file
+from obsbuf._datasets.text_files import parsed, read_text, regular_file
 from obsbuf._errors import brief, printable
 from obsbuf._memory.packing import Array
 
@@ -68,12 +67,7 @@ class TfdsFolder(Container):
     def _document(self, name: str) -> Iterator[dict[str, Any]]:
         status = regular_file(path := self._member(name))
         self._stamped(status.st_size, status.st_mtime_ns)
-        try:
-            document = json.loads(read_text(path))
-        except DemoError:
-            raise
-        except (ValueError, RecursionError) as error:
-            raise DemoError(f"{shown(path)} is not valid JSON ({error}).") from None
+        document = parsed(read_text(path), shown(path))
         try:
             yield document
         except DemoError:

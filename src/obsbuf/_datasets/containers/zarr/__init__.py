@@ -4,7 +4,6 @@ The zarr package is not used: it runs whichever codec a store names, pickle too,
 chunk silently, and has an event loop in a thread that a fork lacks.
 """
 
-import json
 from typing import Any
 
 from obsbuf._contract.tree import join
@@ -13,7 +12,7 @@ from obsbuf._datasets.containers.zarr.columns import ZarrColumn
 from obsbuf._datasets.containers.zarr.keys import Keys, stem
 from obsbuf._datasets.containers.zarr.metadata import NotNumbersError, parse
 from obsbuf._datasets.errors import DemoError, listed, shown
-from obsbuf._datasets.text_files import LFS_ADVICE, LFS_START, MAX_TEXT_BYTES
+from obsbuf._datasets.text_files import LFS_ADVICE, LFS_START, MAX_TEXT_BYTES, parsed
 from obsbuf._errors import printable
 
 _MISSING = (
@@ -92,13 +91,7 @@ class ZarrStore(Container):
             raise self.error(f"{shown(name)} is too large: the limit is {MAX_TEXT_BYTES:,} bytes.")
         if (data := file.read(0, file.size)).startswith(LFS_START):
             raise self.error(f"{shown(name)} {LFS_ADVICE}")
-        try:
-            document = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise self.error(f"{shown(name)} is not valid JSON ({error}).") from None
-        if not isinstance(document, dict):
-            raise self.error(f"{shown(name)} does not hold a JSON object.")
-        return document
+        return parsed(data, f"{shown(self.path)}: {shown(name)}")
 
     def attributes(self, name: str, *only: str) -> dict[str, Any]:
         folder = "/".join(filter(None, [self._top, name]))
