@@ -164,7 +164,7 @@ def _memory(sides, episodes, batch):
 
 
 def lerobot_small():
-    return _speed(SMALL, episodes=40, batch=64)
+    return _speed(SMALL, episodes=20, batch=64)
 
 
 def lerobot_large():

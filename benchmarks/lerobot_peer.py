@@ -17,7 +17,7 @@ def main(root, batch, batches, cores):
     offsets = {"observation.images.top": [-1, 0], "observation.state": [-1, 0], "action": range(16)}
     times = {key: [step / 30 for step in steps] for key, steps in offsets.items()}
 
-    def started(backend, workers):
+    def started(backend, workers, batches):
         video_utils._default_decoder_cache.clear()  # forked workers would share its open files
         dataset = LeRobotDataset("local/set", root, delta_timestamps=times, video_backend=backend)
         sampler = RandomSampler(dataset, num_samples=batch * batches)
@@ -33,9 +33,10 @@ def main(root, batch, batches, cores):
             pass
         return time.perf_counter() - start
 
-    choices = [("torchcodec", workers) for workers in sorted({0, cores // 2, cores, 2 * cores})]
-    backend, workers = min([*choices, ("pyav", cores)], key=lambda each: seconds(started(*each)))
-    loader = started(backend, workers)
+    choices = [("torchcodec", workers) for workers in (0, cores, 2 * cores)]
+    choices, trial = [*choices, ("pyav", cores)], max(1, batches // 2)
+    backend, workers = min(choices, key=lambda each: seconds(started(*each, trial)))
+    loader = started(backend, workers, batches)
     np.save(Path(root).with_name("frames.npy"), loader.dataset[9]["observation.images.top"])
     print(f"{backend}, {workers} workers", flush=True)
     for _ in sys.stdin:
