@@ -131,6 +131,8 @@ def test_the_other_axes_may_be_transposed():
     for shape in ("", "C=3 H=4 W=5"):
         with pytest.raises(ShapeError, match="first axis"):
             Padded(shape, "uint8")
+    with pytest.raises(ShapeError, match="Leave out the axes' names"):
+        Padded("N=6 C=3 H=3 W=3", "uint8")
 
 
 @pytest.mark.parametrize(

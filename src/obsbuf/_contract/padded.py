@@ -3,10 +3,12 @@
 from typing import Any
 
 from obsbuf._arguments import fixed_arguments, whole_number
+from obsbuf._contract import axes
 from obsbuf._contract.field import Field
 from obsbuf._contract.padding import padded_branch
 from obsbuf._contract.schema import Schema, tree_text
 from obsbuf._contract.tree import Node
+from obsbuf._errors import ShapeError
 from obsbuf._memory.packing import Shape
 
 
@@ -31,6 +33,12 @@ class Padded(Schema):
         device: Any = None,
         finite: bool = False,
     ) -> None:
+        names, sizes = axes.parse_shape(shape)
+        try:
+            axes.layouts(names, sizes, None)
+        except ShapeError as error:  # whose fix is a Field's `source`
+            fix = "Leave out the axes' names, and send values in the declared order."
+            raise ShapeError(error.path, error.expected, error.found, fix) from None
         self._tree = padded_branch(Field(shape, dtype, lossy=lossy, device=device, finite=finite))
 
     @classmethod
