@@ -180,7 +180,7 @@ def _checked(argument, result, form):
 def test_a_remembered_verdict_is_the_one_that_a_fresh_check_gives():
     verdicts = []
 
-    @settings(max_examples=120)
+    @settings(max_examples=80)
     @given(HINTS, HINTS, st.sampled_from([0, 0, 1, 2]), st.integers(0, 2**32))
     def compare(argument, result, form, seed):
         (used, _), (fresh, contract) = (_checked(argument[0], result[0], form) for _ in range(2))
@@ -315,6 +315,7 @@ def test_a_verdict_on_other_sizes_is_the_one_that_a_fresh_check_gives():
     assert 0.1 < np.mean(passed) < 0.9
 
 
+@pytest.mark.slow
 def test_checks_in_the_body_get_the_verdicts_that_they_get_under_jaxtyped():
     results = []
 

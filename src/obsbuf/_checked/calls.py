@@ -77,7 +77,9 @@ class Annotations(Contract):
         return to_memos(bound_by(known), self._checks[0].call(args, kwargs).arguments())
 
     def with_memos(self, known: Known, memos: Memos) -> Known:
-        added = added_by(memos, bound_by(known), "a check in the function")
+        passed = known if isinstance(known, Passed) else known[0]
+        bound = bound_by(known) if memos[1] else passed.bound  # only a `*batch` can change
+        added = added_by(memos, bound, "a check in the function")
         return self._checks[1].extended(known, added) if added else known
 
     def __getstate__(self) -> State:

@@ -27,9 +27,9 @@ _STRUCTURED = re.compile(r"[\[{|]")  # such a dtype is named by its fields, or a
 
 def shapes_in(hint: Any, options: Options) -> list[str]:
     """The shapes that fit: `tuple[int, Literal[3, 4]]` gives "_ 3" and "_ 4"."""
-    shapes = []
+    shapes: list[str] = []
     for each in options(hint):
-        if get_origin(each) is not tuple or not hasattr(each, "__args__") or ... in get_args(each):
+        if class_of(each) is not tuple or not hasattr(each, "__args__") or ... in get_args(each):
             return ["..."]
         axes = [_sizes(axis, options) for axis in get_args(each)]
         shapes += map(" ".join, itertools.product(*axes))
@@ -40,7 +40,8 @@ def dtypes_in(hint: Any, options: Options) -> tuple[tuple[Any, ...] | None, str]
     """The names of the dtypes that fit, or None for all, and what to call them."""
     scalars = []
     for each in options(hint):
-        scalars += options(get_args(each)[0]) if get_origin(each) is np.dtype else [each]
+        is_wrapped = class_of(each) is np.dtype and get_args(each)
+        scalars += options(get_args(each)[0]) if is_wrapped else [each]
     kinds = [_scalar_class(class_of(each)) for each in scalars]
     if np.generic in kinds:
         return None, ""
@@ -59,7 +60,7 @@ def _sizes(hint: Any, options: Options) -> list[str]:
     sizes = [
         size
         for each in options(hint)
-        for size in (get_args(each) if get_origin(each) is Literal else [each])
+        for size in (get_args(each) if class_of(each) is Literal else [each])
     ]
     return [*map(str, sizes)] if all(type(size) is int and size >= 0 for size in sizes) else ["_"]
 

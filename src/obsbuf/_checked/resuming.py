@@ -31,7 +31,7 @@ def followed(result: Any, start: Start, code: Any) -> Any:
 
     Items are checked only if the generator runs `code`: a decorator's own may yield other things.
     """
-    if isinstance(result, _MANAGERS) and hasattr(result, "func"):  # until it is entered
+    if hasattr(result, "func") and isinstance(result, _MANAGERS):  # one that is not entered yet
         manager: Any = result
         manager.gen = followed(manager.gen, start, code)
         manager.func = functools.partial(_made_again, manager.func, start, code)

@@ -33,6 +33,9 @@ class Contract(native.Caller):
     cloudpickle stores a wrapper's bytecode, and with it the names of these attributes.
     """
 
+    known: Passed
+    _code: Any = None  # of a generator function, once it has been called
+
     def __init__(self) -> None:
         self.known, self.storage = Passed({}), storage()
         self.arguments_tracer = self.result_tracer = native.Tracer(tracing.NOTHING)
@@ -61,7 +64,7 @@ class Contract(native.Caller):
         __tracebackhide__ = True
         known = self._known(args, kwargs)
         context, check = self._start(self._result, known, args, kwargs)
-        return finished(context.run(function, *args, **kwargs), context, check)
+        return finished(function(*args, **kwargs), context, check)
 
     def call_suspending(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """For a generator function, and for one or an async function under other decorators."""
@@ -72,7 +75,8 @@ class Contract(native.Caller):
         if inspect.iscoroutine(result):
             return finished(result, context, check)
         start = functools.partial(self._start, self.check_item, known, args, kwargs)
-        return followed(check(result), start, innermost(function).__code__)
+        self._code = self._code or innermost(function).__code__
+        return followed(check(result), start, self._code)
 
     def _known(self, args: Args, kwargs: Kwargs) -> Known:
         __tracebackhide__ = True

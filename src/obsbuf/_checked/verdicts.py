@@ -40,7 +40,7 @@ def bound_by(known: Known) -> Bound:
     """The bindings of this call, though another with the same trace was checked."""
     passed, sizes = _parts(known)
     if not sizes:
-        return passed.bound
+        return dict(passed.bound)
     # A binding that differs from the first size of its name is in the trace, so both calls have it.
     return {
         name: Binding(sizes[name], each.path, each.broadcasts)
