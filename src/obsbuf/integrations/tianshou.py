@@ -319,7 +319,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
                 trees[key] = declared or _inferred(step, key)
         if self._save_obs_next and "obs_next" not in step and (obs := self._declared[0]):
             _declared("obs", Schema(obs))
-        agents = np.shape(step.get("rew"))[1:]
+        agents = np.shape(step.get("rew", 0))[1:]
         many = with_remedies(Field(agents, "float64"), set_by_first("step"))
         reward = many if np.prod(agents) > 1 else _REWARD
         return trees | {"rew": reward, "terminated": FLAG, "truncated": FLAG}

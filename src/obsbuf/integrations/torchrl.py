@@ -67,6 +67,7 @@ _SAMPLED = frozenset({"index", "index_generation", "priority_weight"})  # put in
 _LARGEST_KEPT = 1 << 28  # a larger read is one of the whole buffer, and too rare to keep memory for
 _FIRST = set_by_first("write", "schema=")
 _ASSIGNMENT = inspect.unwrap(ReplayBuffer.__setitem__).__code__
+_uncompiled: Any = torch.compiler.disable
 _CALLS_FROM_BUFFER = 8  # at most, from there to `get`
 _FORKED = (
     "This process inherited the storage in a fork, so its parent would count these rows but never "
@@ -149,7 +150,8 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         if self._compilable and torch.compiler.is_compiling():
-            return torch.compiler.disable(self.set)(cursor, data, set_cursor=set_cursor)  # type: ignore[no-any-return]
+            _uncompiled(self.set)(cursor, data, set_cursor=set_cursor)
+            return
         was_empty, size = not self.initialized, self.max_size
         index = _host_index(cursor)
         objects: list[tuple[str, ...]] = []
@@ -188,7 +190,7 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
     def get(self, index: Any) -> Any:
         """Slices give views, as samplers need. Any other index gives rows that never change."""
         if self._compilable and torch.compiler.is_compiling():
-            return torch.compiler.disable(self.get)(index)
+            return _uncompiled(self.get)(index)
         parts = index if isinstance(index, tuple) else (index,)
         if (rows := self._rows(parts)) is None:
             found = super().get(index)
