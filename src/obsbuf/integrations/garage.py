@@ -168,7 +168,8 @@ class PathBuffer:
         for key in filter(path.__contains__, schema.fields):
             keys, field = next((pair for pair in pairs if key in pair), (key,)), fields[key]
             rows = functools.partial(stored, keys)
-            dtype = wider_dtype(key, field.dtype, field.shape, path[key], rows)
+            item = () if field.shape == (1,) else (1, *field.shape)  # it may be a flattened image
+            dtype = wider_dtype(key, field.dtype, item, path[key], rows)
             fields |= dict.fromkeys(keys, replaced(field, dtype=dtype))
         return Schema(fields)
 
