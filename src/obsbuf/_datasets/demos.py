@@ -64,7 +64,7 @@ class Demos(ReadCalls):
         self._load((paths, options, device, gamma, seed, n_step), None)
 
     def _load(self, arguments: tuple[Any, ...], only: Container[Path] | None) -> None:
-        self._arguments = (*arguments, 1)[:6]  # older pickles have no n_step
+        self._arguments: tuple[Any, ...] = (*arguments, 1)[:6]  # older pickles have no n_step
         paths, options, _, self._gamma, *_ = arguments
         with delaying_exit():
             from obsbuf._datasets.loading import load
@@ -87,7 +87,7 @@ class Demos(ReadCalls):
 
     def _draw_in(self, opener: int | None) -> None:
         """Only that process gets the seed's own stream."""
-        *_, device, gamma, seed, n_step = self._arguments
+        device, gamma, seed, n_step = self._arguments[2:]
         arguments = self._collection, device, n_step, gamma, seed, opener
         self._made_source = functools.cache(functools.partial(DemoSource, *arguments))
 

@@ -84,8 +84,8 @@ def read_episode(episode: LazyEpisode, nest: Nest) -> Episode:
     require_memory(episode.title, sizes, _IN_PARTS)
     arrays = {path: episode.columns[path].whole() for path in sizes}
     details = episode.name, episode.succeeded(), episode.metadata(), episode.task, episode.source
-    parts = _ABSENT | nest(arrays)
-    result = Episode(None, *(parts[role] for role in ("action", *SCALARS)), None, {}, *details)
+    action, reward, terminated, truncated = map(nest(arrays).get, ("action", *SCALARS))
+    result = Episode(None, action, reward, terminated, truncated, None, {}, *details)
     result._read_rest = functools.partial(_read_rest, episode, nest)
     del result.obs, result.next_obs, result.extras
     for role in ("obs", "extras"):

@@ -54,7 +54,7 @@ def _resized(frames: Array, size: Shape, is_first: bool) -> Array:
             (2 * np.arange(new) + 1) * old // (2 * new)
             for new, old in zip(size, frames.shape[1:3], strict=True)
         )
-        return frames.take(rows, 1).take(columns, 2)
+        return np.asarray(frames.take(rows, 1).take(columns, 2))
     result = np.empty((len(frames), *size, channels), frames.dtype)
     is_rgb = is_uint8 and channels % 3 == 0
     parts = [slice(at, at + 3) for at in range(0, channels, 3)] if is_rgb else range(channels)
@@ -62,7 +62,7 @@ def _resized(frames: Array, size: Shape, is_first: bool) -> Array:
     def average(row: int) -> None:
         for part in parts:
             image = Image.fromarray(frames[row, ..., part].astype("u1" if is_uint8 else "f4"))
-            result[row, ..., part] = image.resize(size[::-1], Image.Resampling.BILINEAR)
+            result[row, ..., part] = image.resize((size[1], size[0]), Image.Resampling.BILINEAR)
 
     run_in_parallel(average, range(len(frames)))
     return result
