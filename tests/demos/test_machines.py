@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -202,6 +203,20 @@ def test_an_interrupt_anywhere_leaves_later_batches_right(large):
             sys.settrace(before)
         check_sample(demos)
     assert moment > 100
+
+
+def test_an_interrupt_while_attributes_are_listed_stays_one(large):
+    def interrupt(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "iter_cb":  # which HDF5 calls
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    sys.setprofile(interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            Demos.open(large)
+    finally:
+        sys.setprofile(None)
 
 
 @linux_only

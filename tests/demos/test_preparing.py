@@ -162,6 +162,15 @@ def test_success_becomes_a_sparse_reward(tmp_path):
     assert Demos.open(file, reward="last")[0].reward.tolist() == [0, 0, 1]
 
 
+def test_minaris_successes_skip_the_row_of_the_reset_when_converted_too(tmp_path):
+    flags = dict.fromkeys(("terminations", "truncations"), np.zeros(3, bool))
+    steps = {"observations": np.ones(4), "actions": np.ones(3), "rewards": np.ones(3), **flags}
+    steps["infos"] = {"success": np.array([0, 1, 0, 1], bool)}
+    convert(file := write(tmp_path / "main_data.hdf5", {"episode_0": steps}), tmp_path / "a.h5")
+    for each in (file, tmp_path / "a.h5"):
+        assert Demos.open(each, reward="success")[0].reward.tolist() == [1, 0, 1]
+
+
 class Replayed(gymnasium.Env):
     def __init__(self, pictures):
         self.pictures = iter(pictures)

@@ -6,6 +6,7 @@ from typing import Any
 from obsbuf._datasets.containers.base import Container, Group
 from obsbuf._datasets.errors import DemoError, shown
 from obsbuf._files.library import using_h5py
+from obsbuf._signals import HeldSignals
 
 with using_h5py() as h5py:  # before any module of this package imports it
     from obsbuf._datasets.containers.hdf5.files import encoded, open_hdf5, reading
@@ -21,7 +22,10 @@ class Hdf5File(Container):
     def attributes(self, name: str, *only: str) -> dict[str, Any]:
         with reading(self, name):
             found, values = self.handle()[encoded(name or "/")].attrs, {}
-            for key in only or found:
+            if not only:
+                with HeldSignals():  # h5py turns an interrupt in a callback into a SystemError
+                    only = tuple(found)
+            for key in only:
                 with contextlib.suppress(TypeError):  # of a type that NumPy lacks
                     values[plain(key)] = plain(found.get(key))
         return {key: value for key, value in values.items() if value is not None}
