@@ -125,7 +125,7 @@ class RolloutStorage(_Storage):
             tuples.append(("distribution_params", transition.distribution_params))
         try:
             given, groups = dict(transition.observations.items()), dict(self.observations.items())
-            values = [given.get(key) for key in groups] + [getattr(transition, n) for n in names]
+            values = [given[key] for key in groups] + [getattr(transition, n) for n in names]
             columns = [*groups.values(), *[getattr(self, name) for name in names]]
             for name, parts in tuples:
                 if (held := getattr(self, name)) is None and parts is None and name in _STATES:
@@ -136,7 +136,7 @@ class RolloutStorage(_Storage):
                 values += parts
                 columns += held
             facts = [(type(v), v.shape, v.dtype, v.device, v.requires_grad) for v in values]
-        except AttributeError:  # it is not made of tensors
+        except (AttributeError, KeyError):  # a part is missing, or is no tensor
             return False
         known = facts, [(id(column), column.data_ptr()) for column in columns]
         if known != self._last[0]:
