@@ -67,10 +67,10 @@ class LeRobotFolder(Folder):
         for file, episodes in by_file.items():
             table = _attempt(_Table, self, file, [entry for _, entry in episodes])
             for group, entry in episodes:
-                fault = table
+                fault: _Table | DemoError | None = table
                 if isinstance(table, _Table):
                     fault = _attempt(self._add_rows, group, entry, table, texts)
-                if fault:
+                if isinstance(fault, DemoError):
                     root[group.name] = fault
         for camera in self.info.videos:
             self._add_camera(root, camera, [*itertools.chain(*by_file.values())])
@@ -206,7 +206,7 @@ class LeRobotFolder(Folder):
             if isinstance(video, Video) and clips[0][0] is not None:
                 video = _attempt(self._checked_whole, video, clips)
             for i, (start, length, group) in enumerate(clips):
-                fault = video
+                fault: Video | DemoError | None = video
                 if isinstance(video, Video):
                     fault = _attempt(self._check_clip, video, clips, i)
                     group[key] = column = VideoColumn(
@@ -214,7 +214,7 @@ class LeRobotFolder(Folder):
                     )
                     if i == 0:
                         self.note_if_misdeclared(key, column.item, is_frame=True)
-                if fault:
+                if isinstance(fault, DemoError):
                     faults[group.name] = fault
         root.update(
             {name: fault for name, fault in faults.items() if isinstance(root[name], Group)}

@@ -88,13 +88,13 @@ class Info:
 
     def _check_template(self, key: str) -> None:
         """`str.format` would follow attributes, and pad to any width."""
-        template = self.document.get(key)
+        template: Any = self.document.get(key)
         specs = dict.fromkeys(_V2_NAMES if self.is_v2 else _V3_NAMES, r"(0?[0-9]{1,2})?d?")
         specs |= {"video_key": "s?"} if key == "video_path" else {}
         try:
-            is_plain = len(template) < 1024 and all(  # type: ignore[arg-type]
+            is_plain = len(template) < 1024 and all(
                 name is None or (not conversion and re.fullmatch(specs[name], spec or ""))
-                for _, name, spec, conversion in string.Formatter().parse(template)  # type: ignore[arg-type]
+                for _, name, spec, conversion in string.Formatter().parse(template)
             )
         except (KeyError, TypeError, ValueError):
             is_plain = False
@@ -120,7 +120,7 @@ def json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def number(record: dict[str, Any], key: str, where: str, default: float | None = None) -> float:
-    value = record.get(key, default)
+    value: Any = record.get(key, default)
     if type(value) not in (int, float) or not 0 <= value < 1 << 62:
         found = brief(value) if key in record else "none"
         raise DemoError(f"{where}: {shown(key)}: expected a number of 0 or more, found {found}.")

@@ -255,6 +255,8 @@ class ParquetFile(TableFile):
                     self._keep(block := self._values(leaf, array), leaf, group, at)
         if (number + 1) * size < rows:
             streams[leaf.path] = number + 1, arrays
+        if leaf.item.dtype == object and rows > size:
+            pa.default_memory_pool().release_unused()  # or each thread keeps a page's memory
         return block
 
     def _keep(self, block: Array, leaf: Leaf, group: int, number: int) -> None:
