@@ -1,6 +1,5 @@
 """LeRobot's `meta/info.json`, its templates for paths, and its JSON Lines files."""
 
-import json
 import math
 import re
 import string
@@ -12,7 +11,7 @@ from typing import Any
 from obsbuf._contract.tree import MAX_FIELDS
 from obsbuf._datasets.containers.folder import Folder
 from obsbuf._datasets.errors import DemoError, listed, shown
-from obsbuf._datasets.text_files import json_object, read_text
+from obsbuf._datasets.text_files import json_object, parsed, read_text
 from obsbuf._errors import brief
 from obsbuf._memory.packing import Spec
 
@@ -29,7 +28,7 @@ class Info:
     def __init__(self, folder: Folder) -> None:
         path = folder.text_file("meta/info.json")
         self._folder, self.where = folder, shown(path)
-        self.document = info = _parsed(read_text(path), self.where)
+        self.document = info = parsed(read_text(path), self.where)
         version, storage = info.get("codebase_version"), info.get("storage_format")
         if not (isinstance(version, str) and re.fullmatch(r"v?[23]\.[0-9]+", version)):
             raise self._refusal("codebase_version", "v2.0, v2.1 or v3.0", version)
@@ -116,7 +115,7 @@ def json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     name = shown(path)
     for count, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
-            yield (where := f"{name}, line {count}"), _parsed(line, where)
+            yield (where := f"{name}, line {count}"), parsed(line, where)
 
 
 def number(record: dict[str, Any], key: str, where: str, default: float | None = None) -> float:
@@ -132,14 +131,3 @@ def whole(record: dict[str, Any], key: str, where: str, default: int | None = No
     if (value := number(record, key, where, default)) != math.floor(value):
         raise DemoError(f"{where}: {shown(key)}: expected a whole number, found {value}.")
     return int(value)
-
-
-def _parsed(text: str, where: str) -> dict[str, Any]:
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        cause = str(error) if "\n" in text else str(error).replace("line 1 column", "column")
-        raise DemoError(f"{where} is not valid JSON ({cause}). Repair it.") from None
-    if not isinstance(document, dict):
-        raise DemoError(f"{where} does not hold a JSON object. Repair it.")
-    return document
