@@ -84,9 +84,15 @@ def is_same(first, second):
 
 
 @pytest.mark.parametrize("suite", SUITES)
-def test_stock_envs_lose_nothing(suite, request):
-    """Without --full, every fifth of the envs that share an entry point."""
-    os.environ.setdefault("MUJOCO_GL", "disable")
+def test_stock_envs_lose_nothing(suite, request, tmp_path, monkeypatch):
+    """Without --full, every fifth of the envs that share an entry point.
+
+    With MUJOCO_GL=egl, dm_control's envs with cameras run too.
+    """
+    monkeypatch.chdir(tmp_path)  # MuJoCo writes a log there
+    renders = os.environ.setdefault("MUJOCO_GL", "disable") != "disable"
+    # Neither JAX nor an OpenGL context survives a fork.
+    workers = 0 if suite == "JAX" or (renders and suite == "dm_control") else 1
     start, *packages = SUITES[suite]
     for package in packages:
         if not importlib.util.find_spec(package):
@@ -97,19 +103,24 @@ def test_stock_envs_lose_nothing(suite, request):
         if spec.entry_point and entry_point(spec).startswith(start):
             by_class.setdefault(entry_point(spec), []).append(spec.id)
     every = 1 if request.config.getoption("full") else 5
-    ran, faults = 0, {}
+    same, unseeded, broken, faults = [], [], [], {}
     for name in [name for names in by_class.values() for name in names[::every]]:
         make = functools.partial(gymnasium.make, name)
         if not (plain := plain_run(make)):
+            broken.append(name)
             continue
         try:
-            compare(make, *plain, workers=0 if suite == "JAX" else 1)  # JAX does not survive a fork
+            compare(make, *plain, workers)
+            same.append(name)
         except AssertionError as error:
-            if is_same(plain, plain_run(make)):  # else it ignores its seed
+            if is_same(plain, plain_run(make)):
                 faults[name] = str(error)
+            else:
+                unseeded.append(name)
         except Exception as error:
             faults[name] = repr(error)
-        ran += 1
-    print(f"{suite}: {ran} envs")
+    print(f"{suite}: {len(same)} envs gave what they give alone.")
+    print(f"{len(unseeded)} ran, but ignore their seeds:", *unseeded)
+    print(f"{len(broken)} cannot run even alone:", *broken)
     assert not faults
-    assert ran
+    assert same
