@@ -251,3 +251,21 @@ def test_the_callers_own_draws_get_no_warning_and_a_late_draw_does():
         with pytest.raises(UserWarning, match="global generator"):  # noqa: PT012
             for _ in range(300):
                 envs.step([0])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_one_env_object_cannot_serve_as_two(workers):
+    env = Scripted()
+    with pytest.raises(ValueError, match="same env"):
+        VectorEnv([lambda: env] * 2, num_workers=workers)
+
+
+def test_a_reset_clears_a_reward_that_arrives_in_another_layout():
+    def step():
+        return [0, 0], np.ones((3, 2)), True, False, {}
+
+    reward = Field("A=2 B=3", "float16", source="B A", lossy=True)
+    options = {"reward": reward, "autoreset_mode": "NextStep", "num_workers": 0}
+    with VectorEnv([lambda: Scripted(step)], **options) as envs:
+        envs.reset()
+        assert [envs.step([0])[1].sum() for _ in range(12)] == [6, 0] * 6

@@ -38,16 +38,28 @@ static bool aliases(const Binding *binding, const Py_buffer *targets) {
     return false;
 }
 
+/* One item that needs no kernel: a flag, or a scalar or vector of the leaf's dtype. False for any other. */
+static bool write_as_it_is(char *out, const Source *source, const Leaf *leaf) {
+    const Py_buffer *in = &source->view;
+    if (leaf->finite || source->cast.swapped || !leaf->bytes) return false;
+    if (!in->obj && source->cast.from == I64 && leaf->dtype == BOOL8 && (uint64_t)source->number.whole <= 1)
+        return *out = (char)source->number.whole, true;
+    bool is_run = !leaf->ndim || (leaf->ndim == 1 && in->ndim == 1 && in->strides[0] == in->itemsize);
+    return is_run && source->cast.from == leaf->dtype && (memcpy(out, in->buf, (size_t)leaf->bytes), true);
+}
+
 static bool write_leaves(const Binding *binding, const Py_buffer *targets, Py_ssize_t row, bool only_check) {
     for (Py_ssize_t i = 0; i < binding->count; i++) {
         const Py_buffer *in = &binding->sources[i].view, *out = &targets[i];
         if (only_check && !cast_can_fail(binding->sources[i].cast)) continue;
+        char *start = (char *)out->buf + (row >= 0 ? row * out->strides[0] : 0);
+        if (!only_check && !binding->batch_ndim && write_as_it_is(start, &binding->sources[i], &binding->plan->leaves[i]))
+            continue;
         Copy copy;
         copy.ndim = binding->batch_ndim;
         for (int axis = 0; axis < copy.ndim; axis++)
             copy.axes[axis] = (Axis){in->shape[axis], in->strides[axis], out->strides[axis + (row >= 0)]};
         prepare_item(&copy, binding, i);
-        char *start = (char *)out->buf + (row >= 0 ? row * out->strides[0] : 0);
         if (!copy_run(&copy, only_check ? NULL : start, in->buf)) return false;
     }
     return true;
@@ -83,13 +95,13 @@ PyObject *plan_write(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
     if (row == -1 && PyErr_Occurred()) return NULL;
     if (!plan->leaf_count) Py_RETURN_FALSE;
 
-    Py_buffer *targets = PyMem_Malloc((size_t)plan->leaf_count * sizeof *targets);
+    Py_buffer few[8], *targets = plan->leaf_count <= 8 ? few : PyMem_Malloc((size_t)plan->leaf_count * sizeof *targets);
     if (!targets) return PyErr_NoMemory();
     for (PyObject *target; held < plan->leaf_count; held++)
         if (!(target = PyList_GetItem(args[1], held)) || PyObject_GetBuffer(target, &targets[held], PyBUF_RECORDS)) break;
     int status = held < plan->leaf_count ? -1 : write_value(plan, args[0], targets, row, args[3] == Py_True);
     while (held) PyBuffer_Release(&targets[--held]);
-    PyMem_Free(targets);
+    if (targets != few) PyMem_Free(targets);
     return status < 0 ? NULL : PyBool_FromLong(status);
 }
 

@@ -44,7 +44,8 @@ class ArrayActions:
 
     def put(self, actions: Any, envs: range, targets: list[memoryview]) -> tuple[Any, ...]:
         """Write a group's actions. Returns what else its runners need for the step."""
-        self._plan.write((actions,), targets)
+        if not self._plan.native.write((actions,), targets, -1, False):
+            self._plan.write((actions,), targets)
         for number, low, high, safe in self._choices:
             view = targets[number]
             if not safe.issuperset(view if view.ndim == 1 else np.ravel(view).tolist()):

@@ -154,10 +154,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         """Step every env. Unless `reward` is declared, rewards are float64, as in Gymnasium."""
         self._pool.require_running()
         if len(self._groups) == 1:
-            group = self._groups[0]
-            group.require_steppable()
-            group.send_step(actions)
-            return self._as_step(group.receive(), self.num_envs)
+            return self._as_step(self._groups[0].step(actions), self.num_envs)
         self._send_all(actions)
         with self._all_or_none():
             return self._receive_all()
@@ -279,13 +276,14 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         results = [group.receive() for group in self._groups]
         if len(results) == 1:
             return self._as_step(results[0], self.num_envs)
-        obs, *outcome = zip(*(result.columns for result in results), strict=True)
+        shares, reported, rows_restarted = zip(*results, strict=True)
+        obs, *outcome = zip(*shares, strict=True)
         leaves = list(map(joined, zip(*obs, strict=True)))
-        placed = list(zip(self.groups, results, strict=True))
-        rows = [(envs[row], info) for envs, result in placed for row, info in result.infos]
-        restarted = [envs[row] for envs, result in placed for row in result.restarted]
+        placed = list(zip(self.groups, reported, rows_restarted, strict=True))
+        rows = [(envs[row], info) for envs, pairs, _ in placed for row, info in pairs]
+        restarted = [envs[row] for envs, _, own in placed for row in own]
         columns = Columns(leaves, *map(concatenate, outcome))
-        return self._as_step(Result(columns, rows, restarted), self.num_envs)
+        return self._as_step((columns, rows, restarted), self.num_envs)
 
     def _as_step(self, result: Result, size: int) -> Step:
         (obs, reward, terminated, truncated), reported, restarted = result

@@ -1,7 +1,7 @@
 """A contiguous share of the envs that steps as one, with workers and shared arrays of its own."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
@@ -19,11 +19,9 @@ from obsbuf._vector.restarts import Restarts
 from obsbuf._vector.result_slots import result_slots_for
 from obsbuf._vector.runner import FINAL_INFO, INFO, Report, Resets
 
-
-class Result(NamedTuple):
-    columns: Columns
-    infos: list[tuple[int, dict[Any, Any]]]  # by row
-    restarted: Sequence[int]  # rows
+# The columns, the infos by row, and the rows that were restarted. Beside envs as cheap as CartPole,
+# each Python call in a step costs about 1%, and that of a named tuple's constructor would be one.
+Result = tuple[Columns, list[tuple[int, dict[Any, Any]]], Sequence[int]]
 
 
 class Group:
@@ -94,6 +92,16 @@ class Group:
         slot = self._slots.next_slot()
         self._send("step", self._pool.request("step", slot, *objects), slot, None)
 
+    def step(self, actions: object) -> Result:
+        """`require_steppable`, `send_step` and `receive` in one."""
+        if self.sent or self._failed or self._restarts or self._mode == "Disabled":
+            self.require_steppable()
+        if self._gpu:
+            self._gpu.refuse_capture(FROM_HOST)
+        objects = self._actions.put(actions, self.envs, self._action_targets)
+        slot, self._failed = self._slots.next_slot(), True
+        return self._result(slot, None, self._pool.step(self.workers, (slot, *objects)))
+
     def receive(self) -> Result:
         if not self.sent:
             raise NoAsyncCallError(
@@ -103,6 +111,9 @@ class Group:
             self._gpu.refuse_capture(FROM_HOST)
         (slot, resets), self.sent = self.sent, None
         reports = self._pool.receive("step" if resets is None else "reset", self.workers)
+        return self._result(slot, resets, reports)
+
+    def _result(self, slot: int, resets: Resets | None, reports: list[Report]) -> Result:
         restarted: Sequence[int] = ()
         if self._restarts:
             reports, restarted = self._restarts.mend(slot, resets, reports)
@@ -113,7 +124,7 @@ class Group:
             self._ended = columns.terminated | columns.truncated
         for row in restarted:
             self._ended[row], self._exchange.slots[slot].truncated[row] = False, True
-        result = Result(self._slots.take(slot), self._infos(reports) if reports else [], restarted)
+        result = self._slots.take(slot), self._infos(reports) if reports else [], restarted
         self._failed = False
         return result
 

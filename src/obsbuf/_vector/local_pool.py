@@ -63,6 +63,23 @@ class LocalPool(Pool[LocalHandle]):
             items += reply
         return items
 
+    def step(self, workers: list[LocalHandle], arguments: tuple[Any, ...]) -> list[Any]:
+        """With no reply to keep for later, this takes less than a cheap env's step."""
+        if len(arguments) > 1:
+            return super().step(workers, arguments)
+        runner = workers[0].runner
+        try:
+            self._task, self._is_waiting = "step", True
+            reports = runner.step(arguments[0])
+        except Exception as error:
+            self.codec.dumps_error(error, runner.current_env[0])  # which makes it name the env
+            raise
+        finally:
+            self._is_waiting = False
+        if self._stopped:
+            self._require_open()
+        return reports
+
     def first_ready(self, groups: dict[int, list[LocalHandle]], timeout: float | None) -> int:
         return min(groups, key=lambda number: groups[number][0].sent_at)
 

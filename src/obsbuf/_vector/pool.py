@@ -22,6 +22,16 @@ class Handle:
 
 
 _Handle = TypeVar("_Handle", bound=Handle)
+_pid = os.getpid()  # asking the system would cost each step a call
+
+
+def _note_fork() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 class Pool(abc.ABC, Generic[_Handle]):
@@ -33,7 +43,7 @@ class Pool(abc.ABC, Generic[_Handle]):
         self.workers: list[_Handle] = []
         self.memories = {group: UnsizedBlock() for group in dict(shares)}  # for their exchanges
         self.has_warned_of_generators = False
-        self._owner = os.getpid()
+        self._owner = _pid
         self._stopped = ""
         self._task = "start"
         self._is_waiting = False
@@ -56,6 +66,11 @@ class Pool(abc.ABC, Generic[_Handle]):
     @abc.abstractmethod
     def _end(self, seconds: float | None) -> None:
         """Close the envs, and empty `workers`."""
+
+    def step(self, workers: list[_Handle], arguments: tuple[Any, ...]) -> list[Any]:
+        """Send a step, and receive it."""
+        self.send("step", workers, self.request("step", *arguments))
+        return self.receive("step", workers)
 
     def survive_losses(self) -> None:
         """From now on, a worker that dies or hangs is listed by `losses`, and stops nothing."""
@@ -97,7 +112,7 @@ class Pool(abc.ABC, Generic[_Handle]):
         return not self.workers
 
     def require_running(self) -> None:
-        if self._stopped or not self.workers or os.getpid() != self._owner:
+        if self._stopped or not self.workers or _pid != self._owner:
             self._require_open()
         if self._is_waiting:  # a new request would overwrite the reply
             raise AlreadyPendingCallError(

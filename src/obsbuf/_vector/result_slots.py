@@ -110,18 +110,15 @@ class _HostSlots:
 
     def take(self, slot: int) -> Columns:
         (obs, reward, terminated, truncated), device = self._exchange.slots[slot], self._device
-        # Rewards and flags are copied, so that a list of them holds no slot. MPS has no float64.
-        is_too_wide = device and device[:3] == "mps" and reward.dtype == np.float64
-        reward = reward.astype(np.float32) if is_too_wide else reward.copy()
-        outcome = [reward, terminated.copy(), truncated.copy()]
         root, self._root = self._root, None
         obs = self._transfer.send(copying(obs))() if root is None else self._obs.views(root)
-        if device:
-            obs, outcome = (
-                obs if root is None else to_device(obs, device),
-                to_device(outcome, device),
-            )
-        return Columns(obs, *outcome)
+        # Rewards and flags are copied, so that a list of them holds no slot.
+        if not device:
+            return Columns(obs, reward.copy(), terminated.copy(), truncated.copy())
+        is_too_wide = device[:3] == "mps" and reward.dtype == np.float64
+        reward = reward.astype(np.float32) if is_too_wide else reward.copy()
+        outcome = to_device([reward, terminated.copy(), truncated.copy()], device)
+        return Columns(obs if root is None else to_device(obs, device), *outcome)
 
     def take_final(self, row: int) -> list[Any]:
         leaves = [leaf[row].copy() for leaf in self._exchange.final]

@@ -5,6 +5,8 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from obsbuf._contract.field import Field
 from obsbuf._contract.tree import nester
 from obsbuf._errors import ContractError
@@ -57,18 +59,7 @@ class Runner:
 
     def run(self, method: str, arguments: tuple[Any, ...]) -> list[Any]:
         self.current_env[0] = -1
-        generators = self._generators
-        items: list[Any]
-        if method == "step" and generators.steps_to_skip:
-            generators.steps_to_skip -= 1
-            items = self.step(*arguments)
-        elif method in ("step", "reset"):
-            generators.before_call()
-            items = getattr(self, method)(*arguments)
-            if names := generators.used():
-                items.append((-1, GENERATORS, names))
-        else:
-            items = getattr(self, method)(*arguments)
+        items: list[Any] = getattr(self, method)(*arguments)
         self.current_env[0] = -1
         return items
 
@@ -90,6 +81,9 @@ class Runner:
     def attach(self, declared: Declared, mode: str, restarts: bool) -> list[Any]:
         exchange = Exchange(declared, len(self._latest), self._memory, creates=False)
         self._exchange, self._mode = exchange, mode
+        reward = exchange.result_plan.fields["reward"]
+        is_float = not reward.shape and reward.dtype == np.float64  # quicker to write than an array
+        self._no_reward = 0.0 if is_float else np.zeros(reward._layouts[0].shape, reward.dtype)
         self._survived = (self._failures,) if restarts else ()
         # Quicker than arrays, both to open in C and to read an item from.
         self._targets = [
@@ -112,71 +106,78 @@ class Runner:
 
     def reset(self, slot: int, resets: Resets, fills_others: bool) -> list[Report]:
         """With `fills_others`, the other rows of the slot get their envs' latest observations."""
+        self._generators.before_call()
         reports = []
         for row, _ in self._each():
             try:
                 if row in resets:
                     if row in self._unusable:
                         self._make_one(row)
-                    info = self._reset_one(row, slot, **resets[row])
-                    self._clear_outcome(row, slot)
+                    info = self._reset_one(row, slot, resets[row], clears=True)
                     reports.append((row, INFO, self._frozen(info)))
                 elif fills_others and self._mode == "Disabled":
                     _copy_row(row, self._exchange.final, self._exchange.slots[slot].obs)
                 elif fills_others:
-                    self._write_obs(self._latest[row], row, slot)
+                    obs_plan, targets = self._exchange.obs_plan, self._targets[slot]
+                    obs_plan.write((self._latest[row],), targets[:-3], row)
             except self._survived as error:
                 reports.append(self._failure(row, error))
-        return reports
+        return reports + self._generators_used()
 
     def step(self, slot: int, objects: list[Any] | None = None) -> list[Report]:
         """`objects` has the group's actions, if they are not arrays in the exchange."""
         exchange, mode, base, current = self._exchange, self._mode, self._base, self.current_env
         plan, targets = exchange.result_plan, self._targets[slot]
         write_quickly = plan.native.write  # a Python call less for each env
-        terminated, truncated = targets[-2:]
         latest, resets_next, keeps_copies = self._latest, self._resets_next, mode == "Disabled"
+        generators = self._generators
+        if watches := not generators.steps_to_skip:
+            generators.before_call()
+        else:
+            generators.steps_to_skip -= 1
+        # The actions are copies, as an env may keep what it is given.
+        is_array = objects is None and self._nest_action is None
+        actions = self._actions[0].copy() if is_array else self._own(objects)
         reports = []
-        actions = iter(self._own(objects))
-        for row, env in self._envs.items():
-            action = next(actions)
+        for (row, env), action in zip(self._envs.items(), actions):  # noqa: B905
             current[0] = base + row
             try:
                 if resets_next[row]:
-                    info = self._reset_one(row, slot)
-                    self._clear_outcome(row, slot)
+                    info = self._reset_one(row, slot, {}, clears=True)
                 else:
                     result = env.step(action)
                     if type(result) is not tuple or len(result) != 5:
                         result = _as_tuple(result, "step", _STEP)
-                    if not write_quickly(result[:4], targets, row, False):
+                    obs, reward, ends, is_cut, info = result
+                    if not write_quickly((obs, reward, ends, is_cut), targets, row, False):
                         plan.write(result[:4], targets, row)
-                    info = result[4]
                     if keeps_copies:
                         _copy_row(row, exchange.slots[slot].obs, exchange.final)
                     else:
-                        latest[row] = result[0]
-                        if terminated[row] or truncated[row]:
+                        latest[row] = obs
+                        may_end = ends is not False or is_cut is not False
+                        if may_end and (targets[-2][row] or targets[-1][row]):  # as checked
                             if mode == "NextStep":
                                 resets_next[row] = True
                             else:
                                 _copy_row(row, exchange.slots[slot].obs, exchange.final)
                                 reports.append((row, FINAL_INFO, self._frozen(info)))
-                                info = self._reset_one(row, slot)
+                                info = self._reset_one(row, slot, {}, clears=False)
                 if type(info) is not dict or info:
                     reports.append((row, INFO, self._frozen(info)))
             except self._survived as error:
                 reports.append(self._failure(row, error))
-        return reports
+        return reports + self._generators_used() if watches else reports
 
-    def _own(self, objects: list[Any] | None) -> Any:
-        """An action for each env. They are copies, as an env may keep what it is given."""
+    def _generators_used(self) -> list[Report]:
+        return [(-1, GENERATORS, names)] if (names := self._generators.used()) else []
+
+    def _own(self, objects: list[Any] | None) -> list[Any]:
+        """An action for each env, where they are not the rows of one array."""
         if objects is not None:
             return objects[self._rows.start : self._rows.stop]
-        if self._nest_action is None:
-            return self._actions[0].copy()
         leaves = [leaf.copy() for leaf in self._actions]
-        nest = self._nest_action
+        nest: Any = self._nest_action
         return [nest(action) for _, *action in zip(self._rows, *leaves, strict=False)]
 
     def _make_one(self, row: int) -> None:
@@ -201,26 +202,26 @@ class Runner:
         self._unusable.add(row)
         return row, FAILURE, self._codec.dumps_error(error, self._base + row)
 
-    def _reset_one(self, row: int, slot: int, **arguments: Any) -> Any:
+    def _reset_one(self, row: int, slot: int, arguments: dict[str, Any], clears: bool) -> Any:
+        """With `clears`, the row gets no reward and no flags. Returns the info."""
         result = self._envs[row].reset(**arguments)
         if type(result) is not tuple or len(result) != 2:
             result = _as_tuple(result, "reset", _RESET)
-        self._write_obs(result[0], row, slot)
-        self._resets_next[row] = False
-        return result[1]
-
-    def _write_obs(self, obs: Any, row: int, slot: int) -> None:
-        self._exchange.obs_plan.write((obs,), self._targets[slot][:-3], row)
+        obs, targets = result[0], self._targets[slot]
+        value: tuple[Any, ...]
+        if clears:
+            plan, value = self._exchange.result_plan, (obs, self._no_reward, False, False)
+        else:
+            plan, value, targets = self._exchange.obs_plan, (obs,), targets[:-3]
+        if not plan.native.write(value, targets, row, False):
+            plan.write(value, targets, row)
         # Where partial resets are the rule, a copy is kept: envs may share one render target.
         if self._mode == "Disabled":
             _copy_row(row, self._exchange.slots[slot].obs, self._exchange.final)
         else:
             self._latest[row] = obs
-
-    def _clear_outcome(self, row: int, slot: int) -> None:
-        terminated, truncated = self._targets[slot][-2:]
-        terminated[row] = truncated[row] = False
-        self._exchange.slots[slot].reward[row] = 0
+        self._resets_next[row] = False
+        return result[1]
 
     def _each(self) -> Iterator[tuple[int, Any]]:
         for row in self._rows:

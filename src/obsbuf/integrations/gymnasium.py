@@ -137,7 +137,7 @@ class AsyncVectorEnv(async_vector_env.AsyncVectorEnv):  # type: ignore[type-arg,
         """Wait for that step. After a `multiprocessing.TimeoutError` it is still pending."""
         self._finish("step", timeout)
         obs, info = self._obs_and_info(result := self._group.receive())
-        _, reward, terminated, truncated = result.columns
+        _, reward, terminated, truncated = result[0]
         return obs, reward, terminated, truncated, info
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
@@ -194,8 +194,9 @@ class AsyncVectorEnv(async_vector_env.AsyncVectorEnv):  # type: ignore[type-arg,
         self._pending = None
 
     def _obs_and_info(self, result: Result) -> tuple[Any, dict[str, Any]]:
-        obs = self._nest(result.columns.obs)
-        for row, info in result.infos:
+        (leaves, *_), reported, _ = result
+        obs = self._nest(leaves)
+        for row, info in reported:
             if isinstance(last := info.get("final_info"), dict) and FINAL in last:
                 info["final_obs"] = last.pop(FINAL)
                 last.pop(OBJECTS, None)
@@ -206,7 +207,7 @@ class AsyncVectorEnv(async_vector_env.AsyncVectorEnv):  # type: ignore[type-arg,
             space = self.single_observation_space
             obs = map_objects(space, obs, lambda part, _: _batch(part, next(columns)))
         self.observations = obs
-        return obs, infos.merge(result.infos, self.num_envs) if result.infos else {}
+        return obs, infos.merge(reported, self.num_envs) if reported else {}
 
 
 class _UnroundedActions(ArrayActions):
