@@ -318,7 +318,7 @@ def worker_shares(count: int, groups: int, workers: int | None) -> Shares:
 
 
 def start_pool(
-    factories: list[Callable[[], Any]],
+    factories: Sequence[Callable[[], Any]],
     shares: Shares,
     workers: int | None,
     context: Any,

@@ -60,7 +60,7 @@ class Restarts:
         """Rows to restart, each with whether its own call did not go well; and who is to blame."""
         pool, base = self._pool, self._envs.start
         causes = [([row], pool.codec.loads(data)) for row, kind, data in reports if kind == FAILURE]
-        failed = {}
+        failed: dict[int, bool] = {}
         for handle, error, env in pool.losses(self._workers):
             failed |= {each - base: each >= env for each in handle.envs}  # they run in order
             causes.append(([each - base for each in handle.envs if env in (each, -1)], error))

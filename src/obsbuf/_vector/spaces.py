@@ -107,7 +107,7 @@ def conformed_space(node: Node, space: Any) -> spaces.Space[Any]:
     if isinstance(parts, tuple):
         parts = {str(i): part for i, part in enumerate(parts)}
     parts = {name_of(key): part for key, part in parts.items()}
-    children = {
+    children: dict[Any, Any] = {
         node.key(name): conformed_space(child, parts.get(name))
         for name, child in node.children.items()
     }

@@ -73,7 +73,7 @@ class AsyncVectorEnv(async_vector_env.AsyncVectorEnv):  # type: ignore[type-arg,
             )
         shares = worker_shares(count, 1, count if num_workers is None else num_workers)
         options = self.autoreset_mode == AutoresetMode.SAME_STEP, _permit(max_concurrency, context)
-        factories: list[Any] = [functools.partial(Hosted, make, *options) for make in self.env_fns]
+        factories = [functools.partial(Hosted, make, *options) for make in self.env_fns]
 
         self._pending: str | None = None  # "reset", "step" or "call"
         with utils.clear_mpi_env_vars():
@@ -240,7 +240,8 @@ def _is_wider(value: Any, dtype: Any) -> bool:
 
 
 def _batch(space: Any, items: Sequence[Any]) -> Any:
-    return utils.concatenate(space, items, utils.create_empty_array(space, len(items)))
+    out: Any = utils.create_empty_array(space, len(items))
+    return utils.concatenate(space, items, out)
 
 
 def _permit(count: Any, context: Any) -> Any:
