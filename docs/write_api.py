@@ -24,6 +24,7 @@ SECTIONS = [
     ("Several learners", "processes.md#several-learners", "integrations.torchrun"),
     ("Ray", "ray.md", "integrations.ray"),
     ("Stable-Baselines3", "sb3.md", "integrations.sb3"),
+    ("Gymnasium", "gymnasium.md", "integrations.gymnasium"),
     ("CleanRL", "cleanrl.md", "integrations.cleanrl"),
     ("TorchRL", "torchrl.md", "integrations.torchrl"),
     ("Tianshou", "tianshou.md", "integrations.tianshou"),
