@@ -142,7 +142,8 @@ def converted_nodes(rng):
     def as_dict(value, shape):
         assert (value, shape) == ("raw", batch) or not rng.sound
         if isinstance(result, ValueError):
-            raise result
+            # A new one: its traceback would close a circle through the plan, which gc cannot see.
+            raise ValueError(*result.args)
         return result
 
     nodes = ((("x",), False, False, as_dict), None)
