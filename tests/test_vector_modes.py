@@ -249,7 +249,7 @@ def test_the_callers_own_draws_get_no_warning_and_a_late_draw_does():
             envs.step([random.randrange(2)])
         switch.append(True)
         with pytest.raises(UserWarning, match="global generator"):  # noqa: PT012
-            for _ in range(300):
+            for _ in range(1000):
                 envs.step([0])
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,8 +34,9 @@ class Packing:
         for spec in self.specs:
             self.offsets.append(self.nbytes)
             self.nbytes += round_up(spec.nbytes, _ALIGNMENT)
-        self._placed = [(*spec, at) for spec, at in zip(self.specs, self.offsets, strict=True)]
+        self._shapes = [shape for shape, _ in self.specs]
+        self._dtypes = [dtype for _, dtype in self.specs]
 
     def views(self, root: Array) -> list[Array]:
         """The arrays inside `root`, a uint8 array that each of them, and any view, keeps alive."""
-        return [np.ndarray(shape, dtype, root, at) for shape, dtype, at in self._placed]
+        return list(map(np.ndarray, self._shapes, self._dtypes, repeat(root), self.offsets))

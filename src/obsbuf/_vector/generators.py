@@ -16,7 +16,7 @@ SHARED_WARNING = (
 )
 # Reading the states costs as much as several cheap steps. So it is done for each of the first
 # steps, and then for one in so many: a prime, which no episode length stays in step with.
-_FIRST_STEPS, _PERIOD = 8, 251
+_FIRST_STEPS, _PERIOD = 8, 997
 
 
 def states() -> dict[str, bytes]:

@@ -114,7 +114,8 @@ class _HostSlots:
         obs = self._transfer.send(copying(obs))() if root is None else self._obs.views(root)
         # Rewards and flags are copied, so that a list of them holds no slot.
         if not device:
-            return Columns(obs, reward.copy(), terminated.copy(), truncated.copy())
+            columns = obs, reward.copy(), terminated.copy(), truncated.copy()
+            return tuple.__new__(Columns, columns)  # a Python call less than `Columns(...)`
         is_too_wide = device[:3] == "mps" and reward.dtype == np.float64
         reward = reward.astype(np.float32) if is_too_wide else reward.copy()
         outcome = to_device([reward, terminated.copy(), truncated.copy()], device)
