@@ -57,6 +57,16 @@ def test_it_computes_and_copies_as_an_array_does():
     assert not hasattr(view, "absent")
 
 
+def test_it_serves_as_a_mask():
+    sums = np.add(ARRAY, 1, out=np.zeros_like(ARRAY), where=view_of(ARRAY > 9))
+    np.testing.assert_array_equal(sums, np.where(ARRAY > 9, ARRAY + 1, 0))
+
+
+def test_a_view_that_was_made_before_its_column_widened_loses_nothing():
+    view = Gathered("values", (3,), (), np.dtype(int), lambda slots: slots + 0.5)
+    assert np.asarray(view).tolist() == [0.5, 1.5, 2.5]
+
+
 @pytest.mark.parametrize(
     "write",
     [

@@ -657,3 +657,17 @@ def test_whole_floats_fill_spaces_of_integers():
     for found in (first, replay.observations, rollout.observations):
         for key, value in obs.items():
             assert_same(np.ravel(found[key]), np.ravel(value).astype(space[key].dtype))
+
+
+def test_adding_to_a_shallow_copy_leaves_the_n_step_rewards_as_they_were():
+    space = spaces.Box(0, 9, (1,))
+    buffer = ours.ReplayBuffer(4, space, space, "cpu", n_steps=2, gamma=0.5)
+
+    def add(target, steps):
+        for t in steps:
+            target.add([[t]], [[t + 1]], [[0]], [t], [False], [{}])
+
+    add(buffer, range(4))
+    add(other := copy.copy(buffer), range(4, 8))
+    assert buffer.rewards[:, 0].tolist() == [0, 1, 2, 3]
+    assert other.rewards[:, 0].tolist() == [4, 5, 6, 7]

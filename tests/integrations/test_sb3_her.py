@@ -342,3 +342,11 @@ def test_dqn_learns_to_flip_bits_only_with_hindsight(n_sampled_goal, learns):
     _, lengths = evaluate_policy(model, env, 50, return_episode_rewards=True)
     solved = np.mean(np.array(lengths) < 12)
     assert solved > 0.7 if learns else solved < 0.3
+
+
+def test_adding_to_a_shallow_copy_leaves_the_infos_as_they_were():
+    mine, theirs = filled(counters(), 12, copy_info_dict=True)
+    other = copy.copy(mine)
+    for step in play(counters(), 5):
+        other.add(*step[:-1], [info | {"bonus": -1} for info in step[-1]])
+    assert [i["bonus"] for i in mine.infos.flat] == [i["bonus"] for i in theirs.infos.flat]

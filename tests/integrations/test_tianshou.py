@@ -403,3 +403,28 @@ def test_dqn_reaches_the_same_weights_with_either_buffer():
         return torch.nn.utils.parameters_to_vector(net.parameters())
 
     assert torch.equal(train(VectorReplayBuffer), train(data.VectorReplayBuffer))
+
+
+def test_adding_to_a_shallow_copy_leaves_the_buffer_as_it_was():
+    buffer, theirs = filled(), filled(data.VectorReplayBuffer)
+    other = copy.copy(buffer)
+    for step in steps(5, seed=1):
+        other.add(*step)
+    assert_same(buffer[:], theirs[:])
+    for step in steps(5, seed=1):
+        theirs.add(*step)
+    assert_same(other[:], theirs[:])
+
+
+def test_an_info_column_that_cannot_widen_takes_what_fits_and_blames_the_new_value():
+    buffer = VectorReplayBuffer(4, 1)
+
+    def add(time):
+        flags = {"terminated": [False], "truncated": [False]}
+        buffer.add(Batch(obs=[0], obs_next=[0], act=[0], rew=[0], **flags, info={"time": [time]}))
+
+    add(2**60 + 1)
+    with pytest.raises(obsbuf.DTypeError, match=r"info/time: .*int64.*0\.5"):
+        add(0.5)
+    add(3.0)
+    assert buffer[:].info.time.tolist() == [2**60 + 1, 3]

@@ -93,12 +93,15 @@ class Gathered(NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError(read_only(self.name))
-        return np.asarray(self[...]).astype(dtype or self.dtype, copy=bool(copy))
+        values = np.asarray(self[...])  # whose dtype may have widened since this view was made
+        return values.astype(dtype or values.dtype, copy=bool(copy))
 
     def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **options: Any) -> Any:
         for target in inputs[:1] if method == "at" else options.get("out", ()):
             if isinstance(target, Gathered):
                 raise TypeError(read_only(target.name))
+        if isinstance(mask := options.get("where"), Gathered):
+            options["where"] = mask[...]
         arrays = [each[...] if isinstance(each, Gathered) else each for each in inputs]
         return getattr(ufunc, method)(*arrays, **options)
 

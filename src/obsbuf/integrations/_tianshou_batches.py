@@ -9,14 +9,13 @@ import torch
 from tianshou.data import Batch
 from tianshou.data.batch import create_value
 
-from obsbuf._contract.field import DTYPES, Field, with_remedies
+from obsbuf._contract.field import DTYPES
 from obsbuf._contract.nests import map_tree
-from obsbuf._contract.plan import Plan
-from obsbuf._contract.remedies import FIXED
-from obsbuf._contract.tree import Branch, join
+from obsbuf._contract.tree import join
 from obsbuf._device.tensors import to_host
-from obsbuf._errors import ShapeError, StructureError, brief
-from obsbuf._memory.packing import Array, Shape
+from obsbuf._errors import DTypeError, ShapeError, StructureError, brief
+from obsbuf._memory.packing import Array
+from obsbuf.integrations._rows import conformed
 from obsbuf.integrations._tianshou_columns import Column
 
 Write = tuple[dict[str, Any], str, Any, Any]  # a Batch's keys, one of them, its column, new rows
@@ -100,7 +99,7 @@ def cast(path: str, array: Any, dtype: Any) -> Any:
     """By the rules of a field, if both types are numbers."""
     if array.dtype == dtype or not {array.dtype.name, dtype.name} <= {*DTYPES}:
         return array.astype(dtype, copy=False)
-    return _plan_of(path, array.shape, dtype).conform((array,), ())[0]
+    return conformed(path, array, array.shape, dtype)
 
 
 def _children(_: str, value: Any) -> dict[str, Any] | None:
@@ -137,9 +136,8 @@ def _fitted(column: Any, value: Any, count: int, path: str) -> tuple[Any, Any]:
     value = to_host(value) if isinstance(value, torch.Tensor) else value
     dtype = np.result_type(column.dtype, value.dtype)
     may_round = dtype.kind == "f" and value.dtype.name in ("int64", "uint64")
-    return cast(path, column, dtype), cast(path, value, dtype) if may_round else value
-
-
-@functools.lru_cache(32)
-def _plan_of(path: str, shape: Shape, dtype: Any) -> Plan:
-    return Plan(Branch({path: with_remedies(Field(shape, dtype), FIXED)}, is_tuple=True))
+    try:
+        column = cast(path, column, dtype)
+    except DTypeError:  # a stored integer would be rounded, so the new value must fit as it is
+        return column, cast(path, value, column.dtype)
+    return column, cast(path, value, dtype) if may_round else value

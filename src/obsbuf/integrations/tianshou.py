@@ -1,5 +1,6 @@
 """A checked vector replay buffer for Tianshou, which stores each observation once."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Iterator
@@ -248,6 +249,10 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
 
     def save_hdf5(self, path: str, compression: str | None = None) -> None:
         _plain_buffer(self.__getstate__()).save_hdf5(path, compression)
+
+    def __copy__(self) -> "VectorReplayBuffer":
+        """The observations cannot be shared with a copy, so nothing is."""
+        return copy.deepcopy(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """Views would come back as copies, so a `Column` is kept as its number."""

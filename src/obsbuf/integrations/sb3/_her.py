@@ -300,8 +300,9 @@ class HerReplayBuffer(Transitions, her.HerReplayBuffer):  # type: ignore[misc,un
         return known
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the env, which may not pickle."""
-        return super().__getstate__() | {"env": None, "_blanks": [], "_episodes": None}
+        """Without the env, which may not pickle. `copy.copy` must not share the infos."""
+        own = {"env": None, "_infos": dict(self._infos), "_blanks": [], "_episodes": None}
+        return super().__getstate__() | own
 
 
 def _require_goals(space: Any) -> None:

@@ -141,6 +141,10 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
         super().reset()
         self._rewards = np.zeros((0, self.n_envs), np.float32)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """`copy.copy` gets steps of its own, so it must not share their rewards."""
+        return super().__getstate__() | {"_rewards": self._rewards.copy()}
+
     def _add(
         self, obs: Any, next_obs: Any, terminated: Array, truncated: Array, reward: Any, action: Any
     ) -> None:

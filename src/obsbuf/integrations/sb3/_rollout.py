@@ -15,9 +15,8 @@ from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, Roll
 from obsbuf._arguments import whole_number
 from obsbuf._contract.field import Field, with_remedies
 from obsbuf._contract.plan import Plan
-from obsbuf._contract.remedies import FIXED
 from obsbuf._contract.schema import Schema
-from obsbuf._contract.tree import Branch, Node, map_fields, offering
+from obsbuf._contract.tree import Branch, Node, map_fields
 from obsbuf._core import native
 from obsbuf._device.outgoing import allocator
 from obsbuf._errors import StructureError
@@ -25,6 +24,7 @@ from obsbuf._memory.limits import available_cores, require_memory
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._pickling import State, read_state, versioned
 from obsbuf._steps.declarations import SCALAR, fraction, storable
+from obsbuf.integrations._rows import conformed
 from obsbuf.integrations._sb3.layout import (
     Fixed,
     action_shapes,
@@ -246,13 +246,8 @@ def _column(owner: dict[str, Any], key: str, path: str, spec: Spec) -> Array:
     if not (
         type(array) is np.ndarray and (array.shape, array.dtype) == spec and array.flags.carray
     ):
-        array = owner[key] = _plan_of(path, spec).conform((array,), ())[0]
+        array = owner[key] = conformed(path, array, *spec)
     return array
-
-
-@functools.lru_cache(16)
-def _plan_of(path: str, spec: Spec) -> Plan:
-    return Plan(offering(Branch({path: Field(*spec)}, is_tuple=True), FIXED))
 
 
 def _masks(masks: Any, space: Any, envs: int) -> Array:
@@ -267,7 +262,7 @@ def _masks(masks: Any, space: Any, envs: int) -> Array:
         return np.ones((envs, choices), np.float32)
     if isinstance(masks, np.ndarray) and masks.size == envs * choices and envs in (1, len(masks)):
         masks = masks.reshape(envs, choices)  # as the policy read them
-    return _plan_of("action_masks", Spec((envs, choices), SCALAR.dtype)).conform((masks,), ())[0]
+    return conformed("action_masks", masks, (envs, choices), SCALAR.dtype)
 
 
 def _batch_specs(obs: Node, action: Field, size: int, mask_dims: int) -> dict[str, Spec]:
