@@ -629,3 +629,11 @@ def test_a_conversion_that_needs_a_copy_is_refused():
         from_tensordict(steps(0, 2).select("t"), {"t": Field((), "int8")})
     with pytest.raises(ValueError, match="negative"):
         to_tensordict(ArrayDict.zeros({"a": Field("2", "uint8")}, 3)[::-1])
+
+
+def test_a_key_gives_a_view_of_its_column():
+    storage = Storage(3)
+    storage.set(torch.arange(2), TensorDict({"next": {"reward": torch.zeros(2)}}, [2]))
+    storage["next", "reward"].add_(1)
+    storage["next"]["reward"].add_(2)
+    assert storage[:]["next", "reward"].tolist() == [3, 3]

@@ -188,13 +188,13 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
         self._bump_mutation_revision()
 
     def get(self, index: Any) -> Any:
-        """Slices give views, as samplers need. Any other index gives rows that never change."""
+        """Slices and keys give views, as samplers need. Rows by other indices never change."""
         if self._compilable and torch.compiler.is_compiling():
             return _uncompiled(self.get)(index)
         parts = index if isinstance(index, tuple) else (index,)
         if (rows := self._rows(parts)) is None:
             found = super().get(index)
-            if not any(part is ... or isinstance(part, slice) for part in parts):
+            if not any(part is ... or isinstance(part, slice | str) for part in parts):
                 return map_outermost(found, lambda part: part.clone())
             _refuse_assignment_by_key()
             # The stored containers are locked, and a key that the caller sets is not to be stored.
