@@ -301,8 +301,8 @@ class HerReplayBuffer(Transitions, her.HerReplayBuffer):  # type: ignore[misc,un
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the env, which may not pickle. `copy.copy` must not share the infos."""
-        own = {"env": None, "_infos": dict(self._infos), "_blanks": [], "_episodes": None}
-        return super().__getstate__() | own
+        state = super().__getstate__() | {"_infos": dict(self._infos)}
+        return state | {"env": None, "_blanks": [], "_episodes": None}
 
 
 def _require_goals(space: Any) -> None:
