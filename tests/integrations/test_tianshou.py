@@ -416,15 +416,22 @@ def test_adding_to_a_shallow_copy_leaves_the_buffer_as_it_was():
     assert_same(other[:], theirs[:])
 
 
-def test_an_info_column_that_cannot_widen_takes_what_fits_and_blames_the_new_value():
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_an_info_column_that_cannot_widen_takes_what_fits_and_blames_the_new_value(kind):
     buffer = VectorReplayBuffer(4, 1)
 
     def add(time):
         flags = {"terminated": [False], "truncated": [False]}
-        buffer.add(Batch(obs=[0], obs_next=[0], act=[0], rew=[0], **flags, info={"time": [time]}))
+        info = {"time": kind([time])}
+        buffer.add(Batch(obs=[0], obs_next=[0], act=[0], rew=[0], **flags, info=info))
 
     add(2**60 + 1)
     with pytest.raises(obsbuf.DTypeError, match=r"info/time: .*int64.*0\.5"):
         add(0.5)
     add(3.0)
     assert buffer[:].info.time.tolist() == [2**60 + 1, 3]
+
+    buffer = VectorReplayBuffer(4, 1)
+    add(0.5)
+    with pytest.raises(obsbuf.DTypeError, match="info/time"):
+        add(2**60 + 1)

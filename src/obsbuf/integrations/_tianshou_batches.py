@@ -132,6 +132,11 @@ def _fitted(column: Any, value: Any, count: int, path: str) -> tuple[Any, Any]:
         dtypes = {column.dtype, value.dtype} - {torch.bool}
         if len({dtype.is_floating_point for dtype in dtypes}) > 1:
             wide = torch.float64  # torch would squeeze the integers into the float, however narrow
+            if column.dtype == torch.int64 and not column.to(wide).long().equal(column):
+                exact = cast(path, to_host(value.to(wide)), np.dtype(np.int64))
+                return column, torch.from_numpy(exact).to(column.device)
+            if value.dtype == torch.int64:
+                cast(path, to_host(value), np.dtype(np.float64))  # refuses what it would round
         return column.to(wide), value.to(wide)
     value = to_host(value) if isinstance(value, torch.Tensor) else value
     dtype = np.result_type(column.dtype, value.dtype)
