@@ -54,7 +54,7 @@ class _Waiter:
 
 
 class Bell(_Waiter):
-    """Every worker rings it after a reply, so that the parent can sleep until any has one."""
+    """Workers ring it after their replies, so that the parent can sleep until any has one."""
 
     def __init__(self, channels: SharedBlock, count: int, number: int = 0) -> None:
         self._counter = memoryview(channels.mapping)[count * CHANNEL_BYTES :][:8]

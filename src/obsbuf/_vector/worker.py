@@ -17,8 +17,9 @@ from obsbuf._vector.generators import WorkersGenerators
 from obsbuf._vector.runner import Runner
 
 # A request is STEP and a slot number, or a pickled (method name, arguments). A reply is its kind
-# and then the data, or empty.
-STEP, ITEMS, ERROR = b"s", b"i", b"e"
+# and then the data, or empty. QUIET after the slot says that the parent is waiting on this channel
+# and needs no bell.
+STEP, QUIET, ITEMS, ERROR = b"s", b"q", b"i", b"e"
 
 
 class Factories:
@@ -57,9 +58,13 @@ def main(task: Assignment) -> None:
     spreader = CoreSpreader(cores_memory(task.channels, task.workers), task.number)
     runner = Runner(task.group, task.envs, task.memory, task.codec, channel.current_env)
 
+    rings = True
+
     def answer(request: bytearray) -> bytes:
+        nonlocal rings
+        is_step = request.startswith(STEP)
+        rings = not is_step or len(request) == 2
         try:
-            is_step = request.startswith(STEP)
             name, arguments = ("step", (request[1],)) if is_step else task.codec.loads(request)
             items = start(*arguments) if name == "start" else runner.run(name, arguments)
             return ITEMS + marshal.dumps(items) if items else b""
@@ -74,7 +79,8 @@ def main(task: Assignment) -> None:
         return []
 
     def between() -> None:
-        bell.ring()
+        if rings:
+            bell.ring()
         spreader.move_if_crowded()
 
     with as_a_worker(), contextlib.closing(runner):

@@ -120,6 +120,12 @@ class WorkerPool(Pool[WorkerHandle]):
             self._is_waiting, self._awaited = False, None
         return [item for reply in replies if reply for item in self._items(reply)]
 
+    def step(self, workers: list[WorkerHandle], arguments: tuple[Any, ...]) -> list[Any]:
+        if len(arguments) > 1:
+            return super().step(workers, arguments)
+        self.send("step", workers, worker.STEP + bytes(arguments) + worker.QUIET)
+        return self.receive("step", workers)
+
     def first_ready(
         self, groups: dict[int, list[WorkerHandle]], timeout: float | None
     ) -> int | None:
