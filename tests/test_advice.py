@@ -362,9 +362,6 @@ def test_a_fix_names_only_what_the_caller_has_and_stores_what_was_meant(place):
     for name, fault in FAULTS.items():
         if fault.takes(place) or (place in FORKING and name not in FORKING_FAULTS):
             continue
-        if place is garage and (given := fault.value.get("x", IMAGE)).dtype != fault.like.dtype:
-            assert np.array_equal(place(fault.like, fault.value, None), given)  # its column widens
-            continue
         with pytest.raises(ContractError) as caught:
             place(fault.like, fault.value, None)
         names_only(caught.value, PLACES[place])

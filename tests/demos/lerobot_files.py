@@ -56,6 +56,13 @@ def write_video(
         file.mux(stream.encode())
 
 
+def decoded(path):
+    # A frame's own conversion keeps threads, on which a later fork from another thread hangs.
+    convert = av.video.reformatter.VideoReformatter().reformat
+    with av.open(str(path)) as file:
+        return np.stack([convert(f, format="rgb24").to_ndarray() for f in file.decode(video=0)])
+
+
 def write_table(path, rows, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".jsonl":

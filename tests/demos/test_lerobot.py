@@ -19,7 +19,7 @@ from tests.demos.lerobot_files import (
     TASKS,
     TOP,
     VIDEO,
-    av,
+    decoded,
     edit_info,
     edit_table,
     frames,
@@ -38,11 +38,6 @@ WINDOWS = {"read": {"obs": [-1, 0], "action": range(16)}, "pad": True}
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
 lacks_a_camera = pytest.mark.filterwarnings("ignore:.*has no video files")
 versions = pytest.mark.parametrize("version", [2, 3])
-
-
-def decoded(path):
-    with av.open(str(path)) as file:
-        return np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
 
 
 def check_batch(demos, size=24):

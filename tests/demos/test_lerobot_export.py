@@ -11,6 +11,7 @@ import pytest
 from obsbuf import DemoError, Demos, Field, convert
 from obsbuf._datasets import columns, encoded
 from tests.demos.files import dataset, demo, frames, jpeg, maniskill, robomimic, run, write
+from tests.demos.lerobot_files import decoded
 from tests.support import assert_same, linux_only, run_script
 
 av = pytest.importorskip("av", reason="needs the lerobot extra")
@@ -302,9 +303,7 @@ def test_the_command_says_that_video_is_lossy(tmp_path, out):
 def test_inspect_writes_an_mp4_with_each_frame(tmp_path):
     film, source = tmp_path / "a.mp4", recording(tmp_path / "a.h5")
     assert run("inspect", source, "--video", film, "--episode", 2).exit_code == 0
-    with av.open(film) as file:
-        found = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
-    assert_close_frames(found[:, 14::2, :96:2], scenes(range(40, 55)))
+    assert_close_frames(decoded(film)[:, 14::2, :96:2], scenes(range(40, 55)))
 
 
 def test_each_frame_is_decoded_once(tmp_path, out, monkeypatch):
