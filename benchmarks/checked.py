@@ -67,7 +67,7 @@ def _batched(sizes):
 
 def checked():
     label, goals = "`shape_checked` overhead", [faster(10)]
-    yield Row(f"{label}, NumPy", _fixed(np.ndarray, np.asarray), goals, headline="overhead")
+    yield Row(f"{label}, NumPy", _fixed(np.ndarray, np.asarray), goals, headline="A checked call")
     yield Row(f"{label}, tensors", _fixed(torch.Tensor, torch.from_numpy), goals)
     yield Row(f"{label}, 100 batch sizes in turn", _batched(100), goals)
     yield Row(f"{label}, a new shape each call", _batched(100_000))

@@ -116,7 +116,9 @@ def _speed(sides, episodes, batch):
             row = {"obsbuf": figures[label], "obsbuf, as float32": figures[f"{label}, floats"]}
             row[f"LeRobot ({settings})"] = peer
             goal = faster(2 if label == "from MP4" else 5)
-            yield Row(f"{batch} windows {label}, {what}", row, [goal])
+            headline = f"Action chunks from LeRobot's video, {sides[0]}×{sides[1]}"
+            headline *= label == "from MP4"
+            yield Row(f"{batch} windows {label}, {what}", row, [goal], headline=headline)
         sizes = dict(zip(["MP4", "obsbuf", "level 0"], map(_size, paths.values()), strict=True))
         label = f"size on disk after `convert`, {sized(episodes, 1) * STEPS:,} {what}"
         yield Row(label, sizes, unit="B", references=["MP4", "level 0"])

@@ -129,5 +129,5 @@ def memory():
         makers = {"obsbuf": with_obsbuf} | peers
         figures = {name: memory_per_step(make, workload) for name, make in makers.items()}
         label, goals = f"memory per step, `{workload.name}`", [within(1.05, unit)]
-        headline = "Memory per step, Atari frames" * (workload is ATARI)
+        headline = "Memory per Atari step, uncompressed" * (workload is ATARI)
         yield Row(label, figures | {unit: Figure(size)}, goals, "B", [unit], headline=headline)

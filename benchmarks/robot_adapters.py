@@ -46,9 +46,8 @@ def rsl_rl():
         pair = {key: kind("rl", envs, 24, step.observations, [12]) for key, kind in kinds.items()}
         for job, work in (("filling", functools.partial(fill, step=step)), ("5 epochs", read)):
             figures = race({key: functools.partial(work, s) for key, s in pair.items()}, ROUNDS)
-            headline = f"rsl_rl: {job}" * (name == "state")
             goals = [faster(1)] if job == "filling" else []
-            yield Row(f"rsl_rl: {job}, {name}, 24×{envs:,}", figures, goals, headline=headline)
+            yield Row(f"rsl_rl: {job}, {name}, 24×{envs:,}", figures, goals)
 
     made = functools.partial(runner, steps=24, hidden=(128, 128))
     runners = {

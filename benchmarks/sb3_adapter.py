@@ -24,8 +24,8 @@ def sb3_sample():
         buffers = {"obsbuf": with_sb3(workload, kind=sb3.ReplayBuffer), "SB3": with_sb3(workload)}
         if workload is ATARI:
             buffers["SB3 `optimize_memory_usage`"] = with_sb3(workload, optimize_memory_usage=True)
-        label, headline = f"SB3: `sample`, `{workload.name}`", "SB3: sample" * (workload is STATE)
-        yield Row(label, race_call("sample", buffers), [faster(3)], headline=headline)
+        label = f"SB3: `sample`, `{workload.name}`"
+        yield Row(label, race_call("sample", buffers), [faster(3)])
         buffers.clear()
 
 

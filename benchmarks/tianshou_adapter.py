@@ -37,8 +37,7 @@ def tianshou():
         }
         buffers = {side: make(workload) for side, make in makers.items()}
         for call in ("add", "sample"):
-            headline = f"Tianshou: {call}" * (workload.name == "state")
-            yield Row(f"Tianshou: `{call}`, {name}", race_call(call, buffers), headline=headline)
+            yield Row(f"Tianshou: `{call}`, {name}", race_call(call, buffers))
         buffers.clear()
         if workload.name != "state":  # too small to measure
             figures = {side: memory_per_step(make, workload) for side, make in makers.items()}

@@ -31,8 +31,8 @@ def transpose():
         }
         figures = race(jobs | memcpy(images.nbytes))
         np.testing.assert_array_equal(block[:], planes)
-        label, headline = f"transpose 12×128×128×{channels}", "transpose" * (channels == 3)
-        yield Row(label, figures, [faster(5), NEAR_MEMCPY], headline=headline)
+        label = f"transpose 12×128×128×{channels}"
+        yield Row(label, figures, [faster(5), NEAR_MEMCPY])
 
 
 def race_envs(label, makers, actions, goals=(), limits=None, **about):
@@ -105,7 +105,7 @@ def cameras():
     actions = np.zeros((RGBD.envs, *ACTION.shape), np.float32)
     goals, limits = [*_ASYNC_GOALS, NEAR_MEMCPY], memcpy(RGBD.envs * RGBD.obs_bytes)
     label = f"vector env, {RGBD.envs} `rgbd` cameras"
-    row = race_envs(label, makers, actions, goals, limits, headline="vector env, cameras")
+    row = race_envs(label, makers, actions, goals, limits)
     row.absent["EnvPool"] = "runs only its own envs"
     yield row
 
@@ -115,7 +115,7 @@ def cartpole():
     makers = _python_envs(functools.partial(gymnasium.make, "CartPole-v1"), count)
     makers["EnvPool"] = lambda: _envpool("CartPole-v1", count)
     label, actions = f"vector env, {count} CartPole envs", np.zeros(count, np.int32)
-    yield race_envs(label, makers, actions, _ASYNC_GOALS[1:], headline="vector env, CartPole")
+    yield race_envs(label, makers, actions, _ASYNC_GOALS[1:])
 
 
 def gymnasium_adapter():
@@ -268,4 +268,4 @@ def pong():
     same = {"frame_skip": 4, "stack_num": 4, "noop_max": 30, "repeat_action_probability": 0.0}
     makers["EnvPool"] = lambda: _envpool("Pong-v5", ATARI.envs, use_fire_reset=False, **same)
     label, actions = f"vector env, {ATARI.envs} Pong envs", np.zeros(ATARI.envs, np.int32)
-    yield race_envs(label, makers, actions, headline="vector env, Pong")
+    yield race_envs(label, makers, actions, headline="Stepping 8 Pongs")
