@@ -160,7 +160,7 @@ def _whole_path(label, make, count, capacity, goal, **options):
 
 def whole_path():
     image = obsbuf.Field("C=3 H=128 W=128", "uint8")
-    yield _whole_path("cameras", Camera, 12, 12_000, 5, obs=image)
+    yield _whole_path("cameras", Camera, 12, 12_000, 5, obs=image, num_workers=0)
     cartpole = functools.partial(gymnasium.make, "CartPole-v1")
     yield _whole_path("CartPoles", cartpole, 12, 240_000, 2, num_workers=0)
     yield _whole_path("Pongs", make_pong, 8, 20_000, 1, obs=ATARI.schema)
