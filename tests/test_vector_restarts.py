@@ -62,6 +62,33 @@ def test_only_the_failed_rows_start_again(mode, way, options, lost, cause):
     assert envs.closed
 
 
+class Numbered(Fragile):
+    """Its resets and steps have the same keys in their infos, as Atari's do."""
+
+    def reset(self, **arguments):
+        return super().reset(**arguments)[0], self.info()
+
+    def step(self, action):
+        return *super().step(action)[:4], self.info()
+
+    def info(self):
+        return {"number": self.number, "inner": {"half": self.number / 2}}
+
+
+@pytest.mark.parametrize(
+    ("way", "options"),
+    [("raise", {"num_workers": 0}), ("raise", {"num_workers": 0, "groups": 2}), ("exit", {})],
+)
+def test_each_info_stays_in_its_own_row(tmp_path, way, options):
+    factories = [functools.partial(Numbered, n, 99, tmp_path) for n in range(4)]
+    with VectorEnv(factories, on_failure="restart", **{"num_workers": 2} | options) as envs:
+        (tmp_path / "reset-0").write_text(way)
+        for info in (envs.reset()[1], envs.step(failing(0, way))[4]):
+            assert info["restarted"][0]
+            assert info["number"].tolist() == [0, 1, 2, 3]
+            assert info["inner"]["half"].tolist() == [0, 0.5, 1, 1.5]
+
+
 @pytest.mark.parametrize("way", ["raise", "kill"])
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_an_env_may_fail_in_its_autoreset_and_then_in_being_made(tmp_path, mode, way):

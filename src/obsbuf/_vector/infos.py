@@ -39,7 +39,10 @@ def thaw(frozen: Any, codec: Codec) -> Any:
 
 
 def merge(infos: list[tuple[int, dict[Any, Any]]], size: int) -> dict[Any, Any]:
-    """Join (row, info) pairs as Gymnasium does, but never change a value to fit another's type."""
+    """Join (row, info) pairs as Gymnasium does, but never change a value to fit another's type.
+
+    They must come in the order of their rows.
+    """
     columns: dict[Any, dict[int, Any]] = {}
     for row, info in infos:
         for key, value in info.items():

@@ -46,6 +46,7 @@ class Restarts:
             restarted |= rows
             again = self._restart(slot, {row: self._arguments(row, resets) for row in rows})
             reports = [report for report in reports if report[0] not in rows] + again
+            reports.sort(key=lambda report: report[0])  # as `infos.merge` needs
             failed, causes = self._failed(again)
             rows = set(failed)
 
