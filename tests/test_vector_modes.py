@@ -253,11 +253,39 @@ def test_the_callers_own_draws_get_no_warning_and_a_late_draw_does():
                 envs.step([0])
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_one_env_object_cannot_serve_as_two(workers):
+def test_the_first_step_is_watched_however_many_envs_were_made():
+    with VectorEnv([lambda: Scripted(lambda: random.random() and None)] * 12, num_workers=0) as e:
+        e.reset()
+        with pytest.warns(UserWarning, match="global generator"):
+            e.step([0] * 12)
+
+
+def test_resets_do_not_put_off_the_look_at_a_step():
+    switch = []
+    factories = [lambda: Scripted(lambda: switch and random.random() and None)]
+    with VectorEnv(factories, num_workers=0) as envs:
+        for _ in range(10):
+            envs.reset()
+        switch.append(True)
+        with pytest.warns(UserWarning, match="global generator"):  # noqa: PT031
+            for _ in range(10):
+                envs.reset()
+                for _ in range(100):
+                    envs.step([0])
+
+
+def test_without_workers_a_close_during_a_step_is_reported_as_such():
+    envs = VectorEnv([lambda: Scripted(lambda: envs.close())] * 2, num_workers=0)
+    envs.reset()
+    with pytest.raises(ClosedEnvironmentError):
+        envs.step([0, 0])
+
+
+@pytest.mark.parametrize(("workers", "groups"), [(0, 1), (0, 2), (1, 1)])
+def test_one_env_object_cannot_serve_as_two(workers, groups):
     env = Scripted()
     with pytest.raises(ValueError, match="same env"):
-        VectorEnv([lambda: env] * 2, num_workers=workers)
+        VectorEnv([lambda: env] * 2, num_workers=workers, groups=groups)
 
 
 def test_a_reset_clears_a_reward_that_arrives_in_another_layout():

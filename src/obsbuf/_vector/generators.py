@@ -55,7 +55,11 @@ class Generators:
     def used(self) -> str:
         """After a call: the names of those that have changed, or nothing."""
         self._steps += 1
-        self.steps_to_skip = 0 if self._steps < _FIRST_STEPS else _PERIOD - 1
+        if self._steps >= _FIRST_STEPS and not self.steps_to_skip:  # a reset puts off no look
+            self.steps_to_skip = _PERIOD - 1
+        return self._changed()
+
+    def _changed(self) -> str:
         if self._is_settled:
             return ""
         before, self._before = self._before, states()
@@ -75,7 +79,7 @@ class CallersGenerators(Generators):
         self._before = self._before or states()
 
     def after_making(self) -> None:
-        self._in_making = self._in_making or super().used()
+        self._in_making = self._in_making or self._changed()
 
     def before_call(self) -> None:
         self._before = {} if self._is_settled else states()

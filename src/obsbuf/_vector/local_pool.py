@@ -26,8 +26,10 @@ class LocalPool(Pool[LocalHandle]):
         super().__init__(shares)
         self.codec = LocalCodec()
         multiprocessing.util.Finalize(self, _close, (self.workers,), exitpriority=1)
+        built: set[int] = set()
         for group, envs in shares:
             runner = Runner(group, envs, self.memories[group], self.codec, [-1])
+            runner.built = built
             runner.start([factories[env] for env in envs], CallersGenerators())
             self.workers.append(LocalHandle(group, envs, runner))
 
@@ -72,6 +74,8 @@ class LocalPool(Pool[LocalHandle]):
             self._task, self._is_waiting = "step", True
             reports = runner.step(arguments[0])
         except Exception as error:
+            if self._stopped:  # by a signal handler, which took the envs away
+                self._require_open()
             self.codec.dumps_error(error, runner.current_env[0])  # which makes it name the env
             raise
         finally:

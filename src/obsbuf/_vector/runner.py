@@ -39,6 +39,7 @@ class Runner:
         self, group: range, envs: range, memory: UnsizedBlock, codec: Codec, current_env: Any
     ) -> None:
         self.current_env = current_env
+        self.built: set[int] = set()  # the envs' ids; runners in one process share it
         self._base, self._memory, self._codec = group.start, memory, codec
         self._rows = range(envs.start - group.start, envs.stop - group.start)
         self._envs: dict[int, Any] = dict.fromkeys(self._rows)
@@ -68,12 +69,11 @@ class Runner:
             self._close_one(row)
 
     def build(self) -> list[Any]:
-        made = set()
         for row, _ in self._each():
             self._make_one(row)
-            if (inner := id(getattr(env := self._envs[row], "unwrapped", env))) in made:
+            if (inner := id(getattr(env := self._envs[row], "unwrapped", env))) in self.built:
                 raise ValueError("env_fns: several gave the same env. Each must make a new one.")
-            made.add(inner)
+            self.built.add(inner)
         return self._results(
             lambda _, env: (env.observation_space, env.action_space, env.metadata, env.render_mode)
         )
