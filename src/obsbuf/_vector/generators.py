@@ -1,13 +1,14 @@
 """The global generators of `random`, NumPy and torch, as the envs find them."""
 
 import hashlib
-import importlib.util
 import pickle
 import random
 import sys
 from typing import Any
 
 import numpy as np
+
+from obsbuf._imports import when_imported
 
 SHARED_WARNING = (
     "obsbuf: an env uses the global generator of {}, which it shares with whatever else runs in "
@@ -100,7 +101,7 @@ class WorkersGenerators(Generators):
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         else:
-            sys.meta_path.insert(0, self)
+            when_imported("torch", self._seed_torch)
 
     def before_making(self, env: int) -> None:
         self._made[env] += 1
@@ -112,27 +113,10 @@ class WorkersGenerators(Generators):
         random.seed(python)
         np.random.seed(divmod(numpy, 2**32))
         if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(self._torch_seed)
+            self._seed_torch(torch)
 
     def after_making(self) -> None:
         self._before = states()
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        """An import hook, which seeds torch if an env imports it later."""
-        if name != "torch":
-            return None
-        sys.meta_path.remove(self)
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:  # this may be only a look at whether it is installed
-            sys.meta_path.insert(0, self)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_seed(module: Any) -> None:
-                execute(module)
-                if module.__name__ == name:
-                    module.default_generator.manual_seed(self._torch_seed)
-
-            spec.loader.exec_module = execute_and_seed
-        return spec
+    def _seed_torch(self, torch: Any) -> None:
+        torch.default_generator.manual_seed(self._torch_seed)
