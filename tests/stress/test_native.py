@@ -11,6 +11,7 @@ import os
 import random
 import signal
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -41,7 +42,7 @@ class Fuzzer(random.Random):
     def call(self, function, *arguments, keep=(), **keywords):
         """Afterwards `sound` says whether the arguments went in as given. None if it raised."""
         self.sound = self.random() >= self.risk or len(arguments) + len(keywords) == len(keep)
-        self.calls[function.__qualname__] += 1
+        self.calls[function.__qualname__.replace("Trusting", "Caller")] += 1
         if self.sound:
             return function(*arguments, **keywords)
         self.calls["spoiled"] += 1
@@ -525,6 +526,45 @@ def tracers(rng):
         for _ in range(2):
             found = rng.call(tracer.find, place, *call)
             assert not rng.sound or (found[0] if type(found) is tuple else found) in (None, "found")
+        through_a_caller(rng, tracer, *call[:2])
+
+
+class Trusting(native.Caller):
+    """Passes every call that the C core asks about."""
+
+    def check_arguments(self, args, kwargs):
+        return {}
+
+    def check_result(self, passed, args, kwargs, result):
+        return result
+
+    def memos(self, passed, args, kwargs):
+        return {}, {}, {}, {}
+
+    def with_memos(self, passed, memos):
+        return passed
+
+
+def through_a_caller(rng, tracer, args, kwargs):
+    """The function may ask for its axes, keep their placeholder, or disturb jaxtyping's stack."""
+    storage, kept, result = SimpleNamespace(), [], object()
+
+    def function(*_, **__):
+        stack = storage.memo_stack
+        kept.append(stack[-1])
+        rng.choice((stack.copy, stack.clear, lambda: stack.append(()), lambda: [*stack[-1]]))()
+        return result
+
+    with pytest.raises(ValueError, match="expected a storage"):
+        rng.call(native.Caller).call(function, args, kwargs)
+    caller = Trusting()
+    caller.known, caller.storage = {}, storage
+    caller.arguments_tracer = caller.result_tracer = tracer
+    returned = rng.call(caller.call, function, args, kwargs)
+    assert not rng.sound or (returned is result and storage.memo_stack == [])
+    for placeholder in kept:
+        with pytest.raises(ValueError, match="the call has ended"):
+            iter(placeholder)
 
 
 FUZZERS = {

@@ -143,7 +143,7 @@ def schemas(rng):
         text if rng.random() < 0.8 else text.encode(rng.choice(("utf-8", "utf-16")))
     )
     document = json.loads(text.removeprefix("\ufeff"))
-    assert json.dumps(document["version"]) == "1", "read wrongly"
+    assert json.dumps(document["version"]) in ("1", "2"), "read wrongly"
     assert schema.fields == plain_fields(document["schema"]), "read wrongly"
     assert Schema.from_json(schema.to_json()) == schema
 
@@ -256,7 +256,7 @@ def test_each_text_is_read_rightly_or_refused(campaign, name, short, full):
 
 def fuzz_a_careless_parser(name):
     axes._AXIS = re.compile(f"(?:{axes._AXIS.pattern}).*")  # ignores the rest of a word
-    serial.VERSION = type("Any", (int,), {"__ne__": lambda *_: False})(1)
+    serial.VERSION = math.inf
     tomllib.loads = lambda text: read_toml(text.replace("/q", "/v"))
     with pytest.raises(AssertionError, match="read wrongly") as caught:
         fuzz(name, 0, 5000)

@@ -1,7 +1,7 @@
 """Several arrays, one after another in one run of bytes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -39,4 +39,5 @@ class Packing:
 
     def views(self, root: Array) -> list[Array]:
         """The arrays inside `root`, a uint8 array that each of them, and any view, keeps alive."""
-        return list(map(np.ndarray, self._shapes, self._dtypes, repeat(root), self.offsets))
+        view: Callable[..., Array] = np.ndarray
+        return list(map(view, self._shapes, self._dtypes, repeat(root), self.offsets))
