@@ -13,7 +13,7 @@ from obsbuf._contract.remedies import SPACE
 from obsbuf._contract.tree import Branch, Node, fields_of, join
 from obsbuf._errors import DTypeError, StructureError
 from obsbuf._memory.packing import Array, Shape, Spec
-from obsbuf._steps.declarations import SCALAR, storable
+from obsbuf._steps.declarations import SCALAR, arguments_plan
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _BOOL = np.dtype(bool)  # which compares sooner than the class
@@ -78,7 +78,7 @@ def action_shapes(field: Field, envs: int) -> dict[Shape, Shape]:
 
 @functools.cache
 def _scalar_plan(name: str) -> Plan:
-    return Plan(Branch({name: storable(name, SCALAR)}, is_tuple=True))
+    return arguments_plan(**{name: SCALAR})
 
 
 def scalars(name: str, value: Any, envs: int) -> Array:

@@ -14,7 +14,6 @@ from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, Roll
 
 from obsbuf._arguments import whole_number
 from obsbuf._contract.field import Field, with_remedies
-from obsbuf._contract.plan import Plan
 from obsbuf._contract.schema import Schema
 from obsbuf._contract.tree import Branch, Node, map_fields
 from obsbuf._core import native
@@ -23,7 +22,7 @@ from obsbuf._errors import StructureError
 from obsbuf._memory.limits import available_cores, require_memory
 from obsbuf._memory.packing import Array, Spec
 from obsbuf._pickling import State, read_state, versioned
-from obsbuf._steps.declarations import SCALAR, fraction, storable
+from obsbuf._steps.declarations import SCALAR, arguments_plan, fraction
 from obsbuf.integrations._rows import conformed
 from obsbuf.integrations._sb3.layout import (
     Fixed,
@@ -88,8 +87,7 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc,unused-ignore]
             action = in_float32(action)  # the policy's own values, which its log_prob is for
         self._action_shapes = action_shapes(action, envs)
         parts = {"obs": obs, "action": action} | dict.fromkeys(_ADDED, SCALAR)
-        parts = {name: storable(name, Schema(part)) for name, part in parts.items()}
-        self._plan = Plan(Branch(parts, is_tuple=True))
+        self._plan = arguments_plan(**{name: Schema(part) for name, part in parts.items()})
         self._keys = list(obs.children) if isinstance(obs, Branch) else None
         self._obs_specs = obs_specs(obs, (steps, envs))
         self._specs = {"actions": flat_spec(action, (steps, envs))}
