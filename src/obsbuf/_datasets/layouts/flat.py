@@ -21,13 +21,14 @@ def common_rows(into: Builder, columns: Columns) -> int:
     """The number of actions. Extras of another length are taken out."""
     if not (episode := LazyEpisode("", "", columns)).of("action"):
         raise DemoError(f"{shown(into.file)}: the actions are not an array of numbers.")
+    rows = episode.steps
     for path, column in [*columns.items()]:
-        if column.rows != episode.steps and role_of(path) == "extras":
+        if column.rows != rows and role_of(path) == "extras":
             into.note("left out, as it has no row for each step", path)
             del columns[path]
         else:
-            require_rows(into, path, column, episode.steps)
-    return episode.steps
+            require_rows(into, path, column, rows)
+    return rows
 
 
 def require_rows(into: Builder, name: str, column: Column, rows: int) -> Column:
