@@ -79,13 +79,13 @@ def summary(values):
     return Figure(median, (high - low) / 2 / abs(median))
 
 
-def memcpy(size, cold=None, name="memcpy"):
+def memcpy(size, cold=None):
     """Jobs that copy `size` bytes, on one core and on all. The `cold` side is not in the cache."""
     size = int(size)
     count = max(2, _PAST_THE_CACHES // size) if cold else 1
     warm, many = np.ones(size, np.uint8), np.ones((count, size), np.uint8)
     pairs = [(each, warm) if cold == "target" else (warm, each) for each in many]
-    jobs = {name: in_turn([functools.partial(np.copyto, *pair) for pair in pairs])}
+    jobs = {"memcpy": in_turn([functools.partial(np.copyto, *pair) for pair in pairs])}
     if CORES > 1 and size >= 1 << 20:
         pool = ThreadPoolExecutor(CORES - 1)
 
@@ -96,7 +96,8 @@ def memcpy(size, cold=None, name="memcpy"):
                 copy.result()
 
         parts = [zip(*(np.array_split(a, CORES) for a in pair), strict=True) for pair in pairs]
-        jobs[f"{name} on {CORES} cores"] = in_turn([functools.partial(spread, *p) for p in parts])
+        calls = [functools.partial(spread, *part) for part in parts]
+        jobs[f"memcpy on {CORES} cores"] = in_turn(calls)
     return jobs
 
 

@@ -71,7 +71,8 @@ class Runner:
     def build(self) -> list[Any]:
         for row, _ in self._each():
             self._make_one(row)
-            if (inner := id(getattr(env := self._envs[row], "unwrapped", env))) in self.built:
+            env = self._envs[row]
+            if (inner := id(getattr(env, "unwrapped", env))) in self.built:
                 raise ValueError("env_fns: several gave the same env. Each must make a new one.")
             self.built.add(inner)
         return self._results(
