@@ -38,29 +38,29 @@ def compressed_chunk(size):
 
 
 TRIED = {
-    "Levels of a schema": lambda n: Schema(functools.reduce(lambda f, _: {"a": f}, range(n), BYTE)),
+    "Depth of a schema": lambda n: Schema(functools.reduce(lambda f, _: {"a": f}, range(n), BYTE)),
     "Fields of a schema": lambda n: Schema({f"f{i}": BYTE for i in range(n)}),
     "Characters of a schema's JSON": lambda n: Schema.from_json(BYTE.to_json().ljust(n)),
     "Characters of all a schema's paths together": lambda n: Schema({"k" * n: BYTE}),
     "Offsets of one path in `read`": lambda n: parse_read({"obs": range(n)}),
-    "Axes of an item": lambda n: Field((1,) * n, "uint8"),
-    "Axes of a batch": lambda n: BYTE.check(np.zeros((1,) * n, "uint8"), batch=(1,) * n),
-    "Bytes of an item": lambda n: Field((n,), "uint8"),
+    "Axes of one field, without its batch axes": lambda n: Field((1,) * n, "uint8"),
+    "Batch axes": lambda n: BYTE.check(np.zeros((1,) * n, "uint8"), batch=(1,) * n),
+    "Size of one field, without its batch axes": lambda n: Field((n,), "uint8"),
     "Sources of a `Mixture`": mixture,
     "`alpha` of `Prioritized`": Prioritized,
-    "One row of a dataset, or a decoded frame": lambda n: open_episode("extra", shape=(1, n)),
+    "One row of an array, or a decoded frame": lambda n: open_episode("extra", shape=(1, n)),
     "One compressed chunk": compressed_chunk,
-    "The part of a dataset that was never written": lambda n: open_episode("extra", shape=(n,)),
-    "Levels of groups": lambda n: open_episode("g/" * (n - 1) + "extra", shape=(1,)),
+    "The never-written part of an array": lambda n: open_episode("extra", shape=(n,)),
+    "Levels of nested groups": lambda n: open_episode("g/" * (n - 1) + "extra", shape=(1,)),
 }
 # Too slow to reach here, so these are compared with the source's constants.
 CONSTANTS = {
     "A sidecar, a mapping or a schema file": "MAX_TEXT_BYTES",
     "Entries in an episode": "MAX_FIELDS",
-    "Episodes that flags cut, or that a mapping's pattern matches": "MAX_EPISODES",
+    "Episodes, if they are found by flags or by a mapping's pattern": "MAX_EPISODES",
     "Names in a robomimic mask": "MAX_VALUES",
-    "Entries that a drafted mapping looks at": "MAX_ENTRIES",
-    "Files that links lead to": "MAX_FILES",
+    "Entries that a drafted mapping covers; it leaves out the rest": "MAX_ENTRIES",
+    "Files reached through HDF5's external links": "MAX_FILES",
     "Each dataset in the index of a converted file": "MAX_INDEX_BYTES",
 }
 
