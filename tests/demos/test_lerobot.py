@@ -19,6 +19,7 @@ from tests.demos.lerobot_files import (
     TASKS,
     TOP,
     VIDEO,
+    av,
     decoded,
     edit_info,
     edit_table,
@@ -151,6 +152,24 @@ def test_any_order_of_reads_gives_the_right_frames_however_they_are_encoded(tmp_
         assert serials_of(demos.get([row], read=["obs"]).obs["images"]["top"]) == [row]
     check_batch(demos)
     check_episodes(demos)
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+@pytest.mark.parametrize(
+    ("space", "red", "blue"), [("smpte170m", 0.299, 0.114), ("bt709", 0.2126, 0.0722)]
+)
+def test_colours_follow_the_videos_own_matrix_and_range(tmp_path, space, red, blue, is_full):
+    colour = np.array([200, 30, 60])
+    luma = colour @ [red, 1 - red - blue, blue]
+    yuv = np.array([luma, (colour[2] - luma) / (2 - 2 * blue), (colour[0] - luma) / (2 - 2 * red)])
+    yuv = yuv + np.array([0, 128, 128]) if is_full else yuv * [219, 224, 224] / 255 + [16, 128, 128]
+    planes = yuv.round().astype("u1").repeat([4096, 1024, 1024]).reshape(96, 64)
+    tags = {"colorspace": space, "color_range": "pc" if is_full else "tv"}
+    with av.open(str(lerobot(tmp_path, 2, (1,)) / VIDEO[2].format(0)), "w") as file:
+        stream = file.add_stream("libsvtav1", 10, tags)
+        stream.height, stream.width, stream.pix_fmt = 64, 64, "yuv420p"
+        file.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")) + stream.encode())
+    assert abs(Demos.open(tmp_path)[0].obs["images"]["top"] - colour).max() <= 4
 
 
 def test_a_video_of_one_episode_is_counted_at_its_own_rate(tmp_path):
@@ -296,7 +315,6 @@ def test_one_spare_frame_is_left_out(tmp_path):
 
 @pytest.mark.parametrize("use_log", [True, False])
 def test_depth_video_gives_metres_or_is_refused(tmp_path, use_log):
-    pytest.importorskip("av", "15", reason="needs a PyAV that can write gray12le")
     root, near, far, shift = lerobot(tmp_path, 2, (3,)), 0.01, 10.0, 3.5
     metres = np.linspace(near, far, 3 * 64 * 64).reshape(3, 64, 64)
     scale = (lambda depth: np.log(depth + shift)) if use_log else (lambda depth: depth)

@@ -20,6 +20,7 @@ with needing("video", "Reading video"):
 _ERRORS: Any = (av.FFmpegError, OSError, EOFError)
 _NO_PROBING = {"codec_whitelist": "none", "probesize": "32"}  # or opening decodes some frames
 _ONE_THREAD: Any = {"threads": 1} if "threads" in (VideoReformatter.reformat.__doc__ or "") else {}
+_LIMITED, _FULL = 1, 2  # the ranges of colour, as FFmpeg numbers them
 _SLACK = 0.25  # how far from its due time a frame may be, in frames
 _NEAR = 32  # rows this close are worth giving to one decoder
 _HELD_FRAMES = 6  # about what a decoder holds, in frames of RGB
@@ -90,7 +91,7 @@ class VideoColumn(StoredColumn):
             found = f"{frame.height}x{frame.width}"
             raise file.error(f"has a frame of {found}, but its header says {height}x{width}.")
         if channels == 3 and not kind.startswith("gray1"):
-            frame = reformatter.reformat(frame, format="rgb24", **_ONE_THREAD)
+            frame = _as_rgb(frame, reformatter)
         elif channels == 3 or kind != "gray12le":
             wanted = "colour, as it is not declared as depth" if channels == 3 else "gray12le depth"
             raise file.error(f"holds {kind} pixels; expected {wanted}.")
@@ -159,6 +160,17 @@ class _Decoder:
             self._keyframe = self._place
         elif self._place - self._keyframe >= self._video.keyframe_gap:
             self._video.keyframe_gap = round(self._place - self._keyframe) + 1
+
+
+def _as_rgb(frame: Any, reformatter: Any) -> Any:
+    """Older PyAV takes every frame for BT.601 of limited range, unless two ranges differ.
+
+    FFmpeg ignores the range that is asked for, as RGB is always full.
+    """
+    own, other = (_FULL, _LIMITED) if frame.color_range == _FULL else (_LIMITED, _FULL)
+    return reformatter.reformat(
+        frame, format="rgb24", src_color_range=own, dst_color_range=other, **_ONE_THREAD
+    )
 
 
 def _open(file: Member, options: dict[str, str] = _NO_PROBING) -> Any:
