@@ -27,6 +27,7 @@ OLDER_PEERS = {  # versions, the name of their adapter, and its tests on GPUs
     "rsl-rl-lib": (("5.0.1", "5.4.1", "5.5.1"), "rsl_rl", "test_robots.py"),
     "stable-baselines3 sb3-contrib": (("2.7.0", "2.8.0"), "sb3", "test_sb3.py"),
 }
+TESTED_EXTRAS = ("atari", "lerobot", "minari", "rlds", "video", "zarr")  # in the group `test`
 LEROBOT = "lerobot==0.4.4"
 CAN_SANITIZE = sys.platform == "linux" and shutil.which("gcc")
 WARNINGS = "-Wall -Wextra -Wno-unused-parameter -Werror" if sys.platform == "linux" else None
@@ -186,8 +187,10 @@ def newer(session):
 
 @nox.session(default=False)
 def oldest(session):
-    """The tests, on the oldest version of each requirement."""
-    floors = [line.replace(">=", "==") for line in PROJECT["project"]["dependencies"]]
+    """The tests, on the oldest version of each requirement, and of each extra but the peers."""
+    project = PROJECT["project"]
+    extras = {line for name in TESTED_EXTRAS for line in project["optional-dependencies"][name]}
+    floors = [line.replace(">=", "==") for line in (*project["dependencies"], *sorted(extras))]
     install(session, "test", versions=floors)
     pytest(session, *session.posargs)
 
