@@ -10,6 +10,8 @@ from obsbuf._datasets.columns import Chained, Column
 from obsbuf._datasets.errors import shown
 from obsbuf._datasets.roles import Columns, role_of
 
+TASK, SOURCE = "obsbuf_task", "obsbuf_source"  # where an export keeps those of an episode
+
 
 @dataclass(slots=True, eq=False)
 class LazyEpisode:

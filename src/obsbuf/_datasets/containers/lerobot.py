@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 from obsbuf._datasets.columns import Column, pieces
 from obsbuf._datasets.containers.base import Group, NonColumn, natural
 from obsbuf._datasets.containers.folder import Folder
-from obsbuf._datasets.containers.lerobot_info import SOURCE, Info, json_lines, number, whole
+from obsbuf._datasets.containers.lerobot_info import Info, json_lines, number, whole
 from obsbuf._datasets.errors import DemoError, needing, shown
 from obsbuf._datasets.findings import Findings
+from obsbuf._datasets.lazy_episode import SOURCE
 from obsbuf._errors import brief
 
 with needing("lerobot", "Reading a LeRobot dataset"):
@@ -39,6 +40,7 @@ class _Entry(NamedTuple):
 
     number: int
     length: int
+    tasks: Any
     file: str
     first_index: int | None
     clips: tuple[_Clip | DemoError, ...]  # one for each video feature
@@ -109,9 +111,10 @@ class LeRobotFolder(Folder):
 
     def _entry(self, index: int, record: dict[str, Any]) -> _Entry:
         info, length = self.info, whole(record, "length", _ENTRY)
+        tasks = record.get("tasks")
         if info.is_v2:
             clips: Any = tuple(_Clip(info.v2_file(index, key)) for key in info.videos)
-            return _Entry(index, length, info.v2_file(index), None, clips)
+            return _Entry(index, length, tasks, info.v2_file(index), None, clips)
         # Without these columns the first file is tried, whose rows say which episodes they are.
         chunk, file = (
             whole(record, key if key in record else key.replace("/", "_"), _ENTRY, default=0)
@@ -124,7 +127,7 @@ class LeRobotFolder(Folder):
             if rows != length:
                 raise DemoError(f"{_ENTRY} has the length {length:,}, but spans {rows:,} rows.")
         clips = tuple(_attempt(self._clip, record, key, length) for key in info.videos)
-        return _Entry(index, length, info.v3_file(chunk, file), first, clips)
+        return _Entry(index, length, tasks, info.v3_file(chunk, file), first, clips)
 
     def _clip(self, record: dict[str, Any], key: str, length: int) -> _Clip:
         prefix = f"videos/{key}/"
@@ -164,7 +167,7 @@ class LeRobotFolder(Folder):
         group.update(table.not_stored)
         if _ever_falls(group.get("frame_index")):
             raise table.file.file.error("has rows out of order. Sort them by frame_index.")
-        listed = self.attributes(group.name).get("tasks")
+        listed = entry.tasks
         if texts is None or not table.task_runs:
             tasks = [(0, listed[0] if isinstance(listed, list) and listed else listed)]
         else:

@@ -15,7 +15,6 @@ from obsbuf._datasets.text_files import json_object, parsed, read_text
 from obsbuf._errors import brief
 from obsbuf._memory.packing import Spec
 
-SOURCE = "obsbuf_source"  # the column of meta/episodes in which an export keeps it
 _V2_PATHS = {
     "data_path": "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
     "video_path": "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",

@@ -6,7 +6,8 @@ from typing import Any
 from obsbuf._datasets.columns import Column
 from obsbuf._datasets.containers.base import Group
 from obsbuf._datasets.layouts.builder import Builder
-from obsbuf._datasets.layouts.tasks import SOURCE, TASK_ATTRIBUTES, as_task, episode_task
+from obsbuf._datasets.layouts.tasks import TASK_ATTRIBUTES, as_task, episode_task
+from obsbuf._datasets.lazy_episode import SOURCE
 from obsbuf._datasets.text_files import json_object
 
 CONVENTIONS = "obsbuf_conventions"  # where an export keeps them, in its metadata

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from obsbuf._datasets.lazy_episode import TASK
 from obsbuf._datasets.text_files import json_object, json_value
 
-TASK, SOURCE = "obsbuf_task", "obsbuf_source"  # where an export keeps them
 TASK_ATTRIBUTES = (TASK, "ep_meta")
 
 

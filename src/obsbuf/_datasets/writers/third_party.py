@@ -7,8 +7,7 @@ from typing import Any
 from obsbuf._contract.values import read_array
 from obsbuf._datasets.collection import Collection
 from obsbuf._datasets.errors import DemoError
-from obsbuf._datasets.layouts.tasks import SOURCE, TASK
-from obsbuf._datasets.lazy_episode import LazyEpisode
+from obsbuf._datasets.lazy_episode import SOURCE, TASK, LazyEpisode
 from obsbuf._datasets.options import spelled
 from obsbuf._datasets.writers.hdf5 import Writer, as_json
 from obsbuf._steps.columns import FLAGS

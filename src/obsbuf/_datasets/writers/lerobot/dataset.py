@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from obsbuf._datasets.columns import ReadAhead, rows_per_piece
-from obsbuf._datasets.containers.lerobot_info import SOURCE
-from obsbuf._datasets.lazy_episode import LazyEpisode
+from obsbuf._datasets.lazy_episode import SOURCE, LazyEpisode
 from obsbuf._datasets.writers.hdf5 import as_json
 from obsbuf._datasets.writers.lerobot import files
 from obsbuf._datasets.writers.lerobot.features import COUNTERS, Feature
