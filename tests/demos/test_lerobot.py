@@ -297,6 +297,46 @@ def test_rows_out_of_order_are_not_paired_with_frames(tmp_path):
         Demos.open(tmp_path)
 
 
+@pytest.mark.parametrize("last", [4, 6])
+def test_steps_that_are_skipped_or_repeated_are_reported(tmp_path, last):
+    lerobot(tmp_path, camera=None, columns={"frame_index": lambda i: last if i == 5 else i})
+    with pytest.warns(UserWarning, match=r"skips or repeats steps.*: episode_0\.$"):
+        assert len(Demos.open(tmp_path)) == 3
+
+
+def test_episodes_that_a_stale_split_leaves_out_are_reported(tmp_path):
+    edit_info(lerobot(tmp_path, camera=None), splits={"train": "0:2"})
+    assert Demos.open(tmp_path).warnings == []
+    (warning,) = Demos.open(tmp_path, split="train").warnings
+    assert warning.endswith("may be stale: episode_2")
+
+
+def test_datasets_of_other_joints_or_rates_are_merged_aloud(tmp_path):
+    def made(name, names, fps):
+        feature = {"dtype": "float64", "shape": [2], "names": names}
+        edit_info(lerobot(tmp_path / name, camera=None), {"observation.state": feature}, fps=fps)
+        return tmp_path / name
+
+    first = made("a", ["pan", "lift"], 10)
+    assert Demos.open([first, made("b", None, 10.0)]).warnings == []
+    (warning,) = Demos.open([first, made("c", ["lift", "pan"], 30)]).warnings
+    assert warning.endswith("is kept: fps, names of observation.state")
+
+
+def test_an_entry_keeps_all_but_where_its_data_is(tmp_path):
+    own = {"dataset_name": "kitchen", "data_quality": 3}
+    edit_table(lerobot(tmp_path, camera=None) / EPISODES[3], lambda rows: rows[0].update(own))
+    listed = {"episode_index": 0, "tasks": TASKS[:1], "length": 6}
+    assert Demos.open(tmp_path)[0].metadata == listed | own
+
+
+def test_each_successful_step_is_rewarded_after_a_conversion_too(tmp_path):
+    root = lerobot(tmp_path / "a", 3, (4,), None, {"next.success": lambda i: i >= 2})
+    convert(root, tmp_path / "a.h5")
+    for path in (root, tmp_path / "a.h5"):
+        assert Demos.open(path, reward="success")[0].reward.tolist() == [0, 0, 1, 1]
+
+
 def test_a_template_and_a_key_cannot_together_lead_outside(tmp_path):
     root = lerobot(tmp_path / "in")
     (root / VIDEO[3].format(0)).rename(tmp_path / "a.mp4")

@@ -3,10 +3,13 @@
 import bisect
 import itertools
 import json
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from obsbuf._datasets.columns import Column, pieces
 from obsbuf._datasets.containers.base import Group, NonColumn, natural
@@ -22,9 +25,10 @@ with needing("lerobot", "Reading a LeRobot dataset"):
 
 _T = TypeVar("_T")
 _ENTRY = "its entry in meta/episodes"
-_PLACES = ("stats/", "videos/", "data/", "data_", "meta/", "dataset_")  # columns that say where
+_PLACES = re.compile(r"(stats|videos|data|meta)/|(data_(chunk|file)|dataset_(from|to))_index$")
 _as_json = json.JSONEncoder(default=str, separators=(",", ":")).encode
 _NOT_STORED = NonColumn("declared in info.json, but not stored")
+_UNEVEN = "frame_index skips or repeats steps, but rows and frames are taken as consecutive"
 _NO_COLUMN = 'left out, as the data has no such column and its dtype in info.json is not "video"'
 
 
@@ -90,7 +94,7 @@ class LeRobotFolder(Folder):
             name = f"episode_{index}"
             if isinstance(source := record.pop(SOURCE, None), str):
                 self.sources[name] = sys.intern(source)
-            own = {key: value for key, value in record.items() if not key.startswith(_PLACES)}
+            own = {key: value for key, value in record.items() if not _PLACES.match(key)}
             self._attributes.setdefault(name, _as_json(own))
             yield name, _attempt(self._entry, index, record)
 
@@ -165,8 +169,10 @@ class LeRobotFolder(Folder):
         for key, leaf in table.leaves.items():
             group[key] = table.file.entry(leaf, group.name, key, start, entry.length)
         group.update(table.not_stored)
-        if _ever_falls(group.get("frame_index")):
-            raise table.file.file.error("has rows out of order. Sort them by frame_index.")
+        if (strides := _strides(group.get("frame_index"))) - {1}:
+            if -1 in strides:
+                raise table.file.file.error("has rows out of order. Sort them by frame_index.")
+            self.doubts.setdefault(_UNEVEN, []).append(group.name)
         listed = entry.tasks
         if texts is None or not table.task_runs:
             tasks = [(0, listed[0] if isinstance(listed, list) and listed else listed)]
@@ -308,10 +314,12 @@ class _Table:
         return [(max(starts[run] - start, 0), indices[run]) for run in runs] if length else []
 
 
-def _ever_falls(column: object) -> bool:
+def _strides(column: object) -> set[float]:
+    """The differences between neighbouring rows, as -1, 0, 1, or 2 for any more."""
     if not isinstance(column, Column) or column.item.dtype == object:
-        return False
-    return any((piece[1:] < piece[:-1]).any() for piece in pieces([column]))
+        return set()
+    gaps = (np.diff(piece.astype(float), axis=0).clip(-1, 2) for piece in pieces([column]))
+    return {stride for each in gaps for stride in np.unique(np.floor(each)).tolist()}
 
 
 def _attempt(function: Callable[..., _T], *arguments: Any) -> _T | DemoError:

@@ -45,6 +45,9 @@ def read(root: Group, into: Builder) -> None:
                 stated_task=folder.tasks.pop(name, None) or None,
                 source=folder.sources.pop(name, None),
             )
+    outside = [episode.name for episode in into.result.episodes if not episode.splits]
+    if outside and into.options.get("split") is not None:
+        into.note("in none of the splits of info.json, which may be stale", *outside)
     for text, names in folder.findings.notes.items():
         into.note(text, *names)
     check_count(into, "total_episodes", info.document.get("total_episodes"), count)

@@ -119,8 +119,8 @@ def _find_successes(episode: LazyEpisode, original: str | None) -> None:
     """A converted file has a verdict for each episode, and those of its steps among the extras."""
     if not isinstance(verdict := episode.success, bool):
         return
-    for path in ("extras/success", "extras/infos/success", "extras/infos/is_success"):
-        column = episode.columns.get(path)
+    for path in ("success", "infos/success", "infos/is_success", "next/success"):
+        column = episode.columns.get(f"extras/{path}")
         if column and column.rows == episode.steps + (original == "minari"):
             if replace(episode, success=column).succeeded() == verdict:
                 episode.success = column
