@@ -8,7 +8,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from obsbuf import DemoError, Demos, Field, convert
+from obsbuf import DemoError, Demos, Field, ReplayBuffer, convert
 from obsbuf._datasets import columns, encoded
 from tests.demos.files import dataset, demo, frames, jpeg, maniskill, robomimic, run, write
 from tests.demos.lerobot_files import decoded
@@ -199,6 +199,24 @@ def test_the_inputs_rate_tasks_and_conventions_are_kept(tmp_path, out):
     assert "fps=25, though the input's rate is: 12.5" in result.warnings[0]
     with pytest.raises(DemoError, match=r"12\.5.*25|25.*12\.5"):
         convert([out, tmp_path / "c"], tmp_path / "d", to="lerobot")
+
+
+@pytest.mark.parametrize("fps", [1.0004, 29.9996, 29.97])
+def test_the_stated_rate_is_exactly_that_of_the_video(tmp_path, out, fps):
+    convert(recording(tmp_path / "a.h5"), out, **LEROBOT | {"fps": fps})
+    with av.open(str(next(out.rglob("*.mp4")))) as file:
+        assert meta(out, "info")["fps"] == float(file.streams.video[0].average_rate)
+    assert meta(out, "info")["fps"] == pytest.approx(fps, abs=5e-4)
+
+
+def test_each_part_of_a_reward_is_written(tmp_path, out):
+    one = Field((), "float32")
+    buffer = ReplayBuffer(4, obs=one, action=one, reward={"gain": one, "cost": one})
+    buffer.add([0.0], [1.0], {"gain": [2.0], "cost": [3.0]}, [4.0], [True], [False])
+    buffer.save(tmp_path / "a.h5")
+    convert(tmp_path / "a.h5", out, **LEROBOT)
+    (row,) = pq.read_table(next(out.glob("data/*/*"))).to_pylist()
+    assert (row["next.reward.gain"], row["next.reward.cost"]) == (2, 3)
 
 
 def test_a_changed_byte_in_an_exported_number_is_noticed(tmp_path, out):

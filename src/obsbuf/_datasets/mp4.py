@@ -24,6 +24,11 @@ def is_fps(value: Any) -> TypeGuard[float]:
     return is_number and bool(LEAST_FPS <= value <= MOST_FPS)
 
 
+def video_rate(fps: float) -> Fraction:
+    """The nearest that a video is given."""
+    return Fraction(fps).limit_denominator(1001)
+
+
 class Mp4Writer:
     """Both sides of a frame must be even. The file is complete after `finish`."""
 
@@ -46,8 +51,7 @@ class Mp4Writer:
         self._file = av.open(str(target) if isinstance(target, Path) else target, "w", format="mp4")
         threads = min(available_cores(), _MOST_THREADS)
         settings = _SETTINGS | {"g": str(keyframe_every), "threads": str(threads)}
-        rate = Fraction(fps).limit_denominator(1001)
-        self._stream = stream = self._file.add_stream(_ENCODER, rate, options=settings)
+        self._stream = stream = self._file.add_stream(_ENCODER, video_rate(fps), options=settings)
         stream.height, stream.width, stream.pix_fmt = height, width, PIXEL_FORMAT
         self.frames = self.nbytes = 0
 

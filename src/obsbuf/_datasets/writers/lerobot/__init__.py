@@ -8,7 +8,7 @@ from obsbuf._datasets.collection import Collection
 from obsbuf._datasets.errors import DemoError, listed, needing
 from obsbuf._datasets.layouts.groups import CONVENTIONS
 from obsbuf._datasets.lazy_episode import LazyEpisode
-from obsbuf._datasets.mp4 import is_fps
+from obsbuf._datasets.mp4 import is_fps, video_rate
 from obsbuf._datasets.options import spelled
 from obsbuf._datasets.text_files import json_object, json_value
 from obsbuf._datasets.writers.hdf5 import Output
@@ -29,6 +29,9 @@ def write(collection: Collection, output: Output) -> None:
     drop_empty(collection)
     fps, tasks = _fps(collection, output.fps), _tasks(collection, output.task)
     episodes, features = arrange(collection, lossless=output.lossless)
+    if any(feature.kind == "video" for feature in features):
+        fps = float(video_rate(fps))  # or the rows' times would drift away from the frames'
+    fps = int(fps) if fps == int(fps) else fps
     _note_losses(collection, features, output)
     known = {} if output.has_renamed_fields else known_features(collection)
     robot = collection.metadata.get("robot_type")
@@ -70,7 +73,7 @@ def _fps(collection: Collection, given: float | None) -> float:
             f"LeRobot needs the steps per second, which {found}. Pass the rate of the recording,"
             f" such as {spelled('fps', 30)}."
         )
-    return int(fps) if fps == int(fps) else fps
+    return fps
 
 
 def _tasks(collection: Collection, given: str | None) -> list[dict[int, str]]:

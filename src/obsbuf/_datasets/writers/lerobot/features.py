@@ -157,8 +157,8 @@ def _actions_and_results(collection: Collection) -> Iterator[Feature]:
             "the parts of an action are features named action.*, but LeRobot's policies need one"
             " named action"
         )
-    if "reward" in columns:
-        yield _array("next.reward", "reward", columns["reward"].item)
+    for path, column in collection.typical.of("reward").items():
+        yield _array(f"next.{path.replace('/', '.')}", path, column.item)
     if flags := [name for name in FLAGS if name in columns]:
         yield _array(_DONE, _DONE, FLAG)
     if "truncated" in flags:
