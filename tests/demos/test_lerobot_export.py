@@ -109,7 +109,8 @@ def test_statistics_are_those_of_the_written_steps(tmp_path, out, small_files):
             expected |= {f"q{n:02}": np.percentile(values, n, 0) for n in (1, 10, 50, 90, 99)}
             assert found[f"stats/{key}/count"] == [len(pixels)]
             for name, figure in expected.items():
-                assert np.shape(stated := found[f"stats/{key}/{name}"]) == figure.shape
+                stated = np.array(found[f"stats/{key}/{name}"])
+                assert stated.shape == figure.shape
                 np.testing.assert_allclose(stated, figure)
 
 
