@@ -210,7 +210,7 @@ def test_the_stated_rate_is_exactly_that_of_the_video(tmp_path, out, fps):
     assert meta(out, "info")["fps"] == pytest.approx(fps, abs=5e-4)
 
 
-def test_each_part_of_a_reward_is_written(tmp_path, out):
+def test_each_part_of_a_reward_is_written_or_the_format_refuses(tmp_path, out):
     one = Field((), "float32")
     buffer = ReplayBuffer(4, obs=one, action=one, reward={"gain": one, "cost": one})
     buffer.add([0.0], [1.0], {"gain": [2.0], "cost": [3.0]}, [4.0], [True], [False])
@@ -218,6 +218,9 @@ def test_each_part_of_a_reward_is_written(tmp_path, out):
     convert(tmp_path / "a.h5", out, **LEROBOT)
     (row,) = pq.read_table(next(out.glob("data/*/*"))).to_pylist()
     assert (row["next.reward.gain"], row["next.reward.cost"]) == (2, 3)
+    for to in ("minari", "robomimic"):
+        with pytest.raises(DemoError, match="needs one reward, found the parts reward/gain, "):
+            convert(tmp_path / "a.h5", tmp_path / "b-v0", to=to)
 
 
 def test_a_changed_byte_in_an_exported_number_is_noticed(tmp_path, out):

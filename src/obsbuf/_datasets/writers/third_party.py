@@ -6,7 +6,7 @@ from typing import Any
 
 from obsbuf._contract.values import read_array
 from obsbuf._datasets.collection import Collection
-from obsbuf._datasets.errors import DemoError
+from obsbuf._datasets.errors import DemoError, listed
 from obsbuf._datasets.lazy_episode import SOURCE, TASK, LazyEpisode
 from obsbuf._datasets.options import spelled
 from obsbuf._datasets.writers.hdf5 import Writer, as_json
@@ -29,6 +29,9 @@ def require(collection: Collection, target: str, *roles: str) -> None:
             + ' A flag can also be "last", which sets it on each last step.'
             * (missing[-1] in FLAGS)
         )
+    if "reward" in roles and "reward" not in (rewards := collection.typical.of("reward")):
+        fix = "Convert to the obsbuf or LeRobot format, which keep them."
+        raise DemoError(f"{target} needs one reward, found the parts {listed(rewards)}. {fix}")
 
 
 def drop_empty(collection: Collection) -> None:
