@@ -40,3 +40,9 @@ class Findings:
 
     def note(self, text: str, *names: str) -> None:
         self.notes.setdefault(text, {}).update(dict.fromkeys(names))
+
+    def absorb(self, other: "Findings") -> None:
+        self.faults += other.faults
+        self.used |= other.used
+        for text, names in other.notes.items():
+            self.note(text, *names)

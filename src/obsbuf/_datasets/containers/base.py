@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from obsbuf._contract.tree import MAX_DEPTH, join
 from obsbuf._datasets.columns import Column
 from obsbuf._datasets.containers.ranges import Cache
 from obsbuf._datasets.errors import DemoError, shown
+from obsbuf._datasets.findings import Findings
 from obsbuf._datasets.text_files import MAX_TEXT_BYTES, regular_file
 from obsbuf._memory.limits import in_units
 from obsbuf._memory.packing import Array, Shape, Spec
@@ -24,6 +25,7 @@ MAX_ITEM_BYTES = 1 << 26
 _OPEN_FILES, _OPEN_ARRAYS = 16, 64
 _CACHE_BYTES, _MARKS_BYTES = 40 << 20, 24 << 20
 MAX_VALUES = 1 << 20
+_T = TypeVar("_T")
 
 
 class StoredColumn(Column):
@@ -88,8 +90,8 @@ class Container(ABC):
 
     def __init__(self, path: Path, handles: "Handles") -> None:
         self.path, self._handles = path, handles
-        self.unwritten: list[str] = []  # the columns that lack some of their data
-        self.doubts: dict[str, list[str]] = {}  # other warnings, with the names that they concern
+        self.findings = Findings()
+        self.doubts = Findings()  # those that also raise a Python warning
 
     @abstractmethod
     def read_tree(self, *, allow_external: bool) -> Group:
@@ -155,6 +157,14 @@ class Handles:
         if self.stamps.setdefault(path, stamp) != stamp:
             raise DemoError(f"{shown(path)} has changed since it was opened. Open it again.")
         return file
+
+
+def attempt(function: Callable[..., _T], *arguments: Any) -> _T | DemoError:
+    """An entry for a tree: the result, or the error without a traceback, which holds files open."""
+    try:
+        return function(*arguments)
+    except DemoError as error:
+        return DemoError(*error.args)
 
 
 def place(root: Group, path: str, node: Any) -> None:

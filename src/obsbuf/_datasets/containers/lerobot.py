@@ -6,24 +6,22 @@ import json
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from obsbuf._datasets.columns import Column, pieces
-from obsbuf._datasets.containers.base import Group, NonColumn, natural
+from obsbuf._datasets.containers.base import Group, NonColumn, attempt, natural
 from obsbuf._datasets.containers.folder import Folder
 from obsbuf._datasets.containers.lerobot_info import Info, json_lines, number, whole
 from obsbuf._datasets.errors import DemoError, needing, shown
-from obsbuf._datasets.findings import Findings
 from obsbuf._datasets.lazy_episode import SOURCE
 from obsbuf._errors import brief
 
 with needing("lerobot", "Reading a LeRobot dataset"):
     from obsbuf._datasets.containers.parquet import MAX_RECORDS, ParquetFile
 
-_T = TypeVar("_T")
 _ENTRY = "its entry in meta/episodes"
 _PLACES = re.compile(r"(stats|videos|data|meta)/|(data_(chunk|file)|dataset_(from|to))_index$")
 _as_json = json.JSONEncoder(default=str, separators=(",", ":")).encode
@@ -54,7 +52,7 @@ class LeRobotFolder(Folder):
     kind = "lerobot"
 
     def read_tree(self, *, allow_external: bool) -> Group:
-        self.allow_external, self.findings = allow_external, Findings()
+        self.allow_external = allow_external
         self.info = Info(self)
         self._attributes: dict[str, str] = {}  # as JSON, which takes less memory
         self.tasks: dict[str, str] = {}
@@ -71,11 +69,11 @@ class LeRobotFolder(Folder):
                 by_file[entry.file].append((root[name], entry))
         texts = self._task_texts()
         for file, episodes in by_file.items():
-            table = _attempt(_Table, self, file, [entry for _, entry in episodes])
+            table = attempt(_Table, self, file, [entry for _, entry in episodes])
             for group, entry in episodes:
                 fault: _Table | DemoError | None = table
                 if isinstance(table, _Table):
-                    fault = _attempt(self._add_rows, group, entry, table, texts)
+                    fault = attempt(self._add_rows, group, entry, table, texts)
                 if isinstance(fault, DemoError):
                     root[group.name] = fault
         for camera in self.info.videos:
@@ -96,7 +94,7 @@ class LeRobotFolder(Folder):
                 self.sources[name] = sys.intern(source)
             own = {key: value for key, value in record.items() if not _PLACES.match(key)}
             self._attributes.setdefault(name, _as_json(own))
-            yield name, _attempt(self._entry, index, record)
+            yield name, attempt(self._entry, index, record)
 
     def _episode_records(self) -> Iterator[tuple[str, dict[str, Any]]]:
         if self.info.is_v2:
@@ -130,7 +128,7 @@ class LeRobotFolder(Folder):
             rows = whole(record, "dataset_to_index", _ENTRY, first + length) - first
             if rows != length:
                 raise DemoError(f"{_ENTRY} has the length {length:,}, but spans {rows:,} rows.")
-        clips = tuple(_attempt(self._clip, record, key, length) for key in info.videos)
+        clips = tuple(attempt(self._clip, record, key, length) for key in info.videos)
         return _Entry(index, length, tasks, info.v3_file(chunk, file), first, clips)
 
     def _clip(self, record: dict[str, Any], key: str, length: int) -> _Clip:
@@ -172,7 +170,7 @@ class LeRobotFolder(Folder):
         if (strides := _strides(group.get("frame_index"))) - {1}:
             if -1 in strides:
                 raise table.file.file.error("has rows out of order. Sort them by frame_index.")
-            self.doubts.setdefault(_UNEVEN, []).append(group.name)
+            self.doubts.note(_UNEVEN, group.name)
         listed = entry.tasks
         if texts is None or not table.task_runs:
             tasks = [(0, listed[0] if isinstance(listed, list) and listed else listed)]
@@ -183,7 +181,7 @@ class LeRobotFolder(Folder):
             tasks = [(row, texts[index]) for row, index in indices]
             if listed and isinstance(listed, list) and any(text not in listed for _, text in tasks):
                 doubt = "meta/episodes lists another task than the rows' task_index, which is used"
-                self.doubts.setdefault(doubt, []).append(group.name)
+                self.doubts.note(doubt, group.name)
         if tasks and isinstance(tasks[0][1], str):
             self.tasks[group.name] = tasks[0][1]
         if len(tasks) > 1:
@@ -191,7 +189,7 @@ class LeRobotFolder(Folder):
             self._attributes[group.name] = _as_json(changes)
             fix = '`task` is the first, and metadata["task_changes"] has each with its first step'
             doubt = f"the task changes within an episode; {fix}"
-            self.doubts.setdefault(doubt, []).append(group.name)
+            self.doubts.note(doubt, group.name)
 
     def _add_camera(self, root: Group, key: str, episodes: list[tuple[Group, _Entry]]) -> None:
         by_file, faults, camera = defaultdict(list), {}, self.info.videos.index(key)
@@ -202,7 +200,7 @@ class LeRobotFolder(Folder):
                 by_file[clip.file].append((clip.start, entry.length, group))
         names = [self.info.v3_file(0, 0, key)] if faults and not by_file else by_file
         if episodes and not any(map(self.has, names)):
-            self.doubts.setdefault("left out, as the camera has no video files", []).append(key)
+            self.doubts.note("left out, as the camera has no video files", key)
             return
         with needing("lerobot", "Reading a LeRobot dataset's video"):
             import av  # noqa: F401
@@ -210,14 +208,14 @@ class LeRobotFolder(Folder):
 
         is_depth = self.info.is_depth(key)
         for name, clips in by_file.items():
-            video = _attempt(lambda name: Video(self.file(name)), name)
+            video = attempt(lambda name: Video(self.file(name)), name)
             clips.sort(key=lambda clip: clip[0] or 0)
             if isinstance(video, Video) and clips[0][0] is not None:
-                video = _attempt(self._checked_whole, video, clips)
+                video = attempt(self._checked_whole, video, clips)
             for i, (start, length, group) in enumerate(clips):
                 fault: Video | DemoError | None = video
                 if isinstance(video, Video):
-                    fault = _attempt(self._check_clip, video, clips, i)
+                    fault = attempt(self._check_clip, video, clips, i)
                     group[key] = column = VideoColumn(
                         group.name, key, video, start or 0, length, is_depth=is_depth
                     )
@@ -278,8 +276,8 @@ class _Table:
         for key in (key for key in info.features if key not in stored):
             if not key.startswith("observation"):
                 self.not_stored[key] = _NOT_STORED
-            elif key not in (absent := folder.doubts.setdefault(_NO_COLUMN, [])):
-                absent.append(key)
+            else:
+                folder.doubts.note(_NO_COLUMN, key)
         self.task_runs = file.runs("task_index") if "task_index" in self.leaves else None
         self._spans: dict[float, list[tuple[int, int]]] = defaultdict(list)
         if "episode_index" in self.leaves:
@@ -320,10 +318,3 @@ def _strides(column: object) -> set[float]:
         return set()
     gaps = (np.diff(piece.astype(float), axis=0).clip(-1, 2) for piece in pieces([column]))
     return {stride for each in gaps for stride in np.unique(np.floor(each)).tolist()}
-
-
-def _attempt(function: Callable[..., _T], *arguments: Any) -> _T | DemoError:
-    try:
-        return function(*arguments)
-    except DemoError as error:
-        return DemoError(*error.args)  # without a traceback, which would keep files open

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from obsbuf._datasets.containers.base import Group
+from obsbuf._datasets.containers.base import Group, attempt
 from obsbuf._datasets.containers.folder import Folder
 from obsbuf._datasets.errors import DemoError, needing, shown
 from obsbuf._datasets.text_files import json_object, read_sidecar
@@ -32,10 +32,7 @@ class MinariFolder(Folder):
         names = [path.name for path in (self.path / self._data).glob("[0-9]*")]
         for number in sorted(int(n) for n in names if re.fullmatch("0|[1-9][0-9]{0,17}", n)):
             name = f"episode_{number}"
-            try:
-                root[name] = self._episode(name, f"{self._data}{number}/", spaces)
-            except DemoError as error:
-                root[name] = DemoError(*error.args)
+            root[name] = attempt(self._episode, name, f"{self._data}{number}/", spaces)
         self.record_stamp()
         return root
 

@@ -43,9 +43,8 @@ def read_file(container: Container, options: Options) -> Collection:
         del into.result.conventions[ORIGINAL]  # rollouts, which may be mixed with any
     if not (into.result.episodes or into.findings.faults):
         into.note("no episodes; a recorder makes its file before the first", into.file)
-    if container.unwritten:
-        into.note("partly never written, which reads as zeros", *container.unwritten)
-    for text, names in container.doubts.items():
-        into.note(text, *names)
+    into.findings.absorb(container.findings)
+    into.findings.absorb(container.doubts)
+    for text, names in container.doubts.notes.items():
         warn(f"obsbuf: {shown(container.path)}: {text}: {listed(names)}.")
     return into.result

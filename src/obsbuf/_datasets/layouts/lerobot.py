@@ -48,8 +48,6 @@ def read(root: Group, into: Builder) -> None:
     outside = [episode.name for episode in into.result.episodes if not episode.splits]
     if outside and into.options.get("split") is not None:
         into.note("in none of the splits of info.json, which may be stale", *outside)
-    for text, names in folder.findings.notes.items():
-        into.note(text, *names)
     check_count(into, "total_episodes", info.document.get("total_episodes"), count)
     if not into.findings.faults:
         check_count(into, "total_frames", info.document.get("total_frames"), into.result.steps)

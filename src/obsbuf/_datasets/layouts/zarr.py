@@ -29,7 +29,7 @@ def read(root: Group, into: Builder) -> None:
     store, data, ends = root.container, root["data"], root.find("meta/episode_ends")
     if not isinstance(ends, Column):
         raise store.error("meta/episode_ends is not an array of numbers.")
-    doubted = itertools.chain(*store.doubts.values())
+    doubted = itertools.chain(*store.doubts.notes.values())
     if data and any(name.startswith("meta/episode_ends ") for name in doubted):
         raise store.error("a chunk of meta/episode_ends is missing. Copy the store again.")
     into.result.metadata = root.attributes() | root["meta"].attributes()

@@ -23,10 +23,7 @@ def merged(parts: list[Collection]) -> Collection:
         if all(part.declared.get(role, tree) == tree for part in sound):
             whole.declared[role] = tree
     for part in parts:
-        whole.findings.faults += part.findings.faults
-        whole.findings.used |= part.findings.used
-        for text, names in part.findings.notes.items():
-            whole.findings.note(text, *names)
+        whole.findings.absorb(part.findings)
     texts = [{key: repr(value) for key, value in part.metadata.items()} for part in sound]
     if odd := {key for text in texts for key, _ in text.items() ^ texts[0].items()}:
         for key in odd & {*SPACES.values()}:  # whose bounds need not hold for the others

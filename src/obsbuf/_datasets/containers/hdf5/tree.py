@@ -102,7 +102,7 @@ class TreeReader:
             return NonColumn(kind)
         column = Hdf5Column(self._file, folder, key, dataset)
         if column.plan(dataset, layout, is_on_disk=self._is_settled and self._links.is_alone):
-            self._file.unwritten.append(name)
+            self._file.findings.note("partly never written, which reads as zeros", name)
         return column
 
     def _frames(self, dataset: Any, folder: str, key: str) -> StoredColumn | None:

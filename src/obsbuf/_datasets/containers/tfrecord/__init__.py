@@ -17,6 +17,7 @@ from obsbuf._datasets.containers.base import (
     Container,
     Group,
     NonColumn,
+    attempt,
     member,
     natural,
     place,
@@ -125,16 +126,12 @@ class TfdsFolder(Container):
         if missing := [name for name, path in paths.items() if not path.exists()]:
             self.absent[split] = missing, len(shards)
         for name, length in shards.items():
-            try:
-                found = self._shard(paths[name], length) if paths[name].exists() else []
-            except DemoError as error:
-                group[name], found = DemoError(*error.args), []
+            found = attempt(self._shard, paths[name], length) if paths[name].exists() else []
+            if isinstance(found, DemoError):
+                group[name], found = found, []
             for number, record in enumerate(found, first):
                 key = f"episode_{number}"
-                try:
-                    group[key] = self._episode(f"{split}/{key}", record)
-                except DemoError as error:
-                    group[key] = DemoError(*error.args)
+                group[key] = attempt(self._episode, f"{split}/{key}", record)
             first += length
         return group
 

@@ -80,7 +80,7 @@ class ZarrStore(Container):
             cause = f"it lacks or misspells {error}" if isinstance(error, KeyError) else str(error)
             raise self.error(f"{shown(name)} has invalid metadata: {printable(cause)}.") from None
         if filled:
-            self.doubts.setdefault(_MISSING, []).append(f"{name} ({filled})")
+            self.doubts.note(_MISSING, f"{name} ({filled})")
         dtype = "U1" if array.is_text else array.dtype
         return entry_for(self, name, array.shape, dtype, lambda: column, column.whole_array)
 
