@@ -17,6 +17,7 @@ from obsbuf._datasets.errors import DemoError, shown
 from obsbuf._datasets.findings import Findings
 from obsbuf._datasets.lazy_episode import LazyEpisode
 from obsbuf._datasets.roles import Columns, role_of
+from obsbuf._datasets.text_files import json_object, json_value
 from obsbuf._errors import StructureError, brief
 from obsbuf._memory.packing import Spec
 
@@ -79,6 +80,16 @@ class Collection:
                 + " Or list the parts one by one in fields= (--field NAME=A,B)."
                 * convention.startswith(JOINING)
             )
+
+
+def with_inputs(metadata: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """A file's metadata, and that of each input which was merged into it."""
+    found = [metadata]
+    for each in found:
+        if isinstance(inputs := json_value(each.get("inputs")), list):
+            entries = map(json_object, inputs)
+            found += [json_object(entry["metadata"]) for entry in entries if "metadata" in entry]
+    return found
 
 
 def nested(leaves: Mapping[str, Any], tuples: Container[str] = ()) -> Any:

@@ -157,9 +157,8 @@ def _extra_paths(collection: Collection, tree: Node) -> list[str]:
     """The columns for a buffer's extras, which each episode must have. A bare one is `value`."""
     paths = [join("extras", path or "value") for path in fields_of(tree)]
     for episode in collection.episodes:
-        steps, extras = episode.steps, episode.of("extras")
-        fitting = [path for path, column in extras.items() if column.rows in (steps, steps + 1)]
-        if steps and (missing := [path for path in paths if path not in fitting]):
+        fitting = list(filter(episode.covers, episode.of("extras")))
+        if episode.steps and (missing := [path for path in paths if path not in fitting]):
             fix = f"Pass extras= to fill in, or declare those that it has: {listed(fitting, 20)}."
             raise StructureError(missing[0], "a row for each step", f"none in {episode.title}", fix)
     return paths

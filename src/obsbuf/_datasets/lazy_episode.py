@@ -60,6 +60,10 @@ class LazyEpisode:
     def of(self, *roles: str) -> Columns:
         return {path: column for path, column in self.columns.items() if role_of(path) in roles}
 
+    def covers(self, path: str) -> bool:
+        """Whether that column has a row for each step, and at most one more."""
+        return path in self.columns and 0 <= self.columns[path].rows - self.steps <= 1
+
     def succeeded(self) -> bool | None:
         """None if the file does not say, or says something that is neither 0 nor 1."""
         if not isinstance(self.success, Column):

@@ -179,14 +179,9 @@ class DemoSource(Source):
 
 
 def _extras_of_steps(episodes: list[LazyEpisode]) -> list[str]:
-    """Those that have a row for each step, of one kind in every episode."""
-
-    def is_in(episode: LazyEpisode, path: str) -> bool:
-        column, first = episode.columns.get(path), episodes[0].columns[path]
-        return bool(column and column.item == first.item and 0 <= column.rows - episode.steps <= 1)
-
+    """Those that have a row for each step. Loading has left out any whose kind varies."""
     paths = [path for path, c in episodes[0].of("extras").items() if c.item.dtype.name in DTYPES]
-    return [path for path in paths if all(is_in(episode, path) for episode in episodes)]
+    return [path for path in paths if all(episode.covers(path) for episode in episodes)]
 
 
 def _parts(collection: Collection, extras: list[str]) -> dict[str, Node]:

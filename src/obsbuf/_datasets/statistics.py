@@ -12,7 +12,7 @@ from obsbuf._datasets.frames import channel_axis
 from obsbuf._errors import brief
 from obsbuf._memory.packing import Array, Spec
 
-QUANTILES = {"q01": 0.01, "q99": 0.99}
+_QUANTILES = {"q01": 0.01, "q99": 0.99}
 _KEPT_BYTES = 1 << 24
 
 
@@ -21,11 +21,7 @@ def statistics_by_path(collection: Collection, paths: Iterable[str]) -> dict[str
     episodes = [episode.with_next_obs() for episode in collection.episodes if episode.steps]
     if not episodes:
         raise DemoError("stats: there are no steps.")
-    known = [
-        path
-        for path in episodes[0].columns
-        if all(path in e.columns and 0 <= e.columns[path].rows - e.steps <= 1 for e in episodes)
-    ]
+    known = [path for path in episodes[0].columns if all(e.covers(path) for e in episodes)]
     wanted = []
     for name in paths:
         if not (found := [path for path in known if f"{path}/".startswith(f"{name}/")]):
@@ -38,15 +34,13 @@ def statistics_by_path(collection: Collection, paths: Iterable[str]) -> dict[str
     }
 
 
-def statistics(
-    columns: Sequence[Column], quantiles: Mapping[str, float] = QUANTILES
-) -> dict[str, Array]:
+def statistics(columns: Sequence[Column]) -> dict[str, Array]:
     """Of like columns together. Quantiles are exact, but for frames that are not uint8."""
-    reach = max(min(share, 1 - share) for share in quantiles.values())
+    reach = max(min(share, 1 - share) for share in _QUANTILES.values())
     summary = Summary(columns[0].item, int(reach * sum(column.rows for column in columns)) + 2)
     for piece in pieces(columns):
         summary.add(piece)
-    return summary.result(quantiles)
+    return summary.result(_QUANTILES)
 
 
 class Summary:
@@ -81,7 +75,7 @@ class Summary:
             self._keep(values)
         self._rows += len(rows)
 
-    def result(self, quantiles: Mapping[str, float] = QUANTILES) -> dict[str, Array]:
+    def result(self, quantiles: Mapping[str, float]) -> dict[str, Array]:
         if self._is_counted:
             levels = np.arange(256.0)
             mean = self._counts @ levels / self._rows

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from obsbuf._datasets.containers.base import Group, NonColumn
-from obsbuf._datasets.encoded import EncodedFrames, holds_bytes
+from obsbuf._datasets.encoded import JPEG_START, EncodedFrames, holds_bytes
 from obsbuf._datasets.inputs import MINARI_METADATA
 from obsbuf._datasets.layouts.builder import Builder, entry_counter
 from obsbuf._datasets.layouts.groups import (
@@ -86,4 +86,4 @@ def _decoded(node: Any, space: dict[str, Any], into: Builder, count: Callable[[]
 
 
 def _starts_as_jpeg(column: Any) -> bool:
-    return bytes(column.read(0, 1)[0][:3]) == b"\xff\xd8\xff"
+    return bytes(column.read(0, 1)[0][:3]) == JPEG_START

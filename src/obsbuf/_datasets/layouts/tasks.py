@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from obsbuf._datasets.collection import with_inputs
 from obsbuf._datasets.lazy_episode import TASK
-from obsbuf._datasets.text_files import json_object, json_value
+from obsbuf._datasets.text_files import json_object
 
 TASK_ATTRIBUTES = (TASK, "ep_meta")
 
@@ -15,12 +16,8 @@ def episode_task(attributes: Mapping[str, Any]) -> str | None:
 
 def file_task(metadata: Mapping[str, Any]) -> str | None:
     """LIBERO's. A merged file has its first input's, which counts only if all inputs agree."""
-    tasks, pending = set(), [metadata]
-    for each in pending:
-        tasks.add(as_task(json_object(each.get("problem_info")).get("language_instruction")))
-        if isinstance(inputs := json_value(each.get("inputs")), list):
-            entries = map(json_object, inputs)
-            pending += [json_object(entry["metadata"]) for entry in entries if "metadata" in entry]
+    problems = (json_object(each.get("problem_info")) for each in with_inputs(metadata))
+    tasks = {as_task(problem.get("language_instruction")) for problem in problems}
     return tasks.pop() if len(tasks) == 1 else None
 
 

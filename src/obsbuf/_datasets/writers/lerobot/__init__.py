@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 
-from obsbuf._datasets.collection import Collection
+from obsbuf._datasets.collection import Collection, with_inputs
 from obsbuf._datasets.errors import DemoError, listed, needing
 from obsbuf._datasets.layouts.groups import CONVENTIONS
 from obsbuf._datasets.lazy_episode import LazyEpisode
@@ -58,11 +58,8 @@ def write(collection: Collection, output: Output) -> None:
 
 
 def _fps(collection: Collection, given: float | None) -> float:
-    rates, pending = set(), [collection.metadata]
-    for metadata in pending:  # a merged file has its first input's, and each one's under `inputs`
-        rates.add(float(metadata["fps"]) if is_fps(metadata.get("fps")) else None)
-        if isinstance(inputs := json_value(metadata.get("inputs")), list):
-            pending += [json_object(json_object(each).get("metadata")) for each in inputs]
+    values = (each.get("fps") for each in with_inputs(collection.metadata))
+    rates = {float(value) if is_fps(value) else None for value in values}
     stated = sorted(f"{rate:g}" for rate in rates if rate)
     if given and rates - {None, given}:
         text = f"no step is added or dropped for fps={given:g}, though the input's rate is"

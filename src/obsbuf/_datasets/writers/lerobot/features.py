@@ -166,21 +166,17 @@ def _actions_and_results(collection: Collection) -> Iterator[Feature]:
 
 
 def _extras(collection: Collection) -> Iterator[Feature]:
-    known = known_features(collection)
+    known, episodes = known_features(collection), collection.episodes
     for path, column in collection.column_per_path.items():
         key = _dotted(path)
         if role_of(path) != "extras" or (key in COUNTERS and key in known):  # counted anew
             continue
-        found = [(each.columns.get(path), each.steps) for each in collection.episodes]
-        if not _is_storable(column.item) or not all(
-            each and each.item == column.item and each.rows - steps in (0, 1)
-            for each, steps in found
-        ):
+        if not (_is_storable(column.item) and all(each.covers(path) for each in episodes)):
             collection.findings.note(
                 "left out, as LeRobot needs like numbers for each step of each episode", path
             )
             continue
-        if any(each and each.rows > steps for each, steps in found):
+        if any(each.columns[path].rows > each.steps for each in episodes):
             collection.findings.note("the row after each last step is left out", path)
         is_misread = key in _TAKEN or key.startswith(("observation", "action"))
         yield _array(f"extras.{key}" if is_misread and key not in known else key, path, column.item)
