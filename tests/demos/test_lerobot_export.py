@@ -11,7 +11,7 @@ import pytest
 from obsbuf import DemoError, Demos, Field, ReplayBuffer, convert
 from obsbuf._datasets import columns, encoded
 from tests.demos.files import dataset, demo, frames, jpeg, maniskill, robomimic, run, write
-from tests.demos.lerobot_files import decoded
+from tests.demos.lerobot_files import decoded, lerobot
 from tests.support import assert_same, linux_only, run_script
 
 av = pytest.importorskip("av", reason="needs the lerobot extra")
@@ -221,6 +221,12 @@ def test_each_part_of_a_reward_is_written_or_the_format_refuses(tmp_path, out):
     for to in ("minari", "robomimic"):
         with pytest.raises(DemoError, match="needs one reward, found the parts reward/gain, "):
             convert(tmp_path / "a.h5", tmp_path / "b-v0", to=to)
+
+
+def test_dropping_the_last_step_does_not_turn_a_success_into_a_failure(tmp_path, out):
+    root = lerobot(tmp_path / "a", 3, (3, 3), columns={"next.success": lambda i: i == 2})
+    convert(root, out, to="lerobot", drop_last=True)
+    assert [episode.success for episode in Demos.open(out)] == [True, False]
 
 
 def test_a_changed_byte_in_an_exported_number_is_noticed(tmp_path, out):

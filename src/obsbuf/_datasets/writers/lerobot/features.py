@@ -65,7 +65,7 @@ def arrange(collection: Collection, *, lossless: bool) -> tuple[list[LazyEpisode
     """The episodes with the columns that LeRobot adds, and the features. Its counters come last."""
     verdicts = [episode.succeeded() for episode in collection.episodes]
     features = [*_observations(collection, lossless), *_actions_and_results(collection)]
-    features += _extras(collection)
+    features += _extras(collection, has_verdicts=None not in verdicts)
     has_success = None not in verdicts and all(each.key != _SUCCESS for each in features)
     if has_success:
         features.append(_array(_SUCCESS, _SUCCESS, FLAG))
@@ -165,7 +165,7 @@ def _actions_and_results(collection: Collection) -> Iterator[Feature]:
         yield from (_array(f"next.{name}", name, FLAG) for name in flags)
 
 
-def _extras(collection: Collection) -> Iterator[Feature]:
+def _extras(collection: Collection, *, has_verdicts: bool) -> Iterator[Feature]:
     known, episodes = known_features(collection), collection.episodes
     for path, column in collection.column_per_path.items():
         key = _dotted(path)
@@ -177,6 +177,9 @@ def _extras(collection: Collection) -> Iterator[Feature]:
             )
             continue
         if any(each.columns[path].rows > each.steps for each in episodes):
+            if key == _SUCCESS and has_verdicts:  # which that last row holds
+                collection.findings.note("only the verdict is kept, on each last row", path)
+                continue
             collection.findings.note("the row after each last step is left out", path)
         is_misread = key in _TAKEN or key.startswith(("observation", "action"))
         yield _array(f"extras.{key}" if is_misread and key not in known else key, path, column.item)
