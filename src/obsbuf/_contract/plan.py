@@ -12,7 +12,8 @@ from obsbuf._contract.axes import Layout
 from obsbuf._contract.field import DTYPES, Field
 from obsbuf._contract.padding import outside, quick_padded
 from obsbuf._contract.reading import FieldPart, read
-from obsbuf._contract.tree import Branch, Node, fields_of, nester, walk
+from obsbuf._contract.remedies import FIXED
+from obsbuf._contract.tree import Branch, Node, fields_of, nester, offering, walk
 from obsbuf._contract.values import quick_array
 from obsbuf._core import native
 from obsbuf._device.download import download
@@ -96,6 +97,12 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self.tree,)
+
+
+@functools.lru_cache(64)
+def fixed_plan(path: str, shape: Shape, dtype: Any) -> Plan:
+    """For a tuple of one array, whose shape and dtype the caller has no way to declare."""
+    return Plan(offering(Branch({path: Field(shape, dtype)}, is_tuple=True), FIXED))
 
 
 def _native_node(node: Branch) -> tuple[tuple[Any, ...], bool, bool, Any]:

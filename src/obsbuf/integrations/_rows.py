@@ -6,9 +6,8 @@ from typing import Any
 
 from obsbuf._arguments import whole_number
 from obsbuf._contract.field import Field, with_remedies
-from obsbuf._contract.plan import Plan
-from obsbuf._contract.remedies import FIXED, Remedies, read_from
-from obsbuf._contract.tree import Branch
+from obsbuf._contract.plan import fixed_plan
+from obsbuf._contract.remedies import Remedies, read_from
 from obsbuf._contract.values import read_array
 from obsbuf._core import native
 from obsbuf._device.outgoing import allocator
@@ -34,14 +33,9 @@ def cached_field(shape: Shape, dtype: Any, remedies: Remedies) -> Field:
     return with_remedies(Field(shape, dtype), remedies)
 
 
-@functools.lru_cache(64)
-def _fixed_plan(path: str, shape: Shape, dtype: Any) -> Plan:
-    return Plan(Branch({path: with_remedies(Field(shape, dtype), FIXED)}, is_tuple=True))
-
-
 def conformed(path: str, value: Any, shape: Shape, dtype: Any) -> Array:
     """`value` as such an array, by the rules of a field that the caller cannot change."""
-    return _fixed_plan(path, shape, dtype).conform((value,), ())[0]
+    return fixed_plan(path, shape, dtype).conform((value,), ())[0]
 
 
 def field_like(path: str, rows: Any, remedies: Remedies) -> Field:
