@@ -1,5 +1,6 @@
 """Shapes with named axes, and the orders in which an item of such a shape may arrive."""
 
+import functools
 import re
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ class Layout(NamedTuple):
         return moved[(..., *map(slice, kept.values()))].reshape((*value.shape[:lead], *declared))
 
     @property
+    @functools.lru_cache(256)  # noqa: B019  (a layout is a few integers)
     def moves_data(self) -> bool:
         long = [axis for axis in self.order if axis >= 0 and self.shape[axis] > 1]
         return long != sorted(long)
