@@ -6,11 +6,11 @@ into its four "memos". It adds to them when a check passes, and replaces the ent
 
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from obsbuf._checked.walk import Binding, Bound
+from obsbuf._errors import warn
 
 # By name: sizes, (whether it broadcasts, shape) for each `*batch`, PyTree structures, arguments.
 Memos = tuple[dict[str, Any], dict[str, Any], dict[str, Any], dict[str, Any]]
@@ -31,7 +31,7 @@ def storage() -> Any:
     except (ImportError, AttributeError, TypeError):
         pass
     text = "obsbuf: with this version of jaxtyping, its own checks do not see a checked call's axes"
-    warnings.warn(f"{text}. Upgrade obsbuf, or install jaxtyping 0.3.11.", stacklevel=1)
+    warn(f"{text}. Upgrade obsbuf, or install jaxtyping 0.3.11.")
     return threading.local()
 
 

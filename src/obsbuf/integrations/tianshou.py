@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -26,7 +25,7 @@ from obsbuf._contract.tree import (
 )
 from obsbuf._contract.values import read_array
 from obsbuf._device.tensors import to_host
-from obsbuf._errors import DTypeError, StructureError, brief
+from obsbuf._errors import DTypeError, StructureError, brief, warn
 from obsbuf._memory.limits import require_memory
 from obsbuf._memory.packing import Array
 from obsbuf._pickling import read_state, versioned
@@ -299,8 +298,7 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         parts.pop("done", None)
         for key in parts.keys() - _KEYS:
             del parts[key]
-            message = f"obsbuf: the key {brief(key)} is not stored. Put it under info or policy."
-            warnings.warn(message, stacklevel=3)
+            warn(f"obsbuf: the key {brief(key)} is not stored. Put it under info or policy.")
         if "obs" not in parts:
             raise StructureError("obs", "an observation", "no such key", "Add it.")
         if not self._save_obs_next:

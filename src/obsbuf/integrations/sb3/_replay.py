@@ -1,6 +1,5 @@
 """SB3's replay buffers: n-step returns, VecNormalize, and taking over SB3's own steps."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,7 +13,7 @@ from obsbuf._arguments import whole_number
 from obsbuf._contract.nests import map_leaves
 from obsbuf._device.names import resolve_device
 from obsbuf._device.transfer import upload
-from obsbuf._errors import brief
+from obsbuf._errors import brief, warn
 from obsbuf._memory.packing import Array
 from obsbuf._steps.declarations import fraction
 from obsbuf._steps.reads import TRANSITIONS
@@ -56,7 +55,7 @@ class ReplayBuffer(Transitions, buffers.ReplayBuffer):  # type: ignore[misc,unus
         self.n_steps = whole_number("n_steps", n_steps, least=1)
         if gamma is None and self.n_steps > 1:
             message = "obsbuf: n-step returns will use gamma=0.99, whatever the model's gamma is."
-            warnings.warn(f'{message} Pass "gamma" beside "n_steps".', stacklevel=2)
+            warn(f'{message} Pass "gamma" beside "n_steps".')
             gamma = 0.99
         self.gamma = gamma
         spaces, device = (observation_space, action_space), get_device(device)
