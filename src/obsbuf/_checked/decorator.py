@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 
 import gymnasium
 
+from obsbuf._arguments import flag
 from obsbuf._checked.calls import Annotations
 from obsbuf._checked.envs import EnvMethod
 from obsbuf._checked.generics import type_parameters
@@ -35,7 +36,7 @@ def shape_checked(target: Any = ..., /, *, conform: bool = False, finite: bool =
         conform: Cast, transpose and move the result to fit, by the rules of `Schema.conform`.
         finite: Refuse NaN and infinity in arguments and results.
     """
-    require_flags(conform=conform, finite=finite)
+    conform, finite = flag("conform", conform), flag("finite", finite)
     if target is ...:
         return functools.partial(shape_checked, conform=conform, finite=finite)
     if not is_enabled():
@@ -47,12 +48,6 @@ def shape_checked(target: Any = ..., /, *, conform: bool = False, finite: bool =
 
 def is_enabled() -> bool:
     return os.environ.get("OBSBUF_CHECK") != "0"
-
-
-def require_flags(**flags: object) -> None:
-    for name, flag in flags.items():
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name}: expected True or False, found {brief(flag)}.")
 
 
 def _checked(target: Any, conform: bool, finite: bool, owner: type | None = None) -> Any:

@@ -6,8 +6,8 @@ import gymnasium
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from obsbuf._arguments import fixed_arguments
-from obsbuf._checked.decorator import is_enabled, require_flags
+from obsbuf._arguments import fixed_arguments, flag
+from obsbuf._checked.decorator import is_enabled
 from obsbuf._checked.envs import SpaceChecks
 from obsbuf._errors import brief
 from obsbuf._pickling import State, pickled_as, read_state, versioned
@@ -38,7 +38,7 @@ class CheckedEnv(_Checking, gymnasium.Wrapper[Any, Any, Any, Any], RecordConstru
     """
 
     def __new__(cls, env: Any = None, *, conform: bool = False, finite: bool = False) -> Any:
-        require_flags(conform=conform, finite=finite)
+        conform, finite = flag("conform", conform), flag("finite", finite)
         if isinstance(env, VectorEnv):
             return _CheckedVectorEnv(env, conform, finite) if is_enabled() else env
         # Python would run `__init__` again on a CheckedEnv that is returned from here.
