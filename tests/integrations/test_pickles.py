@@ -53,8 +53,9 @@ def test_sb3_her():
     assert_alike(buffer, theirs)
 
 
-def test_cleanrl():
-    buffer = read("cleanrl-1")
+@pytest.mark.parametrize("loaded", [".", "new"], indirect=True)
+def test_cleanrl(loaded):
+    buffer = loaded("cleanrl-1")
     buffer.add(2 * ONES, 3 * ONES, ONES, [1.0], [False], [{}])
     assert buffer.sample(64).next_observations.unique().tolist() == [2, 3]
 

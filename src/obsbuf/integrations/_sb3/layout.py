@@ -14,14 +14,14 @@ from obsbuf._contract.tree import Branch, Node, fields_of, join
 from obsbuf._errors import DTypeError, StructureError
 from obsbuf._memory.packing import Array, Shape, Spec
 from obsbuf._steps.declarations import SCALAR, arguments_plan
+from obsbuf._vector.spaces import ARRAY_SPACES
 
-_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _BOOL = np.dtype(bool)  # which compares sooner than the class
 
 
 def field_of(path: str, space: Any) -> Field:
     """With no named axis, so that nothing is transposed."""
-    if not isinstance(space, _ARRAY_SPACES):
+    if not isinstance(space, ARRAY_SPACES):
         expected = "a Box, Discrete, MultiDiscrete or MultiBinary space"
         fix = "Wrap the env to flatten it, to pad it into a Box, or to leave it out."
         raise StructureError(path, expected, f"a {type(space).__name__}", fix)

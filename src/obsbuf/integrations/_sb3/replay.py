@@ -13,6 +13,7 @@ from obsbuf._device.names import resolve_device
 from obsbuf._device.outgoing import allocator
 from obsbuf._errors import StructureError, brief, warn
 from obsbuf._memory.packing import Array, Shape, Spec
+from obsbuf._pickling import read_state, versioned
 from obsbuf._replay.advice import KEEPS_BREAKING, KEEPS_JUMPING
 from obsbuf._steps.declarations import SCALAR
 from obsbuf._steps.errors import nothing_to_draw
@@ -30,7 +31,6 @@ from obsbuf.integrations._sb3.layout import (
 )
 from obsbuf.integrations._sb3.store import Store
 
-_VERSION = 1  # of a pickle
 _WARNINGS = {
     KEEPS_BREAKING: (
         "obsbuf: obs keeps differing from the previous next_obs although no episode ended, so each "
@@ -293,13 +293,11 @@ class Transitions:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in _REBUILT}
-        return state | {"_store": self._store and self._store.to_bytes(), "_version": _VERSION}
+        return versioned(state | {"_store": self._store and self._store.to_bytes()})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The saved device is left alone: it may not exist here, and SB3 sets another."""
-        if (version := state.pop("_version")) != _VERSION:
-            raise ValueError(f"The buffer's version is {version}, not {_VERSION}: upgrade obsbuf.")
-        vars(self).update({"compress": False, "_cuts": {}} | state)
+        vars(self).update({"compress": False, "_cuts": {}} | read_state("replay buffer", state))
         self._declare()
         if state["_store"]:
             self._store = self._new_store()
