@@ -352,8 +352,8 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
         step = given | (conformed := _conformed(plan, given, len(envs)))
         step["done"] = done = step["terminated"] | step["truncated"]
         for key in ("act",) if observations else ("act", "obs", "obs_next"):
-            if key not in conformed and key in meta.__dict__:
-                _require_keys(key, meta[key], given.get(key, {}))
+            if key not in conformed and key in meta.__dict__:  # raises unless their keys agree
+                map_leaves(lambda *_: None, as_dicts(meta[key]), given.get(key, {}), path=key)
         writes: list[Write] = []
         is_new = list_writes(writes, meta, step, len(envs), self.maxsize, "")
         if observations is not None:
@@ -448,10 +448,6 @@ def _holds_objects(value: Any) -> bool:
     return any(
         getattr(leaf, "dtype", None) == np.dtype(object) for leaf in leaves_of(value).values()
     )
-
-
-def _require_keys(key: str, columns: Any, value: Any) -> None:
-    map_leaves(lambda *_: None, as_dicts(columns), value, path=key)
 
 
 def _wider_tree(

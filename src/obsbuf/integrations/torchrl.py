@@ -262,16 +262,16 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
             if self.shared_init:  # TorchRL maps files, which every process then finds
                 super()._init(first_row(storage))
             else:
-                self._storage = storage.consolidate() if self._consolidates(storage) else storage
+                self._storage = self._as_stored(storage)
         self.initialized, self.max_size = True, shape[0] * inner.numel()
         self._adopt()
         if any(getattr(buffer, "shared", False) for buffer in self._attached_entities):
             self._share_memory_()
 
-    def _consolidates(self, storage: Any) -> bool:
+    def _as_stored(self, storage: Any) -> Any:
         if self.consolidated and not is_tensor_collection(storage):
             raise ValueError("consolidated: only a storage of TensorDicts can be consolidated.")
-        return bool(self.consolidated)
+        return storage.consolidate() if self.consolidated else storage
 
     def _wait_for_init(self) -> None:
         super()._wait_for_init()
@@ -349,7 +349,7 @@ class Storage(LazyTensorStorage):  # type: ignore[misc]
             with torch.inference_mode(False):
                 tensors = (torch.as_tensor(columns[path]) for path in fields_of(tree))
                 storage = holding(like, tree, tensors, size)
-                self._storage = storage.consolidate() if self._consolidates(storage) else storage
+                self._storage = self._as_stored(storage)
             self._adopt()
             self._write(index, value)
         except Exception:
