@@ -45,7 +45,8 @@ class Store:
     random: int
     max_mass: float
     allowance: int
-    redraws: int
+    @property
+    def redraws(self) -> int: ...
     def __new__(
         cls,
         *,
