@@ -131,6 +131,20 @@ def test_an_envs_own_buffer_reads_as_tianshous_and_refuses_steps(options):
     assert_same(ours[:], theirs[:])
 
 
+@pytest.mark.parametrize("clone", [lambda buffer: buffer, copy.deepcopy], ids=["same", "copy"])
+def test_resetting_an_envs_own_buffer_empties_its_slots(clone):
+    ours, theirs = VectorReplayBuffer(10, 1), data.VectorReplayBuffer(10, 1)
+    for buffer in (ours, theirs):
+        for t in range(22):
+            if t == 17:
+                buffer.buffers[0].reset()
+            buffer.add(one_step(obs=t, obs_next=t + 1))
+    ours = clone(ours)
+    assert ours.obs[:].tolist() == [17, 18, 19, 20, 21, 0, 0, 0, 0, 0]
+    assert not ours.hasnull()
+    assert_same(ours[:], theirs[:])
+
+
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("options", [{}, {"compress": True, "ignore_obs_next": True}], ids=str)
 def test_tianshous_own_buffer_can_be_updated_from_this_one(options, nested):

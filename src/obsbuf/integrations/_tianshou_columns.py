@@ -115,12 +115,13 @@ class Column(Gathered):
 
     observations: Observations
     leaf: int
+    indices: Array  # a view of those in `observations`
 
     def __init__(self, observations: Observations, leaf: int, slots: slice = slice(None)) -> None:
         field, indices = observations.fields[leaf], observations.indices[slots]
         read = functools.partial(_rows, observations, leaf, indices)
         super().__init__(observations.paths[leaf], indices.shape, field.shape, field.dtype, read)
-        vars(self).update(observations=observations, leaf=leaf)
+        vars(self).update(observations=observations, leaf=leaf, indices=indices)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -206,6 +206,8 @@ class VectorReplayBuffer(data.VectorReplayBuffer):  # type: ignore[misc]
     def hasnull(self) -> bool:
         """Looks only at rows that it has not passed yet: a trainer asks after each collection."""
         slots = np.flatnonzero(self._unchecked)
+        if self._observations:  # an env's own buffer may have been reset
+            slots = slots[self._observations.indices[slots] >= 0]
         for start in range(0, len(slots), _ROWS_PER_LOOK):
             if has_null(self[some := slots[start : start + _ROWS_PER_LOOK]]):
                 return True
@@ -410,6 +412,13 @@ class _EnvBuffer(data.ReplayBuffer):  # type: ignore[misc]
         raise TypeError("An env's own buffer is for reading: add(batch, buffer_ids) to the whole.")
 
     add = update = set_batch = dropnull = _refuse
+
+    def reset(self, keep_statistics: bool = False) -> None:
+        """New steps evict the old observations by age, not by slot, so all are dropped now."""
+        super().reset(keep_statistics)
+        for column in leaves_of(as_dicts(self._meta)).values():
+            if isinstance(column, Column):
+                column.indices[:] = -1
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy is Tianshou's own buffer."""
