@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any, final
 
-from typing_extensions import Buffer
+from typing_extensions import Buffer, disjoint_base
 
 KERNEL: str
 HANDLE_BYTES: int
@@ -228,6 +228,7 @@ def gae(outputs: list[Any], inputs: list[Any], gamma: float, decay: float, /) ->
 def take_rows(targets: list[Any], columns: list[Any], rows: Any, threads: int, /) -> None:
     """Copy the int64 `rows` of each column into its target, which gives the size of a row."""
 
+@disjoint_base
 class Caller:
     """The base of `Contract` in _checked/stand_in.py, whose methods it calls."""
 
