@@ -252,7 +252,8 @@ class Recorder:
         ):
             if self._successful and not success:
                 if success is None:
-                    warn("An episode was dropped, as successful=True and it has no success=.")
+                    reason = "successful=True and it has no success="
+                    warn(f"obsbuf: an episode was dropped, as {reason}.")
                 continue
             columns = self._spool.columns(env, rows)
             for path, firsts in self._firsts.items():

@@ -13,12 +13,12 @@ import contextlib
 import functools
 import os
 import threading
-import warnings
 import weakref
 from collections import deque
 from typing import Any
 
 from obsbuf._device.names import backend_of
+from obsbuf._errors import warn
 from obsbuf._memory.packing import Array
 
 _PORTABLE = 1  # cudaHostRegisterPortable, as in torch/cuda/_pin_memory_utils.py
@@ -156,10 +156,9 @@ class Gpu:
             weakref.finalize(owner, self._unpin, memory, events, os.getpid()).atexit = False
         elif not self._has_warned:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"obsbuf: cannot pin {memory.nbytes:,} bytes for {self.name} (CUDA error {code}), "
-                "so copies use pageable memory and are slower. `obsbuf doctor` shows the limits.",
-                stacklevel=2,
+                "so copies use pageable memory and are slower. `obsbuf doctor` shows the limits."
             )
 
     def _unpin(self, memory: Array, events: list[Any], pid: int) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from obsbuf._arguments import autoreset_name, fixed_arguments, flag, whole_numbe
 from obsbuf._contract.schema import Schema, as_schema
 from obsbuf._contract.tree import fields_of
 from obsbuf._device.names import resolve_device
-from obsbuf._errors import DeviceError, DTypeError, brief
+from obsbuf._errors import DeviceError, DTypeError, brief, warn
 from obsbuf._files.atomic import replacing_hdf5
 from obsbuf._files.library import using_h5py
 from obsbuf._memory.packing import Array
@@ -169,9 +168,7 @@ class ReplayBuffer(AddCall, ReadCalls):
             storage.cut(settings.envs)
         if (kept := int(np.diff(storage.spans()[-1])[0])) < added:
             message = f"obsbuf: only the last {kept:,} of these {added:,} steps fit the capacity."
-            warnings.warn(
-                f"{message} To keep all, use a second buffer and a Mixture.", stacklevel=2
-            )
+            warn(f"{message} To keep all, use a second buffer and a Mixture.")
 
     def dataset(
         self,
@@ -255,11 +252,10 @@ class ReplayBuffer(AddCall, ReadCalls):
         """Write the steps, priorities and random state to an HDF5 file, in place of any old one."""
         storage = self._open()
         if self._mimics_the_parents and not is_at_work():
-            warnings.warn(
+            warn(
                 "obsbuf: a child process did not save the buffer that it made on importing the "
                 "script, as that would replace the parent's file. Make the buffer, and install "
-                'handlers, under `if __name__ == "__main__":`.',
-                stacklevel=2,
+                'handlers, under `if __name__ == "__main__":`.'
             )
             return
         with storage.paused(), replacing_hdf5(path) as (file, check):

@@ -1,7 +1,6 @@
 """SB3's vector env interface, on obsbuf's workers."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from stable_baselines3.common import vec_env
 
 from obsbuf._contract.field import Field
 from obsbuf._contract.schema import Schema
+from obsbuf._errors import warn
 from obsbuf._vector.actions import ArrayActions
 from obsbuf._vector.env import checked_factories, start_pool, worker_shares
 from obsbuf._vector.exchange import Declared
@@ -126,8 +126,7 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc,unused-ignore]
 
     def get_images(self) -> Sequence[Any]:
         if self.render_mode != "rgb_array":
-            message = f'obsbuf: images need render_mode="rgb_array", not {self.render_mode!r}.'
-            warnings.warn(message, stacklevel=2)
+            warn(f'obsbuf: images need render_mode="rgb_array", not {self.render_mode!r}.')
             return [None] * self.num_envs
         return self.env_method("render")
 
