@@ -6,9 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from obsbuf._core import native
 from obsbuf._device.outgoing import allocator
 from obsbuf._distributed.connection import Connection
 from obsbuf._distributed.shard import Measure, Reply, packing
+from obsbuf._memory.limits import available_cores
 from obsbuf._memory.packing import Array
 from obsbuf._replay.settings import Settings
 from obsbuf._steps.declarations import random_state
@@ -31,6 +33,7 @@ class Learner:
         self._max_mass = 0.0  # the largest that any shard is known to give new steps
         self._plans = planner(settings.readable_parts)
         self._outgoing = allocator(ReadPlan.specs, settings.device)
+        self._threads = available_cores()
 
     def plan(self, read: Read) -> ReadPlan:
         if read.length:
@@ -127,8 +130,12 @@ class Learner:
         for shard, (generation, _, flat) in parts.items():
             rows = np.flatnonzero(shards == shard)
             place = rows if len(parts) > 1 else slice(None)
-            for target, leaf in zip(targets, packing(plan, len(rows)).views(flat), strict=True):
-                target[place] = leaf
+            leaves = packing(plan, len(rows)).views(flat)
+            if len(parts) == 1:  # on several threads, which NumPy's copy is not
+                native.take_rows(targets, leaves, rows, self._threads)
+            else:
+                for target, leaf in zip(targets, leaves, strict=True):
+                    target[rows] = leaf
             index[place] = index[place] * count + (
                 shard + generation % _GENERATIONS * _PER_GENERATION
             )
