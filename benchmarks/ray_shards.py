@@ -19,6 +19,8 @@ from obsbuf.integrations.ray import ShardedReplayBuffer
 
 CAPACITY, ROUNDS, EPISODES, LARGE_BATCH = 8_000, 7, sized(3, 1), 512
 STEPS = EPISODES * EPISODE_STEPS * ATARI.envs  # in one call of an ingest job
+# Shards raise this limit to 1 MB. RLlib's actors do best with one that a batch of 32 is under.
+INLINE = {"env_vars": {"RAY_max_direct_call_object_size": str(2 << 20)}}
 
 
 class Ours:
@@ -60,7 +62,7 @@ class Theirs:
     """RLlib gets whole episodes, unchecked, and packs the next while its actor stores the last."""
 
     def __init__(self, kind, **options):
-        self.actor = ray.remote(num_cpus=0)(kind).remote(CAPACITY, **options)
+        self.actor = ray.remote(num_cpus=0, runtime_env=INLINE)(kind).remote(CAPACITY, **options)
         self.steps = ATARI.episode()
 
     def ingest(self):

@@ -32,6 +32,7 @@ ray = pytest.importorskip("ray")
 from ray.cluster_utils import Cluster  # noqa: E402
 
 from obsbuf._distributed import saving  # noqa: E402
+from obsbuf._steps.reads import TRANSITIONS  # noqa: E402
 from obsbuf.integrations.ray import ShardedReplayBuffer  # noqa: E402
 from tests import reads_model, test_padded  # noqa: E402
 
@@ -110,15 +111,15 @@ def test_ray_listens_on_loopback_only():
     assert all(host.endswith("0100007F") for host in hosts), hosts
 
 
-@pytest.mark.parametrize("compress", [False, True])
-def test_it_holds_what_one_buffer_would(compress):
+@pytest.mark.parametrize(("compress", "shards"), [(False, 3), (True, 3), (False, 1)])
+def test_it_holds_what_one_buffer_would(compress, shards):
     obs = {"stack": Field("T=3 4200", "uint8", history="T"), "state": Field("2", "float32")}
     options = {"obs": obs, "action": COUNT, "extras": {"x": COUNT}, "num_envs": 5, "n_step": 3}
     options |= {"gamma": 0.5, "autoreset_mode": "NextStep", "device": None}
     one, rng = ReplayBuffer(100, **options, seed=0), np.random.default_rng(0)
     now = {"stack": np.zeros((5, 3, 4200), np.uint8), "state": np.zeros((5, 2), np.float32)}
     options["compress"] = compress
-    with make(100, **options, shards=3) as buffer, warnings.catch_warnings(action="ignore"):
+    with make(100, **options, shards=shards) as buffer, warnings.catch_warnings(action="ignore"):
         for t in range(150):
             envs = rng.permutation(5)[: rng.integers(1, 9)]
             frames = rng.integers(256, size=(5, 1, 4200), dtype=np.uint8)
@@ -147,6 +148,21 @@ def test_it_holds_what_one_buffer_would(compress):
             ]
             tables.append(tuple(leaf[rows] for leaf in leaves))
         assert_same(*tables)
+
+
+def test_large_steps_go_in_longer_chunks_and_come_back_past_the_object_store():
+    obs, own = np.zeros((1, 1000), np.uint8), {"runtime_env": {"env_vars": {"OWN": "kept"}}}
+    with make(obs=Field("1000", "uint8"), shards=1, num_envs=1, actor_options=own) as buffer:
+        with buffer.writer() as writer:
+            for t in range(1500):
+                writer.add(obs, [t], [1.0], obs, [False], [False])
+            assert writer._routes[0].chunk.spans == [(0, 0, 1024)]
+        assert stored(buffer, 0) == [*range(1500)]
+        assert in_actor(buffer._connection.shards[0], lambda _: os.environ["OWN"]) == "kept"
+        for size, is_in_store in [(400, False), (600, True)]:  # 0.8 and 1.2 MB
+            ray.get(call := buffer._connection.send(0, "sample", size, 0, TRANSITIONS))
+            nodes = ray.experimental.get_local_object_locations([call])[call]["node_ids"]
+            assert bool(nodes) == is_in_store
 
 
 def test_compressed_shards_stay_small_and_so_does_their_save(tmp_path):

@@ -13,6 +13,8 @@ from obsbuf._distributed.shard import Shard
 from obsbuf._memory.blocks import new_name
 
 _LEAST_START = 120.0  # seconds that the actors get to start, however short `timeout` is
+# Ray sends a result above 100 kB through its object store. Up to 1 MB, the reply itself is faster.
+_INLINE_REPLIES = {"RAY_max_direct_call_object_size": str(1 << 20)}
 
 
 def start(
@@ -67,7 +69,9 @@ def placement(size: int, shards: int, given: Mapping[str, Any], advice: str = ""
             "actor_options."
         )
     usual = {"num_cpus": 0, "memory": size, "scheduling_strategy": "SPREAD", "max_restarts": -1}
-    return usual | dict(given)
+    runtime = dict(given.get("runtime_env") or {})
+    runtime["env_vars"] = _INLINE_REPLIES | (runtime.get("env_vars") or {})
+    return usual | dict(given) | {"runtime_env": runtime}
 
 
 def _actor(kind: type, **options: Any) -> Any:

@@ -19,6 +19,7 @@ from obsbuf._replay.settings import Settings
 from obsbuf._steps.declarations import owned_envs
 
 _CHUNK_STEPS = 512  # a call costs about as much as this many small steps
+_INLINE_BYTES = 100 << 10  # a larger chunk goes through Ray's object store, and costs more still
 _LEAST_ADDS = 32  # in a chunk, each env's first obs is sent whole
 _OUTBOX_BYTES = 1 << 26
 
@@ -114,9 +115,10 @@ class ShardWriter(AddCall):
         firsts = first_envs(settings.envs, len(self._connection.shards))
         shards = firsts.searchsorted(envs, "right") - 1
         groups = {int(shard): np.flatnonzero(shards == shard) for shard in np.unique(shards)}
-        # Each shard's chunk has the same size however many there are, so a step costs the same.
-        adds = max(_LEAST_ADDS, _CHUNK_STEPS * len(groups) // len(envs))
         step_bytes = sum(stored_bytes(replace(settings, compress=False)).values())
+        steps = _CHUNK_STEPS * (2 if _CHUNK_STEPS * step_bytes > _INLINE_BYTES else 1)
+        # Each shard's chunk has the same size however many there are, so a step costs the same.
+        adds = max(_LEAST_ADDS, steps * len(groups) // len(envs))
         most = _OUTBOX_BYTES // (len(envs) * step_bytes) + 1
         self._outbox = Outbox(settings, len(envs), min(adds, most, settings.capacity))
         self._routes = [
