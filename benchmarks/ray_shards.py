@@ -119,7 +119,7 @@ class Episodes(Theirs):
 
 @ray.remote(num_cpus=0)
 class Ready:
-    """Returns a batch's worth of bytes with no work, which no buffer in an actor can beat."""
+    """Returns as many bytes as a batch of whole stacks has, with no work."""
 
     def __init__(self):
         self.data = np.ones(2 * LARGE_BATCH * ATARI.obs_bytes, np.uint8)
