@@ -223,6 +223,19 @@ def test_each_part_of_a_reward_is_written_or_the_format_refuses(tmp_path, out):
             convert(tmp_path / "a.h5", tmp_path / "b-v0", to=to)
 
 
+def test_a_part_of_a_reward_takes_one_dtype_that_holds_every_inputs(tmp_path, out):
+    one, paths = Field((), "float32"), [tmp_path / "a.h5", tmp_path / "b.h5"]
+    for path, dtype, gain in zip(paths, ("int32", "float32"), (2, 2.5), strict=True):
+        buffer = ReplayBuffer(4, obs=one, action=one, reward={"gain": Field((), dtype)})
+        buffer.add([0.0], [1.0], {"gain": [gain]}, [4.0], [True], [False])
+        buffer.save(path)
+    convert(paths, tmp_path / "c.h5")
+    for each in (paths, tmp_path / "c.h5"):
+        assert {*Demos.open(each, device=None, seed=0).sample(64).reward["gain"]} == {2, 2.5}
+    convert(paths, out, **LEROBOT)
+    assert pq.read_table(next(out.glob("data/*/*")))["next.reward.gain"].to_pylist() == [2, 2.5]
+
+
 def test_dropping_the_last_step_does_not_turn_a_success_into_a_failure(tmp_path, out):
     root = lerobot(tmp_path / "a", 3, (3, 3), columns={"next.success": lambda i: i == 2})
     convert(root, out, to="lerobot", drop_last=True)

@@ -141,8 +141,11 @@ def _odd_end(episode: LazyEpisode, typical: LazyEpisode) -> str | None:
 
 
 def _unify_dtypes(collection: Collection) -> None:
-    rewards = {e.columns["reward"].item.dtype for e in collection.episodes if "reward" in e.columns}
-    widest = np.result_type(bool, *rewards)
+    dtypes = defaultdict(set)  # of the reward, or of each of its parts
+    for episode in collection.episodes:
+        for path, column in episode.of("reward").items():
+            dtypes[path].add(column.item.dtype)
+    widest = {path: np.result_type(bool, *found) for path, found in dtypes.items()}
     fix = (
         "Rewards take one dtype in all episodes, and next_obs takes that of obs. Store them so, or"
         " leave this out with a mapping."
@@ -151,7 +154,7 @@ def _unify_dtypes(collection: Collection) -> None:
     for episode in collection.episodes:
         for path, column in episode.of("reward", "next_obs").items():
             like = episode.columns.get(path.removeprefix("next_"), column).item
-            item = Spec(like.shape, widest) if path == "reward" else like
+            item = Spec(like.shape, widest[path]) if path in widest else like
             if column.item != item:
                 episode.columns[path] = Derived(cast(path, item), item, column)
 
