@@ -166,7 +166,7 @@ def test_colours_follow_the_videos_own_matrix_and_range(tmp_path, space, red, bl
     planes = yuv.round().astype("u1").repeat([4096, 1024, 1024]).reshape(96, 64)
     tags = {"colorspace": space, "color_range": "pc" if is_full else "tv"}
     with av.open(str(lerobot(tmp_path, 2, (1,)) / VIDEO[2].format(0)), "w") as file:
-        stream = file.add_stream("libsvtav1", 10, tags)
+        stream = file.add_stream("libvpx-vp9", 10, tags)
         stream.height, stream.width, stream.pix_fmt = 64, 64, "yuv420p"
         file.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")) + stream.encode())
     assert abs(Demos.open(tmp_path)[0].obs["images"]["top"] - colour).max() <= 4
