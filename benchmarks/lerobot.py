@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -54,8 +55,12 @@ def _record(folder, sides, episodes):
             file[f"data/demo_{number}/obs/state"] = rng.random((STEPS, 14), np.float32)
             file[f"data/demo_{number}/actions"] = rng.random((STEPS, 14), np.float32)
         file["data"].attrs["env_args"] = "{}"
-    with mock.patch.multiple(mp4, **_LEROBOTS_CODEC), mock.patch.dict(os.environ, SVT_LOG="1"):
-        obsbuf.convert(raw, root, to="lerobot", fps=30, task="lift")
+    with (
+        mock.patch.multiple(mp4, **_LEROBOTS_CODEC),
+        mock.patch.dict(os.environ, SVT_LOG="1"),
+        ThreadPoolExecutor(1) as apart,  # as root, SVT-AV1 leaves its caller at real-time priority
+    ):
+        apart.submit(obsbuf.convert, raw, root, to="lerobot", fps=30, task="lift").result()
     raw.unlink()
     return root, origin
 
