@@ -48,7 +48,8 @@ def write_video(
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=muxer) as file:
         stream = file.add_stream(codec, rate, options or {"g": "2"})
-        stream.height, stream.width, stream.pix_fmt = *images.shape[1:3], pixels
+        coder = stream.codec_context
+        coder.height, coder.width, coder.pix_fmt = *images.shape[1:3], pixels
         for image, time in zip(images, times or itertools.count(), strict=False):
             frame = av.VideoFrame.from_ndarray(image, "rgb24" if image.ndim == 3 else pixels)
             frame.pts = time

@@ -167,9 +167,17 @@ def test_colours_follow_the_videos_own_matrix_and_range(tmp_path, space, red, bl
     tags = {"colorspace": space, "color_range": "pc" if is_full else "tv"}
     with av.open(str(lerobot(tmp_path, 2, (1,)) / VIDEO[2].format(0)), "w") as file:
         stream = file.add_stream("libvpx-vp9", 10, tags)
-        stream.height, stream.width, stream.pix_fmt = 64, 64, "yuv420p"
+        coder = stream.codec_context
+        coder.height, coder.width, coder.pix_fmt = 64, 64, "yuv420p"
         file.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")) + stream.encode())
     assert abs(Demos.open(tmp_path)[0].obs["images"]["top"] - colour).max() <= 4
+
+
+def test_a_tag_that_is_not_utf_8_does_no_harm(tmp_path):
+    path = lerobot(tmp_path, 2) / VIDEO[2].format(0)
+    assert b"Lavf" in (data := path.read_bytes())
+    path.write_bytes(data.replace(b"Lavf", b"L\xe0vf"))
+    check_episodes(Demos.open(tmp_path))
 
 
 def test_a_video_of_one_episode_is_counted_at_its_own_rate(tmp_path):

@@ -52,7 +52,8 @@ class Mp4Writer:
         threads = min(available_cores(), _MOST_THREADS)
         settings = _SETTINGS | {"g": str(keyframe_every), "threads": str(threads)}
         self._stream = stream = self._file.add_stream(_ENCODER, video_rate(fps), options=settings)
-        stream.height, stream.width, stream.pix_fmt = height, width, PIXEL_FORMAT
+        coder = stream.codec_context
+        coder.height, coder.width, coder.pix_fmt = height, width, PIXEL_FORMAT
         self.frames = self.nbytes = 0
 
     def add(self, frame: Array, *, is_keyframe: bool = False) -> None:

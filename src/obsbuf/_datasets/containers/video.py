@@ -20,6 +20,8 @@ with needing("video", "Reading video"):
 _ERRORS: Any = (av.FFmpegError, OSError, EOFError)
 _NO_PROBING = {"codec_whitelist": "none", "probesize": "32"}  # or opening decodes some frames
 _ONE_THREAD: Any = {"threads": 1} if "threads" in (VideoReformatter.reformat.__doc__ or "") else {}
+# Before 19, PyAV refuses a file with a tag that is not UTF-8. From then on it has no such option.
+_ANY_TAGS: Any = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 _LIMITED, _FULL = 1, 2  # the ranges of colour, as FFmpeg numbers them
 _SLACK = 0.25  # how far from its due time a frame may be, in frames
 _NEAR = 32  # rows this close are worth giving to one decoder
@@ -175,7 +177,7 @@ def _as_rgb(frame: Any, reformatter: Any) -> Any:
 
 def _open(file: Member, options: dict[str, str] = _NO_PROBING) -> Any:
     """As MP4 alone: other formats, such as playlists, can name any file or address."""
-    container = av.open(file.path, format="mp4", options=options, metadata_errors="replace")
+    container = av.open(file.path, format="mp4", options=options, **_ANY_TAGS)
     if not container.streams.video or container.streams.video[0].codec_context is None:
         container.close()
         raise file.unreadable("an MP4 video", "it has no stream that PyAV can decode")
