@@ -175,7 +175,8 @@ def test_colours_follow_the_videos_own_matrix_and_range(tmp_path, space, red, bl
 
 def test_a_tag_that_is_not_utf_8_does_no_harm(tmp_path):
     path = lerobot(tmp_path, 2) / VIDEO[2].format(0)
-    assert b"Lavf" in (data := path.read_bytes())
+    data = path.read_bytes()
+    assert b"Lavf" in data
     path.write_bytes(data.replace(b"Lavf", b"L\xe0vf"))
     check_episodes(Demos.open(tmp_path))
 
