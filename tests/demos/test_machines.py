@@ -21,10 +21,12 @@ from tests.support import assert_same, in_fork, linux_only, run_script
 
 COUNT = Field((), "int64")
 LARGE = (64, 64, 3)  # enough for threads
+LINKS_INHERIT = h5py.version.hdf5_version_tuple >= (1, 14, 4)  # their file's driver and locking
 READ_ALL = """
+    import sys
     from obsbuf import Demos, ReplayBuffer, convert
     convert("plain.h5", "out.h5", force=True)
-    for name in ("plain.h5", "linked.h5", "out.h5"):
+    for name in ("plain.h5", "out.h5", *sys.argv[1:]):
         assert Demos.open(name)[0].obs["pos"].tolist() == [[0, 0], [1, 2], [2, 4]]
     ReplayBuffer.load("saved.h5").save("again.h5")
     assert Demos.open("again.h5")[0].action.tolist() == [7]
@@ -48,9 +50,14 @@ def folder(tmp_path):
     return tmp_path
 
 
+def read_all(folder, env):
+    linked = ["linked.h5"] if LINKS_INHERIT else []
+    assert "never closed" in run_script(folder, READ_ALL, *linked, env=env)[0]
+
+
 @pytest.mark.parametrize("driver", ["stdio", "family"])
 def test_the_default_driver_does_not_matter(folder, driver):
-    assert "never closed" in run_script(folder, READ_ALL, env={"HDF5_DRIVER": driver})[0]
+    read_all(folder, {"HDF5_DRIVER": driver})
 
 
 def without_locks(folder, number):
@@ -65,7 +72,9 @@ def without_locks(folder, number):
 @linux_only
 @pytest.mark.parametrize("number", [errno.ENOLCK, errno.EOPNOTSUPP])
 def test_a_file_system_without_locks(folder, number):
-    assert "never closed" in run_script(folder, READ_ALL, env=without_locks(folder, number))[0]
+    read_all(folder, env := without_locks(folder, number))
+    if not LINKS_INHERIT:
+        assert "need h5py 3.12" in run_script(folder, READ_ALL, "linked.h5", env=env, status=1)[1]
 
 
 @linux_only

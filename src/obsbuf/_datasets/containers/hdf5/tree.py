@@ -83,11 +83,16 @@ class TreeReader:
         try:
             return h5py.h5o.open(parent, encoded(key))
         except (KeyError, RuntimeError) as error:
-            if obstacle(error) or parent.links.get_info(encoded(key)).type == h5py.h5l.TYPE_HARD:
+            if obstacle(error):
+                raise
+            if (kind := parent.links.get_info(encoded(key)).type) == h5py.h5l.TYPE_HARD:
                 raise
             if "too many links" in str(error):
                 raise _CycleError(f"{shown(name)} is a link in a cycle of links.") from None
-            raise self._file.error(f"{shown(name)} is a link to nothing.") from None
+            text = f"{shown(name)} is a link to nothing."
+            if kind == h5py.h5l.TYPE_EXTERNAL and h5py.version.hdf5_version_tuple < (1, 14, 4):
+                text += " On a file system without locks, links to files need h5py 3.12 or later."
+            raise self._file.error(text) from None
 
     def _dataset(self, dataset: Any, folder: str, key: str) -> StoredColumn | NonColumn:
         name, layout = join(folder, key), dataset.get_create_plist()
