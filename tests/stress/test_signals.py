@@ -70,8 +70,10 @@ def train(method, reaction, unprotected):
     envs._pool._timeout = TIMEOUT  # making the envs may take longer
     print(*itertools.chain(*envs.get_attr("pids")), flush=True)
     batches, weights, numbers = buffer.prefetch(32), np.zeros(2), np.arange(ENVS)
-    while not Path("done").exists():
-        with contextlib.suppress(KeyboardInterrupt):
+
+    def run():
+        nonlocal weights
+        while not Path("done").exists():
             obs, _ = envs.reset()
             for _ in range(30):
                 new, reward, terminated, truncated, info = envs.step(numbers % 3)
@@ -83,6 +85,11 @@ def train(method, reaction, unprotected):
                 buffer.update_priorities(batch.index, abs(errors) + 1)
                 state[STEPS] += 1
             buffer.save("saved.h5")
+
+    while True:  # all the time that a signal can arrive in is within the block
+        with contextlib.suppress(KeyboardInterrupt):
+            run()
+            break
     buffer.save("saved.h5")
 
 
