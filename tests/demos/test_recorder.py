@@ -229,7 +229,8 @@ def test_a_long_episode_takes_bounded_memory(tmp_path):
             for t in range(steps):
                 now, later = (np.full((1, *field.shape), n % 256, "u1") for n in (t, t + 1))
                 stream.add(now, [t], [0], later, [t == steps - 1], [False])
-        assert tracemalloc.get_traced_memory()[1] < 70e6
+        # 16 MiB each: the ring, two blocks being read back, and what waits for slow threads.
+        assert tracemalloc.get_traced_memory()[1] < 5 * 2**24
     finally:
         tracemalloc.stop()
     batch = Demos.open(tmp_path, device=None).get(np.arange(0, steps, 7))
